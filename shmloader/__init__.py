@@ -1,0 +1,29 @@
+"""A fast image DataLoader built on shared-memory rings."""
+
+from . import transforms
+from .datasets.images import ImageFolder, ImageList, decode_image
+from .errors import (
+    DatasetError,
+    ImageError,
+    OptionError,
+    SampleError,
+    ShmLoaderError,
+    WorkerError,
+)
+from .loader import DataLoader
+from .sequential import SequentialLoader
+
+__all__ = [
+    "DataLoader",
+    "DatasetError",
+    "ImageError",
+    "ImageFolder",
+    "ImageList",
+    "OptionError",
+    "SampleError",
+    "SequentialLoader",
+    "ShmLoaderError",
+    "WorkerError",
+    "decode_image",
+    "transforms",
+]

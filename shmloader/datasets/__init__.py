@@ -1,0 +1,1 @@
+"""What the samples are, and where their bytes lie."""

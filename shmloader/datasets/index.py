@@ -1,0 +1,60 @@
+"""Paths and labels in flat arrays.
+
+Reading a Python list writes to its items' reference counts, so each worker would end up with its
+own copy of it, page by page.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+Item = TypeVar("Item")
+
+
+class PathTable:
+    def __init__(self, paths: Iterable[bytes]) -> None:
+        self._text = bytearray()
+        self._offsets = array("q", [0])
+        for path in paths:
+            self._text += path
+            self._offsets.append(len(self._text))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> str:
+        index = range(len(self))[index]
+        return os.fsdecode(bytes(self._text[self._offsets[index] : self._offsets[index + 1]]))
+
+
+class LazyList(Sequence[Item]):
+    """A read-only list whose items are made when asked for."""
+
+    def __init__(self, length: int, item: Callable[[int], Item]) -> None:
+        self._indices = range(length)
+        self._item = item
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self._item(i) for i in self._indices[index]]
+        return self._item(self._indices[index])
+
+    def __eq__(self, other: Any) -> bool:
+        if not isinstance(other, list | LazyList):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        shown = repr(self[:10])
+        return shown if len(self) <= 10 else f"{shown[:-1]}, ... {len(self) - 10} more]"

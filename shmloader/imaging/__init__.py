@@ -1,0 +1,1 @@
+"""From a file's bytes and a plan to pixels, through Pillow or the native kernels."""

@@ -1,0 +1,93 @@
+"""The Pillow engine. It defines the right pixels, and decodes whatever the native one doubts."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.Image import Transpose
+
+from ..errors import ImageError
+from .plan import Plan
+
+Data = bytes | bytearray | memoryview
+
+_UPRIGHT = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+
+
+@contextmanager
+def opened(data: Data) -> Iterator[Image.Image]:
+    """The image with its header read. Pillow's many kinds of exception become ImageError."""
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            yield image
+    except UnidentifiedImageError:
+        start = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"
+        raise ImageError(f"not an image that Pillow can read; {start}") from None
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"{error} To allow it, raise PIL.Image.MAX_IMAGE_PIXELS.") from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ImageError(f"damaged or unsupported image: {error}") from error
+
+
+def decode(data: Data, exif_transpose: bool) -> Image.Image:
+    with opened(data) as image:
+        image.load()
+        turn = _UPRIGHT.get(orientation(image)) if exif_transpose else None
+        rgb = _to_rgb(image)
+    rgb.info = {}  # or a user's own exif_transpose would turn the image a second time
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, from the part of the file that has been read; 1 is upright."""
+    try:
+        # The base method, as the PNG plugin's would decode the pixels to look behind them.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        return int(value) if value is not None and value in _UPRIGHT else 1
+    except Exception:  # broken metadata is no reason to lose the picture
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB":
+        return image
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (0,))[0]
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        image = Image.fromarray((np.asarray(image) >> ((bits or 16) - 8)).astype(np.uint8))
+    elif image.mode == "I" and bits == 16:  # a signed TIFF
+        image = Image.fromarray(((np.asarray(image) >> 8) + 128).astype(np.uint8))
+    image.info.pop("transparency", None)  # changes no colour, but makes convert() warn
+    return image.convert("RGB")
+
+
+def render(image: Image.Image, plan: Plan) -> Image.Image:
+    """Carry out the plan step by step, on an image of any mode."""
+    x, y = plan.x, plan.y
+    image = _cut(image, x.start, y.start, x.length, y.length, x.flip_before, y.flip_before)
+    if plan.resample is not None:
+        image = image.resize((x.scaled, y.scaled), plan.resample)
+    return _cut(image, x.offset, y.offset, x.size, y.size, x.flip_after, y.flip_after)
+
+
+def _cut(
+    image: Image.Image, left: int, top: int, width: int, height: int, flip_x: bool, flip_y: bool
+) -> Image.Image:
+    if (width, height) != image.size:
+        image = image.crop((left, top, left + width, top + height))
+    if flip_x:
+        image = image.transpose(Transpose.FLIP_LEFT_RIGHT)
+    return image.transpose(Transpose.FLIP_TOP_BOTTOM) if flip_y else image

@@ -1,0 +1,75 @@
+"""Any run of crops and flips around one resize, as a single description."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from PIL.Image import Resampling
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom, as in Pillow
+
+# How far each filter reaches, in source pixels at scale 1.
+SUPPORT = {
+    Resampling.NEAREST: 0.5,
+    Resampling.BOX: 0.5,
+    Resampling.BILINEAR: 1.0,
+    Resampling.HAMMING: 1.0,
+    Resampling.BICUBIC: 2.0,
+    Resampling.LANCZOS: 3.0,
+}
+
+
+class Axis(NamedTuple):
+    """What happens along one axis, in the order of the fields."""
+
+    start: int  # take `length` source pixels from here,
+    length: int
+    flip_before: bool
+    scaled: int  # resize them to this many,
+    offset: int  # keep `size` of those from here
+    size: int
+    flip_after: bool
+
+    @classmethod
+    def whole(cls, length: int) -> Axis:
+        return cls(0, length, False, length, 0, length, False)
+
+    def cropped(self, offset: int, size: int) -> Axis:
+        if self.flip_after:
+            offset = self.size - offset - size
+        return Axis(*self[:4], self.offset + offset, size, self.flip_after)
+
+    def flipped(self) -> Axis:
+        return Axis(*self[:6], not self.flip_after)
+
+    def resized(self, size: int) -> Axis:
+        """Only for an axis with no resize yet. The crop so far becomes the source."""
+        return Axis(self.start + self.offset, self.size, self.flip_after, size, 0, size, False)
+
+    def needed(self, support: float) -> tuple[int, int]:
+        """A span of the source that holds every pixel the result depends on."""
+        low, high = self.offset, self.offset + self.size
+        if self.scaled != self.length:
+            scale = self.length / self.scaled
+            reach = support * max(scale, 1.0) + 1
+            low = max(0, math.floor(low * scale - reach))
+            high = min(self.length, math.ceil(high * scale + reach))
+        if self.flip_before:
+            low, high = self.length - high, self.length - low
+        return self.start + low, self.start + high
+
+
+class Plan(NamedTuple):
+    x: Axis
+    y: Axis
+    resample: Resampling | None = None  # None until there is a resize
+
+    @classmethod
+    def whole(cls, width: int, height: int) -> Plan:
+        return cls(Axis.whole(width), Axis.whole(height))
+
+    def needed(self) -> Box:
+        support = 0.0 if self.resample is None else SUPPORT[self.resample]
+        (left, right), (top, bottom) = self.x.needed(support), self.y.needed(support)
+        return left, top, right, bottom

@@ -1,0 +1,153 @@
+"""DataLoader: when workers start and stop. `pipeline` has what they do."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+from . import interrupts, system
+from .datasets.access import Access
+from .epochs import Epoch, Loader
+from .errors import SampleError
+from .imaging.settings import PillowSettings, user_plugins
+from .options import Options
+from .order import Order
+from .pipeline import sizing
+from .pipeline.batcher import Batcher
+from .pipeline.job import Job
+from .pipeline.launch import pickle_job
+
+_SLOW_START = 1.0  # seconds
+
+
+class DataLoader(Loader):
+    """Loads batches in other processes, and yields them as views of shared memory.
+
+    docs/reference.md describes each option.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        seed: int = 0,
+        n_readers: int | None = None,
+        n_decoders: int | None = None,
+        read_slots: int | None = None,
+        batch_slots: int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: str | None = None,
+    ) -> None:
+        options = Options(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            seed=seed,
+            n_readers=n_readers,
+            n_decoders=n_decoders,
+            read_slots=read_slots,
+            batch_slots=batch_slots,
+            persistent_workers=persistent_workers,
+            multiprocessing_context=multiprocessing_context,
+        )
+        super().__init__(dataset, options)
+        self._persistent = _Crew()
+        self._warn_of_slow_start = not persistent_workers
+
+    def close(self) -> None:
+        with interrupts.postponed():
+            super().close()
+            self._persistent.dismiss()
+
+    def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
+        crew = self._persistent if self._options.persistent_workers else _Crew()
+        return _PipelinedEpoch(self, access, order, epoch, crew)
+
+    def _check_startup(self, seconds: float) -> None:
+        if self._warn_of_slow_start and seconds > _SLOW_START:
+            self._warn_of_slow_start = False
+            warnings.warn(
+                f"Starting the workers took {seconds:.1f} s, and every epoch will pay that. "
+                "Pass persistent_workers=True to pay it once.",
+                stacklevel=4,
+            )
+
+
+class _Crew:
+    """Owns a set of workers: they start when needed, and stop when this is dropped."""
+
+    def __init__(self) -> None:
+        self._batcher: Batcher | None = None
+        self._finalizer: Any = None
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Crew, ()  # a copy of a loader gets workers of its own
+
+    def batcher(self, access: Access, options: Options, order: Order) -> Batcher:
+        if self._pid != os.getpid():  # and so does a fork
+            self._batcher, self._pid = None, os.getpid()
+        if self._batcher is None or self._batcher.closed or self._batcher.order != order:
+            self.dismiss()
+            n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
+            job = Job(access, options, order.size, sizing.readers(options, n_decoders), n_decoders)
+            pickled = None if _should_fork(job) else pickle_job(job, PillowSettings())
+            with interrupts.postponed():
+                self._batcher = Batcher(job, order, pickled)
+                self._finalizer = interrupts.when_collected(self, self._batcher.close, at_exit=True)
+        return self._batcher
+
+    def dismiss(self) -> None:
+        with interrupts.postponed():
+            batcher, self._batcher = self._batcher, None
+            if batcher and self._pid == os.getpid():
+                self._finalizer.detach()
+                batcher.close()
+
+
+def _should_fork(job: Job) -> bool:
+    """A fresh interpreter shares nothing with the trainer, but is slow to import users' code."""
+    if context := job.options.multiprocessing_context:
+        return context == "fork"
+    return system.LINUX and (not job.access.is_builtin or bool(user_plugins()))
+
+
+class _PipelinedEpoch(Epoch):
+    _loader: DataLoader
+
+    def __init__(
+        self, loader: DataLoader, access: Access, order: Order, epoch: int, crew: _Crew
+    ) -> None:
+        super().__init__(loader, access, order, epoch)
+        self._crew = crew
+        if order.batches:
+            try:
+                self._batcher().aim(epoch, 0)
+            except BaseException:
+                crew.dismiss()
+                raise
+
+    def _batcher(self) -> Batcher:
+        return self._crew.batcher(self._access, self._loader._options, self._order)
+
+    def _fetch(self) -> Any:
+        # A traceback keeps this iterator alive, so workers must not wait for it to be dropped.
+        try:
+            batcher = self._batcher()
+            batch = batcher.fetch(self._epoch, self._number, self._judge)
+            self._loader._check_startup(batcher.startup_seconds or 0)
+        except SampleError:
+            self._release()
+            raise
+        except BaseException:  # it may have struck in the middle of a message
+            self._crew.dismiss()
+            raise
+        return batch
+
+    def _release(self) -> None:
+        if not self._loader._options.persistent_workers:
+            self._crew.dismiss()

@@ -1,0 +1,58 @@
+"""A block of shared memory that has no name, and so cannot be left behind."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from contextlib import suppress
+from multiprocessing.shared_memory import SharedMemory
+
+import posix_ipc
+
+from .. import system
+
+
+def allocate(size: int) -> int:
+    """A descriptor for `size` bytes that are really there, readable by their owner alone."""
+    try:
+        named = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, mode=0o600)
+        named.unlink()
+        return _reserved(named.fd, size)
+    except (OSError, ValueError, posix_ipc.Error):  # /dev/shm is full, read-only or absent
+        return _reserved(system.nameless_memory(), size)
+
+
+def _reserved(fd: int, size: int) -> int:
+    try:
+        system.reserve(fd, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+class Block(SharedMemory):
+    """A SharedMemory opened from a descriptor, which stays the caller's to close.
+
+    The base class opens by name and registers it with the resource tracker, a process that
+    outlives the loader. It also refuses to close while views live; here the last view unmaps.
+    """
+
+    def __init__(self, fd: int, size: int) -> None:
+        self._size = size
+        self._mmap: mmap.mmap | None = mmap.mmap(fd, size)
+        self._buf: memoryview | None = memoryview(self._mmap)
+
+    @property
+    def mapping(self) -> mmap.mmap:
+        assert self._mmap is not None
+        return self._mmap
+
+    def close(self) -> None:
+        if self._buf is not None:
+            mapping, self._buf, self._mmap = self.mapping, None, None
+            with suppress(BufferError):
+                mapping.close()
+
+    def __del__(self) -> None:
+        """Nothing to do: the mapping closes itself."""

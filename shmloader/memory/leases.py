@@ -1,0 +1,59 @@
+"""Lends slots to the user for as long as any view of them lives."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import interrupts, system
+from .ring import Ring
+
+Bytes = NDArray[np.uint8]
+
+
+class Leases:
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._held: dict[int, weakref.ref[Bytes]] = {}
+        self._ended: deque[weakref.ref[Bytes]] = deque()
+        # The rest always circulate, so that a user who keeps every batch cannot stall the ring.
+        self._limit = ring.slots - max(1, ring.slots // 4)
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self._held) >= self._limit
+
+    def lend(self, slot: int) -> Bytes:
+        """A fresh array over the slot. NumPy makes it the base of every view derived from it."""
+        size = self._ring.slot_bytes
+        view = np.frombuffer(self._ring.block.mapping, np.uint8, size, slot * size)
+        # The callback is C code: safe in any thread, and no Ctrl-C can be lost inside it.
+        self._held[slot] = weakref.ref(view, self._ended.append)
+        return view
+
+    def collect(self) -> list[int]:
+        """The slots whose last view has died since the previous call."""
+        if not self._ended:
+            return []
+        self._ended.clear()
+        returned = [slot for slot, view in self._held.items() if view() is None]
+        for slot in returned:
+            del self._held[slot]
+        return returned
+
+    def close(self) -> None:
+        """Give up the ring. Views that are still held keep their own slots' pages."""
+        held = self._held.copy()
+        views = {slot: view for slot, ref in held.items() if (view := ref()) is not None}
+        mapping, size = self._ring.block.mapping, self._ring.slot_bytes
+        for slot in range(self._ring.slots):
+            release = functools.partial(system.release_pages, mapping, slot * size, size)
+            if slot in views:
+                interrupts.when_collected(views[slot], release, at_exit=False)
+            else:
+                release()
+        self._ring.block.close()

@@ -1,0 +1,160 @@
+"""The training process's end of the pipeline: it requests batches ahead, and lends out slots."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import interrupts
+from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit
+from ..memory.leases import Leases
+from ..memory.ring import Ring
+from ..order import Order, Step
+from . import messages
+from .channel import wait_for
+from .job import Job
+from .launch import Workers
+from .layout import Layout, keep_rows
+from .messages import BatchRing, Broken, Cancel, Filled, Release, Request, Started
+
+# Told of a batch's failures by row, before the batch is made. It may raise.
+Judge = Callable[[Step, dict[int, Failure]], None]
+
+_LIVENESS_CHECK = 0.5  # in case a stray fork holds the workers' sockets open
+
+
+class Batcher:
+    def __init__(self, job: Job, order: Order, pickled_job: bytes | None) -> None:
+        self.job = job
+        self.order = order
+        self.closed = False
+        self.startup_seconds: float | None = None
+        self._launched = time.monotonic_ns()
+        self._serials = itertools.count()
+        self._upcoming: Iterator[Step] = iter(())
+        self._requested: deque[tuple[int, Step]] = deque()
+        self._filled: dict[int, Filled] = {}
+        self._lookahead = 1
+        self._layout: Layout | None = None
+        self._leases: Leases | None = None
+        self._workers = Workers(job, pickled_job)
+
+    def aim(self, epoch: int, number: int) -> None:
+        """Have the workers load from this batch on, if that is not what they are doing."""
+        if self._requested and self._requested[0][1][:2] == (epoch, number):
+            return
+        if self._requested:
+            self._requested.clear()
+            self._workers.feeder.post(Cancel())
+            while self._filled:
+                self._workers.feeder.post(Release(self._filled.popitem()[1].slot))
+        self._upcoming = self.order.steps(epoch, number)
+        if self.job.options.persistent_workers:
+            later = map(self.order.steps, itertools.count(epoch + 1))
+            self._upcoming = itertools.chain(self._upcoming, itertools.chain.from_iterable(later))
+        self._speak()
+        self._workers.lifeline.flush()
+
+    def fetch(self, epoch: int, number: int, judge: Judge) -> Any:
+        """That batch without its failed rows, or None if it has no others."""
+        self.aim(epoch, number)
+        serial, step = self._requested[0]
+        self._speak()
+        self._listen(0)
+        while serial not in self._filled:
+            self._speak()
+            self._listen(_LIVENESS_CHECK)
+        self._requested.popleft()
+        return self._deliver(step, self._filled.pop(serial), judge)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        with interrupts.postponed():
+            self.closed = True
+            self._workers.stop()
+            if self._leases:
+                self._leases.close()
+
+    def _speak(self) -> None:
+        feeder = self._workers.feeder
+        for slot in self._leases.collect() if self._leases else ():
+            feeder.post(Release(slot))
+        for step in itertools.islice(self._upcoming, self._lookahead - len(self._requested)):
+            serial = next(self._serials)
+            self._requested.append((serial, step))
+            feeder.post(Request(serial, step.epoch, step.start, step.indices.tobytes()))
+        feeder.flush(wait=False)
+
+    def _listen(self, seconds: float) -> None:
+        workers = self._workers
+        ready = wait_for([workers.lifeline, workers.feeder], seconds)
+        try:
+            for channel in ready:
+                for message in channel.receive(wait=False):
+                    self._handle(message)
+            if ready or not seconds or workers.exit_code() is None:
+                return
+        except EOFError:
+            pass
+        raise self._cause_of_death()
+
+    def _handle(self, message: messages.Message) -> None:
+        if isinstance(message, Filled):
+            if self._requested and message.serial >= self._requested[0][0]:
+                self._filled[message.serial] = message
+            else:  # it crossed a Cancel
+                self._workers.feeder.post(Release(message.slot))
+        elif isinstance(message, BatchRing):
+            try:
+                self._leases = Leases(Ring(message.fd, message.slots, message.slot_bytes))
+            finally:
+                os.close(message.fd)
+            self._layout = pickle.loads(message.layout)
+            self._lookahead = message.slots + -(-message.read_slots // self.job.rows)
+        elif isinstance(message, Started):
+            self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
+        elif isinstance(message, Broken):
+            raise pickle.loads(message.error)
+
+    def _cause_of_death(self) -> ShmLoaderError:
+        workers = self._workers
+        try:
+            while not self.closed and wait_for([workers.lifeline], 1.0):
+                for message in workers.lifeline.receive(wait=False):
+                    if isinstance(message, Broken):
+                        return pickle.loads(message.error)  # type: ignore[no-any-return]
+        except EOFError:
+            pass
+        self.close()
+        return WorkerError(
+            f"The workers' parent process {describe_exit(workers.exit_code() or 0)}."
+        )
+
+    def _deliver(self, step: Step, filled: Filled, judge: Judge) -> Any:
+        failures, others = messages.unpack_notes(filled.notes)
+        rows = [row for row in range(len(step.indices)) if row not in failures]
+        try:
+            judge(step, failures)
+            objects = [pickle.loads(others[row]) for row in rows] if others else []
+        except Exception:
+            self._workers.feeder.post(Release(filled.slot))
+            raise
+        if not rows:
+            self._workers.feeder.post(Release(filled.slot))
+            return None
+        batch = self._lend(filled.slot, rows, objects)
+        self._speak()
+        return batch
+
+    def _lend(self, slot: int, rows: list[int], objects: list[list[object]]) -> Any:
+        """If the batch is all copies, the lease ends as this returns."""
+        assert self._leases and self._layout
+        copy = self._leases.exhausted
+        columns = self._layout.columns(self._leases.lend(slot), self.job.rows)
+        return self._layout.assemble(keep_rows(columns, rows), objects, copy=copy)

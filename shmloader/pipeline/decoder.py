@@ -1,0 +1,97 @@
+"""A decoder process: from a read slot to a row of a batch slot."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+
+from ..errors import Failure
+from ..memory.ring import Ring
+from . import messages
+from .channel import Channel
+from .job import Job
+from .layout import Columns, Layout
+from .messages import NO_SLOT, TASK, BatchRing, Done, FoundLayout, Notes, ReadRing, Run
+from .samples import SampleMaker
+
+
+def run_decoder(job: Job, feeder: Channel) -> None:
+    with suppress(_FeederGone):
+        _Decoder(job, feeder).serve()
+
+
+class _FeederGone(BaseException):
+    """Not EOFError, which a dataset may raise too."""
+
+
+class _Decoder:
+    def __init__(self, job: Job, feeder: Channel) -> None:
+        self._rows = job.rows
+        self._feeder = feeder
+        self._maker = SampleMaker(job.access, job.options.seed)
+        self._runs: deque[Run] = deque()
+        self._read_slots: list[memoryview] = []
+        self._batch_slots: list[Columns] = []
+        self._layout: Layout | None = None
+
+    def serve(self) -> None:
+        while True:
+            while not self._runs:
+                self._listen()
+            self._feeder.send(self._work(self._runs.popleft()))
+
+    def _listen(self) -> None:
+        try:
+            received = self._feeder.receive()
+        except EOFError:
+            raise _FeederGone from None
+        for message in received:
+            if isinstance(message, Run):
+                self._runs.append(message)
+            elif isinstance(message, ReadRing):
+                self._read_slots = _map_slots(message)
+            elif isinstance(message, BatchRing):
+                self._layout = layout = pickle.loads(message.layout)
+                slots = [np.frombuffer(slot, np.uint8) for slot in _map_slots(message)]
+                self._batch_slots = [layout.columns(slot, self._rows) for slot in slots]
+
+    def _work(self, run: Run) -> Done:
+        started = time.monotonic_ns()
+        notes = Notes({}, {})
+        for number, task in enumerate(TASK.iter_unpack(run.tasks)):
+            try:
+                if others := self._load(*task):
+                    notes.others[number] = messages.dumps(others)
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                notes.failures[number] = Failure.of(error)
+        return Done(time.monotonic_ns() - started, messages.pack_notes(notes))
+
+    def _load(
+        self,
+        epoch: int,
+        position: int,
+        index: int,
+        read_slot: int,
+        length: int,
+        slot: int,
+        row: int,
+    ) -> list[object]:
+        data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
+        sample = self._maker.make(epoch, position, index, data)
+        if self._layout is None:
+            layout = Layout.of(sample)
+            self._feeder.send(FoundLayout(layout.nbytes(self._rows), messages.dumps(layout)))
+        while self._layout is None:
+            self._listen()
+        return self._layout.write(sample, self._batch_slots[slot], row)
+
+
+def _map_slots(message: ReadRing | BatchRing) -> list[memoryview]:
+    ring = Ring(message.fd, message.slots, message.slot_bytes)
+    os.close(message.fd)
+    return [ring.slot(number) for number in range(ring.slots)]

@@ -1,0 +1,22 @@
+"""All that the workers are told when they start."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..datasets.access import Access
+from ..options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    access: Access
+    options: Options
+    size: int  # of the dataset
+    n_readers: int
+    n_decoders: int
+
+    @property
+    def rows(self) -> int:
+        """Rows in a batch slot."""
+        return min(self.options.batch_size, self.size)

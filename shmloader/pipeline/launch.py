@@ -1,0 +1,131 @@
+"""Starts the supervisor, as a fork or a fresh interpreter, and sees it gone again."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from ..errors import DatasetError, WorkerError
+from ..interrupts import STOP_SIGNALS
+from . import process_setup, supervisor
+from .channel import Channel, wait_for
+from .job import Job
+from .messages import Setup
+
+_PATIENCE = supervisor.GRACE + 1.0
+
+# Unlike multiprocessing's "spawn", this never runs the user's script again.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from shmloader.pipeline import supervisor; "
+    "supervisor.main_in_fresh_interpreter(sys.argv[1].split())"
+)
+
+
+def pickle_job(job: Job, prepare: Callable[[], None]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps((job, prepare)))
+    except Exception as error:
+        raise DatasetError(
+            f"The dataset cannot be sent to the workers: {_culprit(job.access.dataset, 'dataset')} "
+            f'cannot be pickled ({error}). Pass multiprocessing_context="fork", or create that '
+            "object on first use."
+        ) from error
+
+
+def _culprit(value: Any, name: str, depth: int = 4) -> str:
+    """The name of the innermost attribute or list item that cannot be pickled."""
+    parts = {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
+    if isinstance(value, list | tuple):
+        parts = {f"{name}[{number}]": part for number, part in enumerate(value[:100])}
+    for part_name, part in parts.items() if depth else ():
+        try:
+            cloudpickle.dumps(part)
+        except Exception:
+            return _culprit(part, part_name, depth - 1)
+    return name
+
+
+class Workers:
+    """The training process's hold on the supervisor. Start and stop it with signals postponed."""
+
+    def __init__(self, job: Job, pickled_job: bytes | None) -> None:
+        """Forks if there is no `pickled_job`."""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._exit_code: int | None = None
+        opened: list[Channel] = []
+        # The child inherits the mask, and unblocks the signals once it has handlers for them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            opened += Channel.pair()
+            opened += Channel.pair()
+            self.lifeline, their_lifeline, self.feeder, their_feeder = opened
+            if pickled_job is None:
+                self._pid = self._fork(job, their_lifeline, their_feeder)
+            else:
+                self._pid = self._spawn(their_lifeline, their_feeder)
+                self.lifeline.post(Setup(pickled_job))
+            opened = [their_lifeline, their_feeder]
+        except OSError as error:
+            raise WorkerError(f"Cannot start the workers: {error}") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for channel in opened:
+                channel.close()
+
+    def _fork(self, job: Job, lifeline: Channel, feeder: Channel) -> int:
+        for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
+            with suppress(AttributeError, ValueError, OSError):
+                stream.flush()
+        parent, handled = os.getpid(), process_setup.handled_signals()
+        if pid := os.fork():
+            return pid
+        self.lifeline.close()
+        self.feeder.close()
+        supervisor.main(lambda: job, parent, lifeline, feeder, handled)
+
+    def _spawn(self, lifeline: Channel, feeder: Channel) -> int:
+        fds = lifeline.fileno(), feeder.fileno()
+        numbers = " ".join(map(str, (os.getpid(), *fds, *process_setup.handled_signals())))
+        # A relative entry may no longer lead to this package if the program has changed folder.
+        home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            env=os.environ | process_setup.ONE_THREAD,
+        )
+        return self._process.pid
+
+    def exit_code(self, *, wait: bool = False) -> int | None:
+        if self._process:
+            return self._process.wait() if wait else self._process.poll()
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the program ignores SIGCHLD, or reaps its children itself
+                self._exit_code = 0
+        return self._exit_code
+
+    def stop(self) -> None:
+        """Returns within about a second, whatever the workers are doing."""
+        self.lifeline.finish_sending()
+        self.feeder.hang_up()
+        deadline = time.monotonic() + _PATIENCE
+        with suppress(EOFError):  # the lifeline ends when the supervisor has reaped the others
+            while (left := deadline - time.monotonic()) > 0 and wait_for([self.lifeline], left):
+                self.lifeline.receive(wait=False)
+        if self.exit_code() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            self.exit_code(wait=True)
+        self.lifeline.close()
+        self.feeder.close()

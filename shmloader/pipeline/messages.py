@@ -1,0 +1,157 @@
+"""Everything that the processes say to each other.
+
+A message is a fixed record of integers. It may end in one `bytes` field, which holds further
+fixed records or, off the hot path, a pickle. A field named `fd` carries a file descriptor.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+NO_SLOT = -1
+
+
+class Request(NamedTuple):
+    """Batcher to feeder: load this batch."""
+
+    serial: int
+    epoch: int
+    start: int
+    indices: bytes  # int64 each
+
+
+class Release(NamedTuple):
+    """Batcher to feeder: this batch slot is free again."""
+
+    slot: int
+
+
+class Cancel(NamedTuple):
+    """Batcher to feeder: no batch requested so far is wanted any more."""
+
+
+class Filled(NamedTuple):
+    """Feeder to batcher: every row of this batch is written, or has failed."""
+
+    serial: int
+    slot: int
+    notes: bytes  # empty, or a pickled Notes
+
+
+class Notes(NamedTuple):
+    """What a batch or a run has besides its slot, by row."""
+
+    failures: dict[int, Any]
+    others: dict[int, bytes]  # a sample's strings and other objects, pickled
+
+
+class ReadRing(NamedTuple):
+    """Feeder to decoders."""
+
+    fd: int
+    slots: int
+    slot_bytes: int
+
+
+class BatchRing(NamedTuple):
+    """Feeder to batcher and decoders."""
+
+    fd: int
+    slots: int
+    slot_bytes: int
+    read_slots: int
+    layout: bytes
+
+
+class Run(NamedTuple):
+    """Feeder to a decoder: load these samples."""
+
+    tasks: bytes  # TASK each
+
+
+# epoch, position, index, read slot, length, batch slot, row
+TASK = struct.Struct("=7q")
+
+
+class FoundLayout(NamedTuple):
+    """Decoder to feeder: the first sample has loaded, and waits for a batch ring."""
+
+    batch_bytes: int
+    layout: bytes
+
+
+class Done(NamedTuple):
+    """Decoder to feeder: its oldest run is finished."""
+
+    nanoseconds: int
+    notes: bytes  # empty, or a pickled Notes whose rows count from the start of the run
+
+
+class StartDecoder(NamedTuple):
+    """Feeder to supervisor."""
+
+    fd: int
+    seat: int
+
+
+class DecoderExited(NamedTuple):
+    """Supervisor to feeder."""
+
+    seat: int
+    exit_code: int
+
+
+class Setup(NamedTuple):
+    """Batcher to a supervisor that is a fresh interpreter."""
+
+    job: bytes
+
+
+class Started(NamedTuple):
+    """Feeder to batcher."""
+
+    monotonic_ns: int
+
+
+class Broken(NamedTuple):
+    """To the batcher: the pipeline cannot go on."""
+
+    error: bytes  # a pickled ShmLoaderError
+
+
+Message = (
+    Request
+    | Release
+    | Cancel
+    | Filled
+    | ReadRing
+    | BatchRing
+    | Run
+    | FoundLayout
+    | Done
+    | StartDecoder
+    | DecoderExited
+    | Setup
+    | Started
+    | Broken
+)
+
+
+def dumps(value: object) -> bytes:
+    """Pickle by reference where that works, so that a class arrives as itself and not a copy."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return bytes(cloudpickle.dumps(value))
+
+
+def pack_notes(notes: Notes) -> bytes:
+    return pickle.dumps(notes) if any(notes) else b""
+
+
+def unpack_notes(packed: bytes) -> Notes:
+    return pickle.loads(packed) if packed else Notes({}, {})

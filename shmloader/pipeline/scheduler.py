@@ -1,0 +1,179 @@
+"""Decides which sample is read and decoded next, and into which slots. It does no I/O.
+
+Both kinds of slot are given out strictly in the order of the requests. So the oldest batch never
+waits for a slot that a later one holds, and the pipeline cannot deadlock at any ring size.
+
+The rings are sized from the first sample that loads. Until `open` announces them, each has only
+slot 0 and one sample is under way at a time.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..errors import Failure
+from .messages import NO_SLOT, Notes
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    serial: int
+    epoch: int
+    start: int
+    unfinished: int
+    slot: int = NO_SLOT
+    cancelled: bool = False
+    notes: Notes = field(default_factory=lambda: Notes({}, {}))
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    ticket: int  # its place among all tasks
+    batch: Batch
+    row: int
+    index: int
+    read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
+    length: int = 0
+
+
+class Scheduler:
+    def __init__(self, *, reads: bool) -> None:
+        self._reads = reads
+        self._is_open = False
+        self._tickets = 0
+        self._decoding = 0
+        self._batches: dict[int, Batch] = {}
+        self._slotless: deque[Batch] = deque()
+        self._finished: list[Batch] = []
+        self._unread: deque[Task] = deque()
+        self._ready: list[tuple[int, Task]] = []  # a heap
+        self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
+        self._free_batch_slots = [0]
+
+    def open(self, read_slots: int, batch_slots: int) -> None:
+        self._is_open = True
+        self._free_read_slots[:0] = range(read_slots - 1, 0, -1)
+        self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
+        self._assign_batch_slots()
+
+    # What the batcher says
+
+    def request(self, serial: int, epoch: int, start: int, indices: Sequence[int]) -> None:
+        batch = self._batches[serial] = Batch(serial, epoch, start, len(indices))
+        tasks = [Task(self._tickets + row, batch, row, i) for row, i in enumerate(indices)]
+        self._tickets += len(tasks)
+        if self._reads:
+            self._unread += tasks
+        else:
+            self._ready += [(task.ticket, task) for task in tasks]  # the largest yet: still a heap
+        self._slotless.append(batch)
+        self._assign_batch_slots()
+
+    def release(self, slot: int) -> None:
+        self._free_batch_slots.append(slot)
+        self._assign_batch_slots()
+
+    def cancel(self) -> None:
+        """Drop all requests. Tasks that are under way keep their slots until they come back."""
+        for batch in self._batches.values():
+            batch.cancelled = True
+        self._batches.clear()
+        self._slotless.clear()
+        waiting = [*self._unread, *(task for _, task in self._ready)]
+        self._unread.clear()
+        self._ready.clear()
+        for task in waiting:
+            self._finish(task)
+
+    def take_finished(self) -> list[Batch]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    # Reading
+
+    @property
+    def readable(self) -> int:
+        return min(len(self._unread), len(self._free_read_slots))
+
+    def take_reads(self, most: int) -> list[Task]:
+        tasks = [self._unread.popleft() for _ in range(min(most, self.readable))]
+        for task in tasks:
+            task.read_slot = self._free_read_slots.pop()
+        return tasks
+
+    def was_read(self, task: Task, length: int | None) -> None:
+        """`length` is None for a sample that is larger than its slot."""
+        if length is None:
+            self._free_read_slot(task)
+        task.length = length or 0
+        self._make_ready(task)
+
+    def read_failed(self, task: Task, failure: Failure) -> None:
+        self._fail(task, failure)
+
+    # Decoding
+
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
+    def take_run(self, most: int) -> list[Task]:
+        if not self._is_open:
+            most = 1 - self._decoding
+        run: list[Task] = []
+        while len(run) < most and self._ready and self._ready[0][1].batch.slot != NO_SLOT:
+            run.append(heapq.heappop(self._ready)[1])
+        self._decoding += len(run)
+        return run
+
+    def was_decoded(self, run: list[Task], notes: Notes) -> None:
+        self._decoding -= len(run)
+        for number, task in enumerate(run):
+            if number in notes.failures:
+                self._fail(task, notes.failures[number])
+                continue
+            if number in notes.others:
+                task.batch.notes.others[task.row] = notes.others[number]
+            self._finish(task)
+
+    # A task's way through
+
+    def _make_ready(self, task: Task) -> None:
+        if task.batch.cancelled:
+            self._finish(task)
+        else:
+            heapq.heappush(self._ready, (task.ticket, task))
+
+    def _fail(self, task: Task, failure: Failure) -> None:
+        task.batch.notes.failures[task.row] = failure
+        self._finish(task)
+
+    def _finish(self, task: Task) -> None:
+        self._free_read_slot(task)
+        task.batch.unfinished -= 1
+        if not task.batch.unfinished:
+            self._hand_over(task.batch)
+
+    def _free_read_slot(self, task: Task) -> None:
+        if task.read_slot != NO_SLOT:
+            self._free_read_slots.append(task.read_slot)
+            task.read_slot = NO_SLOT
+
+    def _hand_over(self, batch: Batch) -> None:
+        # A batch whose reads all failed waits for its slot too: that keeps the reports bounded.
+        if batch.slot == NO_SLOT:
+            return
+        if batch.cancelled:
+            self.release(batch.slot)
+        else:
+            self._finished.append(self._batches.pop(batch.serial))
+
+    def _assign_batch_slots(self) -> None:
+        while self._slotless and self._free_batch_slots:
+            batch = self._slotless.popleft()
+            batch.slot = self._free_batch_slots.pop()
+            if not batch.unfinished:
+                self._hand_over(batch)

@@ -1,0 +1,72 @@
+"""How many workers and slots, and how much work to hand out at once. Pure arithmetic."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..errors import OptionError
+from ..memory.ring import whole_pages
+from ..options import Options
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_MAX_DECODERS = 64
+_ROWS_PER_DECODER = 8  # rows under way that keep a decoder busy: a run, and the next one queued
+_READ_RING_BYTES = 32 * _MIB
+
+
+class RingSize(NamedTuple):
+    slots: int
+    slot_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+
+def decoders(options: Options, cpus: int, samples: int) -> int:
+    return options.n_decoders or max(1, min(cpus, _MAX_DECODERS, samples))
+
+
+def readers(options: Options, n_decoders: int) -> int:
+    return options.n_readers or max(4, min(n_decoders, 32))
+
+
+def read_ring(options: Options, n_decoders: int, n_readers: int, first_length: int) -> RingSize:
+    """Sized from one file, which may be among the smallest of its set: hence the generous floor."""
+    floor = min(512 * _KIB, max(64 * _KIB, 64 * first_length))
+    slot_bytes = whole_pages(min(max(floor, 2 * first_length), 32 * _MIB))
+    per_decoder = 3 if slot_bytes > _MIB else 2 * _ROWS_PER_DECODER
+    slots = max(_READ_RING_BYTES // slot_bytes, per_decoder * n_decoders + n_readers)
+    return RingSize(options.read_slots or slots, slot_bytes)
+
+
+def batch_ring(options: Options, n_decoders: int, batch_bytes: int) -> RingSize:
+    # A `for` loop holds two batches: it asks for the next before it lets go of the last.
+    filling = max(2, -(-_ROWS_PER_DECODER * n_decoders // options.batch_size))
+    return RingSize(options.batch_slots or 2 + filling, whole_pages(batch_bytes))
+
+
+def check_fits(name: str, size: RingSize, available: int, lower: str) -> None:
+    if size.nbytes > available:
+        raise OptionError(
+            f"The {name} ring needs {size.nbytes:,} bytes ({size.slots} slots of "
+            f"{size.slot_bytes:,}), but only {available:,} bytes of memory are available. "
+            f"Lower {lower}."
+        )
+
+
+class Pace:
+    """Learns how long a sample takes, to make runs that last about `target` seconds.
+
+    Long runs save messages; short ones share the work evenly and free their slots sooner.
+    """
+
+    def __init__(self, target: float) -> None:
+        self._target = target
+        self._seconds_each = target
+
+    def record(self, samples: int, seconds: float) -> None:
+        self._seconds_each += (seconds / samples - self._seconds_each) / 2
+
+    def run_length(self, most: int) -> int:
+        return max(1, min(most, int(self._target / max(self._seconds_each, 1e-7))))

@@ -1,0 +1,100 @@
+"""What this machine allows, and every call that only Linux has. Each is optional elsewhere."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+
+_PR_SET_PDEATHSIG = 1
+
+
+def cpu_share(root: Path = Path("/")) -> int:
+    """This process's CPUs: its affinity and cgroup quota, divided among torchrun's local ranks."""
+    cpus: float = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    for folder in _cgroups("cpu", root):
+        words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            cpus = min(cpus, int(words[0]) / int(words[1]))
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return math.ceil(cpus / (max(1, int(ranks)) if ranks.isdigit() else 1))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping or passing a cgroup's limit."""
+    import psutil  # slow to import, and the training process has no need of it
+
+    available = psutil.virtual_memory().available
+    for folder in _cgroups("memory", root):
+        limit = _words(folder, "memory.max", "memory.limit_in_bytes")
+        usage = _words(folder, "memory.current", "memory.usage_in_bytes")
+        if limit and usage and limit[0].isdigit():
+            words = _words(folder, "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # Cached files count as usage, but give way when memory is needed.
+            cached = sum(
+                stat.get(f"total_{name}", stat.get(name, 0))
+                for name in ("active_file", "inactive_file")
+            )
+            available = min(available, int(limit[0]) - int(usage[0]) + cached)
+    return max(0, available)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """Folders that may limit this process. A container sees its own group at the mount point."""
+    for line in _words(root / "proc/self", "cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, group = rest.partition(":")
+        if group and (not controllers or controller in controllers.split(",")):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            path = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (path, *path.parents))
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    """The words in those of the files that can be read."""
+    words = []
+    for name in names:
+        try:
+            words += (folder / name).read_text().split()
+        except OSError:
+            continue
+    return words
+
+
+def die_with_parent() -> None:
+    """Ask for SIGKILL when the parent's *thread* ends: only for single-threaded parents."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def nameless_memory() -> int:
+    """A descriptor for memory that the size of /dev/shm does not limit."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("shmloader")
+        os.fchmod(fd, 0o600)
+        return fd
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def reserve(fd: int, size: int) -> None:
+    """Take the pages now, so that a shortage is an error here and not a later SIGBUS."""
+    if LINUX:
+        os.posix_fallocate(fd, 0, size)
+    else:
+        os.ftruncate(fd, size)
+
+
+def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:
+    """Give part of a shared mapping back to the system, for every process that maps it."""
+    if LINUX:
+        mapping.madvise(mmap.MADV_REMOVE, start, length)

@@ -1,0 +1,83 @@
+"""The forms in which torchvision takes sizes, filters and ranges, each read into one."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL.Image import Resampling
+
+from ..checks import whole_number
+from ..errors import OptionError
+from ..imaging.plan import SUPPORT
+
+Size = int | Sequence[int]
+
+
+class InterpolationMode(enum.Enum):
+    NEAREST = "nearest"
+    NEAREST_EXACT = "nearest-exact"
+    BOX = "box"
+    BILINEAR = "bilinear"
+    HAMMING = "hamming"
+    BICUBIC = "bicubic"
+    LANCZOS = "lanczos"
+
+
+Interpolation = enum.Enum | str | int
+
+_FILTERS: dict[object, Resampling] = {
+    **{resample.value: resample for resample in SUPPORT},
+    **{resample.name.lower(): resample for resample in SUPPORT},
+    "nearest-exact": Resampling.NEAREST,
+}
+
+
+def resampling(interpolation: Interpolation) -> Resampling:
+    """Takes a name, our enum, torchvision's or Pillow's."""
+    try:
+        return _FILTERS[getattr(interpolation, "value", interpolation)]
+    except (KeyError, TypeError):
+        names = ", ".join(repr(mode.value) for mode in InterpolationMode)
+        raise OptionError(f"interpolation must be one of {names}, not {interpolation!r}") from None
+
+
+def whole_numbers(name: str, value: Any, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
+    values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    if len(values) not in counts:
+        raise OptionError(f"{name} takes {' or '.join(map(str, counts))} numbers, not {value!r}")
+    return tuple(whole_number(name, number, least) for number in values)
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    sides = whole_numbers("size", size, (1, 2), 1)
+    return sides[0], sides[-1]
+
+
+def real_numbers(name: str, value: Any) -> tuple[float, ...]:
+    try:
+        values = tuple(np.asarray(value, np.float64).reshape(-1).tolist())
+    except (TypeError, ValueError):
+        values = ()
+    if not values or not all(map(math.isfinite, values)):
+        raise OptionError(f"{name} must be finite numbers, not {value!r}")
+    return values
+
+
+def bounds(name: str, value: Sequence[float], *, from_zero: bool = False) -> tuple[float, float]:
+    values = real_numbers(name, value)
+    if len(values) == 2:
+        low, high = values
+        if 0 <= low <= high and (high if from_zero else low) > 0:
+            return low, high
+    raise OptionError(f"{name} must be (low, high), positive and in that order, not {value!r}")
+
+
+def probability(p: Any) -> float:
+    if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
+        raise OptionError(f"p must be a probability from 0 to 1, not {p!r}")
+    return float(p)

@@ -1,0 +1,50 @@
+"""Padding, for crops that reach past the image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ..imaging.plan import Box
+from .values import Canvas, Planes
+
+MODES = ("constant", "edge", "reflect", "symmetric")
+
+
+def pad(canvas: Canvas, border: Box, fill: Sequence[float] = (0,), mode: Any = "constant") -> None:
+    if not any(border):
+        return
+    if isinstance(canvas, Planes):
+        canvas.array = _pad_planes(canvas.array, border, fill, mode)
+    else:
+        canvas.replace(_pad_image(canvas.to_pil(), border, fill, mode))
+
+
+def _pad_planes(array: Any, border: Box, fill: Sequence[float], mode: Any) -> Any:
+    left, top, right, bottom = border
+    if mode != "constant":
+        return np.pad(array, [(0, 0)] * (array.ndim - 2) + [(top, bottom), (left, right)], mode)
+    *channels, height, width = array.shape
+    padded = np.empty((*channels, top + height + bottom, left + width + right), array.dtype)
+    padded[...] = np.reshape(fill, (-1, 1, 1))
+    padded[..., top : top + height, left : left + width] = array
+    return padded
+
+
+def _pad_image(image: Image.Image, border: Box, fill: Sequence[float], mode: Any) -> Image.Image:
+    left, top, right, bottom = border
+    colour: Any = tuple(fill if image.mode == "F" else map(int, fill))
+    if len(colour) == 1:
+        bands = len(image.getbands())
+        colour = colour * bands if bands > 1 else colour[0]
+    padded = ImageOps.expand(image, border, colour)
+    if mode != "constant":
+        array = np.asarray(image)
+        widths = [(top, bottom), (left, right)] + [(0, 0)] * (array.ndim - 2)
+        # Filling the expanded image in place keeps its mode and palette.
+        raw_mode = "1;8" if image.mode == "1" else image.mode
+        padded.frombytes(np.pad(array, widths, mode).tobytes(), "raw", raw_mode)
+    return padded

@@ -1,0 +1,96 @@
+"""What travels between known steps. Any other callable gets a PIL image or an array instead.
+
+Picture  --ToTensor-->  Rendering  --any step that cannot join the plan-->  Planes
+(a plan)                (a plan, and the form of its result)                (an array)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..deferred import Deferred
+from ..imaging.picture import Form, Picture, Triple
+
+
+class Rendering(Deferred):
+    """An RGB picture on its way to being an array."""
+
+    def __init__(self, picture: Picture, form: Form) -> None:
+        width, height = picture.size
+        self.shape = (height, width, 3) if form == "hwc" else (3, height, width)
+        self.dtype = np.dtype(np.float32 if form == "float" else np.uint8)
+        self.normalization: tuple[Triple, Triple] | None = None
+        self._picture = picture
+        self._form: Form = form
+
+    def write(self, out: NDArray[Any]) -> None:
+        mean, std = self.normalization or ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
+        self._picture.write(out, self._form, mean, std)
+
+
+class Planes:
+    """An array with Picture's operations. It is kept as (..., H, W) however it came."""
+
+    def __init__(self, array: NDArray[Any], *, channels_last: bool = False) -> None:
+        self.array = np.moveaxis(array, -1, 0) if channels_last else array
+        self._channels_last = channels_last
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.array.shape[-1], self.array.shape[-2]
+
+    def crop(self, left: int, top: int, width: int, height: int) -> None:
+        self.array = self.array[..., top : top + height, left : left + width]
+
+    def flip(self, *, vertical: bool) -> None:
+        self.array = np.flip(self.array, -2 if vertical else -1)
+
+    def resize(self, width: int, height: int, resample: Image.Resampling) -> None:
+        if (width, height) == self.size:
+            return
+        source = self.array if self.array.dtype == np.uint8 else self.array.astype(np.float32)
+        planes = source.reshape(-1, *source.shape[-2:])
+        images = [Image.fromarray(plane).resize((width, height), resample) for plane in planes]
+        resized = np.stack([np.asarray(image) for image in images])
+        if resized.dtype.kind == "f" and self.array.dtype.kind != "f":
+            resized = resized.round()
+        self.array = resized.astype(self.array.dtype).reshape(*source.shape[:-2], height, width)
+
+    def to_array(self) -> NDArray[Any]:
+        array = np.moveaxis(self.array, 0, -1) if self._channels_last else self.array
+        return np.ascontiguousarray(array)
+
+
+Canvas = Picture | Planes
+
+
+def as_canvas(value: Any) -> Canvas:
+    if isinstance(value, Picture | Planes):
+        return value
+    if isinstance(value, Image.Image):
+        return Picture(value)
+    if isinstance(value, Rendering):
+        return Planes(value.compute())
+    array = as_array(value)
+    interleaved = array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]
+    return Planes(array, channels_last=interleaved and isinstance(value, np.ndarray))
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    array = np.asarray(plain(value))
+    if array.ndim < 2:
+        raise TypeError(f"a transform needs a PIL image or an array, not {type(value).__name__}")
+    return array
+
+
+def plain(value: Any) -> Any:
+    """The value as code outside this package knows it."""
+    if isinstance(value, Picture):
+        return value.to_pil()
+    if isinstance(value, Rendering):
+        return value.compute()
+    return value.to_array() if isinstance(value, Planes) else value

@@ -1,0 +1,40 @@
+import faulthandler
+import gc
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import photo, resources
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    """Promise 5, after every test. A test that hangs ends the run with every thread's stack."""
+    before = resources()
+    faulthandler.dump_traceback_later(180, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+    if resources() != before:
+        gc.collect()  # a caught exception's traceback may still hold a batch
+    after = resources()
+    assert {kind: after[kind] - before[kind] for kind in after} == {kind: set() for kind in after}
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Three classes of JPEGs and PNGs, 23 images of different sizes."""
+    root = tmp_path_factory.mktemp("images")
+    for number in range(23):
+        path = root / f"class{number % 3}" / f"{number:02}.{'png' if number % 4 == 0 else 'jpg'}"
+        path.parent.mkdir(exist_ok=True)
+        photo(40 + 3 * number, 90 - 2 * number, seed=number).save(path)
+    return root

@@ -1,0 +1,187 @@
+"""Datasets, images and checks that the tests share."""
+
+import io
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from shmloader import transforms as T
+
+REPO = Path(__file__).parent.parent
+SHARED = REPO.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real images")
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def augment(size=16):
+    return T.Compose(
+        [T.RandomResizedCrop(size), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
+    )
+
+
+def noise(width, height, seed=0, channels=3):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
+    return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+
+
+def photo(width, height, seed=0):
+    smooth = noise(width // 8 + 2, height // 8 + 2, seed).resize((width, height))
+    return Image.blend(smooth, noise(width, height, seed + 1), 0.1)
+
+
+def encode(image, format, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+class Numbers:
+    """Sample i is (an array full of i, i), by way of `read` and `decode`."""
+
+    def __init__(self, size, width=64):
+        self.size, self.width = size, width
+
+    def __len__(self):
+        return self.size
+
+    def read(self, i):
+        return str(i).encode()
+
+    def decode(self, i, data):
+        return np.full(self.width, int(data), np.int32), i
+
+
+class Computed:
+    """Sample i is `function(i)`, by way of `__getitem__`."""
+
+    def __init__(self, size, function):
+        self.size, self.function = size, function
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, i):
+        return self.function(i)
+
+
+def frozen(value):
+    """A comparable copy of a batch, with its dtypes and shapes."""
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return {key: frozen(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value).__name__, [frozen(item) for item in value]
+    return value
+
+
+def epochs(loader, count=1):
+    with loader:
+        return [[frozen(batch) for batch in loader] for _ in range(count)]
+
+
+def labels(batches):
+    return [label for batch in batches for label in batch[1].tolist()]
+
+
+def mapping_of(array):
+    """The file behind the array's memory, as the kernel lists it, and its permissions."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions, _, _, _, *name = line.split()
+        low, high = (int(address, 16) for address in span.split("-"))
+        if low <= array.ctypes.data < high:
+            return " ".join(name), permissions
+    raise AssertionError("not mapped")
+
+
+def is_shared(array):
+    return mapping_of(array)[1].endswith("s")
+
+
+def descriptors(pid="self"):
+    found = set()
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError):  # the listing's own
+            found.add((int(fd), os.readlink(f"/proc/{pid}/fd/{fd}")))
+    return found
+
+
+def workers():
+    return psutil.Process().children(recursive=True)
+
+
+def resources():
+    return {
+        "threads": set(threading.enumerate()),
+        "processes": {process.pid for process in workers()},
+        "descriptors": descriptors(),
+        "shared memory": set(os.listdir("/dev/shm")),
+    }
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def marked_processes(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+PRELUDE = """
+import os, signal, sys, time, warnings
+warnings.filterwarnings("ignore", "Starting the workers took")
+import numpy as np
+from shmloader import *
+from shmloader import transforms as T
+from support import *
+"""
+
+
+@contextmanager
+def script(source, *arguments, prefix=()):
+    """A running program, in a group of its own. None of its processes may outlive it."""
+    mark = uuid.uuid4().hex
+    path = os.pathsep.join([str(REPO), str(REPO / "tests")])
+    with subprocess.Popen(
+        [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(source), *map(str, arguments)],
+        env=os.environ | {"TEST_MARK": mark, "PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+            wait_until(lambda: not marked_processes(mark), 10)
+        finally:
+            for left in marked_processes(mark):
+                with suppress(psutil.Error):
+                    left.kill()
+
+
+def run_script(source, *arguments, prefix=()):
+    """What the program prints. It must succeed in time, with nothing on stderr."""
+    with script(source, *arguments, prefix=prefix) as process:
+        out, err = process.communicate(timeout=90)
+    assert (process.returncode, err) == (0, "")
+    return out
