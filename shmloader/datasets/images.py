@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..checks import flag, one_of
+from ..checks import flag
 from ..deferred import Deferred
 from ..errors import DatasetError, OptionError, printable
+from ..imaging import engines
 from ..imaging.picture import Picture
 from ..imaging.pillow import Data
 from ..transforms.compose import Transform, check_transform, transform_picture
@@ -51,7 +52,7 @@ class ImageList:
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
         if transform is not None:
             check_transform(transform)
-        one_of("engine", engine, ("auto", "pillow"))
+        engines.check(engine)
         self.transform = transform
         self._engine = engine
         self._exif_transpose = flag("exif_transpose", exif_transpose)
@@ -103,8 +104,12 @@ class ImageList:
             return length + (len(file.read(1)) if length == len(buffer) else 0)
 
     def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
-        picture = Picture.open(data, exif_transpose=self._exif_transpose)
-        return transform_picture(picture, self.transform), self._label(index)
+        token = engines.native.set(engines.HAS_KERNELS and self._engine != "pillow")
+        try:
+            picture = Picture.open(data, exif_transpose=self._exif_transpose)
+            return transform_picture(picture, self.transform), self._label(index)
+        finally:
+            engines.native.reset(token)
 
 
 def _label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:

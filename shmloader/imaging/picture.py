@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from . import pillow
-from .plan import Plan
-
-# "hwc" and "chw" are uint8; "float" is float32 CHW, (level / 255 - mean) / std.
-Form = Literal["hwc", "chw", "float"]
-Triple = tuple[float, float, float]
+from ..errors import ImageError
+from . import engines, native, pillow
+from .encoded import Encoded
+from .plan import Form, Output, Plan
 
 
 class Picture:
-    def __init__(self, source: Image.Image) -> None:
+    def __init__(self, source: Image.Image | Encoded) -> None:
         self._source = source
         self._plan = Plan.whole(*source.size)
+        self._native = engines.native.get()
 
     @classmethod
     def open(cls, data: pillow.Data, *, exif_transpose: bool) -> Picture:
-        return cls(pillow.decode(data, exif_transpose))
+        """`data` must stay as it is until the pixels have been taken."""
+        file = native.recognise(data, exif_transpose) if engines.native.get() else None
+        return cls(file or pillow.decode(data, exif_transpose))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -31,7 +32,7 @@ class Picture:
 
     @property
     def is_rgb(self) -> bool:
-        return self._source.mode == "RGB"
+        return isinstance(self._source, Encoded) or self._source.mode == "RGB"
 
     def crop(self, left: int, top: int, width: int, height: int) -> None:
         x, y, resample = self._plan
@@ -52,13 +53,27 @@ class Picture:
         self._source, self._plan = source, Plan.whole(*source.size)
 
     def to_pil(self) -> Image.Image:
-        return pillow.render(self._source, self._plan)
+        source = self._source
+        # With no resize to speed up, the kernels would only add two copies.
+        gains = self._native and self.is_rgb and self._plan.resample is not None
+        if isinstance(source, Image.Image) and not gains:
+            return pillow.render(source, self._plan)
+        pixels = np.empty((*self.size[::-1], 3), np.uint8)
+        self.write(pixels, Output(Form.HWC))
+        image = Image.fromarray(pixels)
+        if isinstance(source, Image.Image):
+            image.info.update(source.info)
+        return image
 
-    def write(self, out: NDArray[Any], form: Form, mean: Triple, std: Triple) -> None:
+    def write(self, out: NDArray[Any], output: Output) -> None:
         """Put the pixels of an RGB picture into `out`."""
-        pixels = np.asarray(self.to_pil())
-        out[...] = pixels if form == "hwc" else pixels.transpose(2, 0, 1)
-        if form == "float":
-            out /= np.float32(255)
-            out -= np.array(mean, np.float32)[:, None, None]
-            out /= np.array(std, np.float32)[:, None, None]
+        source = self._source
+        if isinstance(source, Encoded):
+            if native.write_encoded(source, self._plan, out, output):
+                return
+            image = pillow.decode(source.data, exif_transpose=source.orientation != 1)
+            if image.size != source.size:
+                raise ImageError("damaged image: its header gives two different sizes")
+            source = image
+        write = native.write_image if self._native else pillow.write
+        write(source, self._plan, out, output)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from ..errors import ImageError
-from .plan import Plan
+from .plan import Form, Output, Plan
 
 Data = bytes | bytearray | memoryview
 
@@ -62,6 +64,23 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
+def header_orientation(data: Data) -> int:
+    with opened(data) as image:
+        return orientation(image)
+
+
+def leaves_to_us(format: str, width: int, height: int) -> bool:
+    """False if Pillow's size limit has something to say, or a user's plugin reads this format."""
+    limit = Image.MAX_IMAGE_PIXELS
+    if limit is not None and width * height > limit:
+        return False
+    return format not in Image.OPEN or is_pillows_own(Image.OPEN[format][0])
+
+
+def is_pillows_own(opener: object) -> bool:
+    return getattr(opener, "__module__", "").startswith("PIL.")
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "RGB":
         return image
@@ -81,6 +100,15 @@ def render(image: Image.Image, plan: Plan) -> Image.Image:
     if plan.resample is not None:
         image = image.resize((x.scaled, y.scaled), plan.resample)
     return _cut(image, x.offset, y.offset, x.size, y.size, x.flip_after, y.flip_after)
+
+
+def write(image: Image.Image, plan: Plan, out: NDArray[Any], output: Output) -> None:
+    pixels = np.asarray(render(image, plan))
+    out[...] = pixels if output.form == Form.HWC else pixels.transpose(2, 0, 1)
+    if output.form == Form.FLOAT:
+        out /= np.float32(255)
+        out -= np.array(output.mean, np.float32)[:, None, None]
+        out /= np.array(output.std, np.float32)[:, None, None]
 
 
 def _cut(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -43,6 +44,11 @@ class Axis(NamedTuple):
     def flipped(self) -> Axis:
         return Axis(*self[:6], not self.flip_after)
 
+    def mirrored(self, whole_length: int) -> Axis:
+        """The same result, from a source that is stored back to front."""
+        start = whole_length - self.start - self.length
+        return Axis(start, self.length, not self.flip_before, *self[3:])
+
     def resized(self, size: int) -> Axis:
         """Only for an axis with no resize yet. The crop so far becomes the source."""
         return Axis(self.start + self.offset, self.size, self.flip_after, size, 0, size, False)
@@ -73,3 +79,17 @@ class Plan(NamedTuple):
         support = 0.0 if self.resample is None else SUPPORT[self.resample]
         (left, right), (top, bottom) = self.x.needed(support), self.y.needed(support)
         return left, top, right, bottom
+
+
+class Form(enum.IntEnum):
+    HWC = 0  # uint8
+    CHW = 1  # uint8
+    FLOAT = 2  # float32 CHW: (level / 255 - mean) / std
+
+
+class Output(NamedTuple):
+    """The kind of array that a plan's result becomes."""
+
+    form: Form
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)

@@ -9,6 +9,8 @@ from typing import Any
 
 from PIL import Image
 
+from .pillow import is_pillows_own
+
 _SETTINGS = {
     "PIL.Image": ("MAX_IMAGE_PIXELS", "WARN_POSSIBLE_FORMATS"),
     "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES", "MAXBLOCK"),
@@ -21,11 +23,7 @@ _SETTINGS = {
 
 def user_plugins() -> dict[str, Any]:
     """The entries of Pillow's table of formats that came from outside Pillow."""
-    return {
-        name: entry
-        for name, entry in Image.OPEN.items()
-        if not getattr(entry[0], "__module__", "").startswith("PIL.")
-    }
+    return {name: entry for name, entry in Image.OPEN.items() if not is_pillows_own(entry[0])}
 
 
 class PillowSettings:

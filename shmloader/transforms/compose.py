@@ -11,6 +11,7 @@ from PIL import Image
 
 from ..errors import OptionError
 from ..imaging.picture import Picture
+from ..imaging.plan import Form
 from .values import Rendering, plain
 
 Transform = Callable[[Any], Any]
@@ -70,7 +71,7 @@ def transform_picture(picture: Picture, transform: Transform | None) -> Any:
     """The transform's result. An image comes as an array, deferred where that is possible."""
     value = picture if transform is None else _run(transform, picture)
     if isinstance(value, Picture) and value.is_rgb:
-        return Rendering(value, "hwc")
+        return Rendering(value, Form.HWC)
     if isinstance(value, Rendering):
         return value
     value = plain(value)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import OptionError
-from ..imaging.picture import Form, Picture
+from ..imaging.picture import Picture
+from ..imaging.plan import Form, Output
 from . import arguments
 from .compose import Step
 from .values import Planes, Rendering, as_array, plain
@@ -20,7 +21,7 @@ class ToTensor(Step):
     """An image or (H, W, C) array to (C, H, W). uint8 becomes float32 from 0 to 1."""
 
     def _apply(self, value: Any) -> Rendering | Planes:
-        if rendering := _join_plan(value, "float"):
+        if rendering := _join_plan(value, Form.FLOAT):
             return rendering
         value = plain(value)
         array = _channels_first(value)
@@ -35,7 +36,7 @@ class PILToTensor(Step):
     """An image to (C, H, W), with its values and dtype unchanged."""
 
     def _apply(self, value: Any) -> Rendering | Planes:
-        return _join_plan(value, "chw") or Planes(_channels_first(value))
+        return _join_plan(value, Form.CHW) or Planes(_channels_first(value))
 
 
 def _join_plan(value: Any, form: Form) -> Rendering | None:
@@ -63,14 +64,15 @@ class Normalize(Step):
 
     def _apply(self, value: Any) -> Rendering | Planes:
         channels = max(len(self.mean), len(self.std))
-        fresh = isinstance(value, Rendering) and value.dtype.kind == "f" and not value.normalization
-        if fresh and channels in (1, 3):
-            value.normalization = tuple(self.mean * 3)[:3], tuple(self.std * 3)[:3]
+        unit_floats = isinstance(value, Rendering) and value.output == Output(Form.FLOAT)
+        if unit_floats and channels in (1, 3):
+            mean, std = self.mean * 3, self.std * 3
+            value.output = Output(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
             return value  # type: ignore[no-any-return]
         array = as_array(value)
         if array.dtype.kind != "f":
             raise TypeError(f"Normalize needs floats, not {array.dtype}: put ToTensor before it")
         if array.ndim < 3 or channels not in (1, array.shape[-3]):
             raise ValueError(f"Normalize needs shape ({channels}, H, W), not {array.shape}")
-        mean, std = (np.array(v, array.dtype).reshape(-1, 1, 1) for v in (self.mean, self.std))
-        return Planes((array - mean) / std)
+        shift, spread = (np.array(v, array.dtype).reshape(-1, 1, 1) for v in (self.mean, self.std))
+        return Planes((array - shift) / spread)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..deferred import Deferred
-from ..imaging.picture import Form, Picture, Triple
+from ..imaging.picture import Picture
+from ..imaging.plan import Form, Output
 
 
 class Rendering(Deferred):
@@ -21,15 +22,13 @@ class Rendering(Deferred):
 
     def __init__(self, picture: Picture, form: Form) -> None:
         width, height = picture.size
-        self.shape = (height, width, 3) if form == "hwc" else (3, height, width)
-        self.dtype = np.dtype(np.float32 if form == "float" else np.uint8)
-        self.normalization: tuple[Triple, Triple] | None = None
+        self.shape = (height, width, 3) if form == Form.HWC else (3, height, width)
+        self.dtype = np.dtype(np.float32 if form == Form.FLOAT else np.uint8)
+        self.output = Output(form)
         self._picture = picture
-        self._form: Form = form
 
     def write(self, out: NDArray[Any]) -> None:
-        mean, std = self.normalization or ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
-        self._picture.write(out, self._form, mean, std)
+        self._picture.write(out, self.output)
 
 
 class Planes:

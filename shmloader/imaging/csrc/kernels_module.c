@@ -1,0 +1,104 @@
+/* shmloader.imaging._kernels: checks the arguments, releases the GIL, and calls the kernels. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "render.h"
+#include "unfilter.h"
+
+static int read_axis(PyObject *tuple, void *address) {
+    struct axis *a = address;
+    if (!PyArg_ParseTuple(tuple, "iipiiip", &a->start, &a->length, &a->flip_before, &a->scaled,
+                          &a->offset, &a->size, &a->flip_after))
+        return 0;
+    if (a->start >= 0 && a->length > 0 && a->length < INT_MAX - a->start && a->offset >= 0 &&
+        a->size > 0 && a->size < INT_MAX - 4 && a->scaled > 0 && a->offset <= a->scaled - a->size)
+        return 1;
+    PyErr_SetString(PyExc_ValueError, "the plan is empty or reaches outside the image");
+    return 0;
+}
+
+static bool is_rgb_rows(const Py_buffer *pixels) {
+    if (pixels->ndim != 3 || pixels->itemsize != 1) return false;
+    const Py_ssize_t *shape = pixels->shape, *strides = pixels->strides;
+    return shape[0] > 0 && shape[0] <= INT_MAX && shape[1] > 0 && shape[1] <= INT_MAX &&
+           shape[2] == 3 && strides[2] == 1 && (strides[1] == 3 || shape[1] == 1) &&
+           (strides[0] >= 3 * shape[1] || shape[0] == 1);
+}
+
+static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const Py_buffer *out) {
+    size_t element = job->form == FLOATS ? sizeof(float) : 1;
+    size_t area = (size_t)job->x.size * job->y.size;
+    if (!is_rgb_rows(pixels) || job->left < 0 || job->top < 0 || job->filter > HAMMING ||
+        job->form > FLOATS || out->len % (3 * element) || out->len / (3 * element) != area ||
+        (uintptr_t)out->buf % element)
+        return PyErr_Format(PyExc_ValueError, "the arrays do not fit the plan");
+    job->pixels = pixels->buf;
+    job->stride = pixels->strides[0];
+    job->height = (int)pixels->shape[0];
+    job->width = (int)pixels->shape[1];
+    job->out = out->buf;
+    enum outcome outcome;
+    Py_BEGIN_ALLOW_THREADS
+    outcome = render(job);
+    Py_END_ALLOW_THREADS
+    if (outcome == NO_MEMORY) return PyErr_NoMemory();
+    if (outcome == OUTSIDE_REGION)
+        return PyErr_Format(PyExc_ValueError, "the plan needs pixels outside the region");
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args) {
+    struct job job;
+    PyObject *source, *result = NULL;
+    Py_buffer pixels, out;
+    unsigned filter, form;
+    int vertical_first, avx2;
+    float *mean = job.mean, *std = job.std;
+    if (!PyArg_ParseTuple(args, "OiiO&O&Ipw*I(fff)(fff)p", &source, &job.left, &job.top, read_axis,
+                          &job.x, read_axis, &job.y, &filter, &vertical_first, &out, &form, mean,
+                          mean + 1, mean + 2, std, std + 1, std + 2, &avx2))
+        return NULL;
+    job.filter = filter;
+    job.form = form;
+    job.vertical_first = vertical_first;
+    job.avx2 = avx2 && cpu_has_avx2();
+    if (PyObject_GetBuffer(source, &pixels, PyBUF_STRIDES) == 0) {
+        result = render_checked(&job, &pixels, &out);
+        PyBuffer_Release(&pixels);
+    }
+    PyBuffer_Release(&out);
+    return result;
+}
+
+static PyObject *py_unfilter(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    int width, channels, rows, columns, avx2;
+    if (!PyArg_ParseTuple(args, "w*iiiip", &data, &width, &channels, &rows, &columns, &avx2))
+        return NULL;
+    bool fits = channels >= 1 && channels <= 4 && columns > 0 && columns <= width && rows > 0;
+    size_t stride = fits ? 1 + (size_t)width * channels : 1;
+    struct scanlines image = {data.buf, stride, data.len / stride, channels};
+    bool valid = false;
+    if ((fits = fits && (size_t)rows <= image.height)) {
+        Py_BEGIN_ALLOW_THREADS
+        valid = unfilter(image, rows, columns, avx2 && cpu_has_avx2());
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data);
+    return fits ? PyBool_FromLong(valid) : PyErr_Format(PyExc_ValueError, "no such region");
+}
+
+static PyObject *py_has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(cpu_has_avx2());
+}
+
+static PyMethodDef methods[] = {
+    {"render", py_render, METH_VARARGS, NULL},
+    {"unfilter", py_unfilter, METH_VARARGS, NULL},
+    {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&module); }

@@ -1,0 +1,120 @@
+#include "render.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "rows.h"
+
+struct work {
+    const struct job *job;
+    const struct row_kernels *kernels;
+    struct taps x, y;
+    const uint8_t *source; /* at pixel (x.low, y.low) */
+    size_t source_bytes;   /* used of each source row */
+    size_t out_bytes;      /* of each resized row */
+    uint8_t *wide[2];      /* scratch: source rows, with room for across to read on */
+    uint8_t *narrow[2];    /* scratch: resized rows, with room for across to write on */
+};
+
+static void emit(const struct work *work, int row, const uint8_t *pixels) {
+    const struct job *job = work->job;
+    size_t width = work->x.size, start = row * width, plane = width * work->y.size;
+    if (job->form == INTERLEAVED)
+        memcpy((uint8_t *)job->out + 3 * start, pixels, 3 * width);
+    else if (job->form == PLANES)
+        work->kernels->to_planes(pixels, width, (uint8_t *)job->out + start, plane);
+    else
+        work->kernels->to_floats(pixels, width, (float *)job->out + start, plane, job->mean, job->std);
+}
+
+/* Output row `row` of the vertical pass over `rows`, which start at y.low. */
+static const uint8_t *blend(const struct work *work, int row, const uint8_t *rows, size_t stride,
+                            size_t bytes, uint8_t *scratch) {
+    const struct taps *y = &work->y;
+    const struct tap_pair *weights = y->weights + (size_t)row * y->pairs;
+    rows += (y->first[row] - y->low) * stride;
+    if (y->count[row] == 1 && tap_weight(weights, 0) == 1 << WEIGHT_BITS) return rows;
+    work->kernels->down(weights, y->count[row], rows, stride, scratch, bytes);
+    return scratch;
+}
+
+/* The row itself, or a copy in `scratch` if across would read past the end of the region. */
+static const uint8_t *safe_to_overread(const struct work *work, const uint8_t *row, uint8_t *scratch) {
+    if (row == scratch) return row;
+    const struct job *job = work->job;
+    const uint8_t *end = job->pixels + (job->height - 1) * job->stride + 3 * (size_t)job->width;
+    if ((size_t)(end - row) >= work->source_bytes + across_overread(&work->x)) return row;
+    return memcpy(scratch, row, work->source_bytes);
+}
+
+static void resize_two(const struct work *work, const uint8_t *row0, const uint8_t *row1,
+                       uint8_t *out0, uint8_t *out1) {
+    work->kernels->across(&work->x, safe_to_overread(work, row0, work->wide[0]),
+                          safe_to_overread(work, row1, work->wide[1]), out0, out1);
+}
+
+static void vertical_then_horizontal(const struct work *work) {
+    int height = work->y.size;
+    for (int row = 0; row < height; row += 2) {
+        const uint8_t *rows[2];
+        for (int k = 0; k < 2; k++)
+            rows[k] = blend(work, row + k < height ? row + k : row, work->source, work->job->stride,
+                            work->source_bytes, work->wide[k]);
+        if (!work->x.copies) resize_two(work, rows[0], rows[1], work->narrow[0], work->narrow[1]);
+        for (int k = 0; k < 2 && row + k < height; k++)
+            emit(work, row + k, work->x.copies ? rows[k] : work->narrow[k]);
+    }
+}
+
+static bool horizontal_then_vertical(const struct work *work) {
+    size_t count = work->y.high - work->y.low, stride = (work->out_bytes + ROW_SLACK + 31) / 32 * 32;
+    uint8_t *rows = aligned_alloc(32, (count + 1) * stride);
+    if (!rows) return false;
+    for (size_t row = 0; row < count; row += 2) {
+        const uint8_t *upper = work->source + row * work->job->stride;
+        const uint8_t *lower = row + 1 < count ? upper + work->job->stride : upper;
+        resize_two(work, upper, lower, rows + row * stride, rows + (row + 1) * stride);
+    }
+    for (int row = 0; row < work->y.size; row++)
+        emit(work, row, blend(work, row, rows, stride, work->out_bytes, work->narrow[0]));
+    free(rows);
+    return true;
+}
+
+static enum outcome run_passes(struct work *work) {
+    const struct job *job = work->job;
+    const struct taps *x = &work->x, *y = &work->y;
+    if (x->low < job->left || x->high - job->left > job->width || y->low < job->top ||
+        y->high - job->top > job->height)
+        return OUTSIDE_REGION;
+    work->source = job->pixels + (y->low - job->top) * job->stride + 3 * (size_t)(x->low - job->left);
+    work->source_bytes = 3 * (size_t)(x->high - x->low);
+    work->out_bytes = 3 * (size_t)x->size;
+
+    size_t wide = work->source_bytes + across_overread(x), narrow = work->out_bytes + ROW_SLACK;
+    for (int k = 0; k < 2; k++) {
+        work->wide[k] = calloc(wide, 1);
+        work->narrow[k] = malloc(narrow);
+        if (!work->wide[k] || !work->narrow[k]) return NO_MEMORY;
+    }
+    /* Each pass rounds, so their order matters, unless one of them only picks pixels. */
+    bool one_pass = job->filter == NEAREST || job->x.scaled == job->x.length ||
+                    job->y.scaled == job->y.length;
+    if (!job->vertical_first && !one_pass) return horizontal_then_vertical(work) ? RENDERED : NO_MEMORY;
+    vertical_then_horizontal(work);
+    return RENDERED;
+}
+
+enum outcome render(const struct job *job) {
+    struct work work = {.job = job, .kernels = &PLAIN_ROWS};
+#ifdef BUILD_AVX2
+    if (job->avx2) work.kernels = &AVX2_ROWS;
+#endif
+    enum outcome outcome = NO_MEMORY;
+    if (make_taps(&work.x, &job->x, job->filter) && make_taps(&work.y, &job->y, job->filter))
+        outcome = run_passes(&work);
+    free_taps(&work.x);
+    free_taps(&work.y);
+    for (int k = 0; k < 2; k++) free(work.wide[k]), free(work.narrow[k]);
+    return outcome;
+}

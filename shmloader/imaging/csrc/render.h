@@ -1,0 +1,22 @@
+/* Carries out a plan: from a region of RGB pixels to the finished array. */
+#pragma once
+
+#include "taps.h"
+
+enum form { INTERLEAVED, PLANES, FLOATS };
+
+struct job {
+    const uint8_t *pixels; /* the part of the source that has been decoded */
+    size_t stride;
+    int left, top, width, height;
+    struct axis x, y;
+    enum filter filter;
+    bool vertical_first, avx2;
+    void *out;
+    enum form form;
+    float mean[3], std[3];
+};
+
+enum outcome { RENDERED, NO_MEMORY, OUTSIDE_REGION };
+
+enum outcome render(const struct job *job);

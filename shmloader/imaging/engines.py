@@ -1,0 +1,42 @@
+"""Which parts of the native engine this installation has."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from PIL import features
+
+from ..checks import one_of
+from ..errors import OptionError
+
+try:
+    from . import _kernels as kernels
+except ImportError:
+    HAS_KERNELS = avx2 = False
+else:
+    HAS_KERNELS, avx2 = True, kernels.has_avx2()
+
+try:
+    from . import _jpeg as jpeg
+except ImportError:
+    HAS_JPEG = False
+else:
+    # A Pillow built on another libjpeg gives other pixels, and its pixels are the promise.
+    HAS_JPEG = HAS_KERNELS and bool(features.check_feature("libjpeg_turbo"))
+
+__all__ = ["HAS_JPEG", "HAS_KERNELS", "avx2", "check", "jpeg", "kernels", "native"]
+
+# Whether steps that are handed a PIL image may use the kernels.
+native: ContextVar[bool] = ContextVar("native", default=HAS_KERNELS)
+
+HOW_TO_BUILD = (
+    "Install a C compiler and the headers of libjpeg-turbo 2.1 or later (Debian: apt install "
+    "build-essential python3-dev libjpeg-dev), then install shmloader again."
+)
+
+
+def check(engine: str) -> None:
+    one_of("engine", engine, ("auto", "native", "pillow"))
+    if engine == "native" and not HAS_JPEG:
+        missing = "its JPEG decoder is not available" if HAS_KERNELS else "it is not built"
+        raise OptionError(f'engine="native" was asked for, but {missing}. {HOW_TO_BUILD}')

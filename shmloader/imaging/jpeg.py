@@ -1,0 +1,30 @@
+"""JPEG: only the rows down to the region are decoded, and only the region is reconstructed."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from . import engines, pillow
+from .encoded import Encoded, Pixels
+from .plan import Box
+
+
+class Jpeg(Encoded):
+    @classmethod
+    def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Jpeg | None:
+        # Stopping below the region would not notice that a file is cut off, so it must end well.
+        if not engines.HAS_JPEG or data[:3] != b"\xff\xd8\xff" or data[-2:] != b"\xff\xd9":
+            return None
+        if (header := engines.jpeg.header(data)) is None:
+            return None
+        width, height, has_metadata = header
+        if not pillow.leaves_to_us("JPEG", width, height):
+            return None
+        orientation = pillow.header_orientation(data) if has_metadata and exif_transpose else 1
+        return cls(data, width, height, orientation)
+
+    def region(self, box: Box) -> Pixels | None:
+        left, top, right, bottom = box
+        rows = np.empty((bottom - top, right - left + engines.jpeg.EXTRA_COLUMNS, 3), np.uint8)
+        first = engines.jpeg.decode(self.data, box, rows)
+        return None if first is None else rows[:, left - first : right - first]

@@ -1,0 +1,83 @@
+"""The native engine: decodes what a plan needs, and has one kernel carry the plan out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import PIL
+from numpy.typing import NDArray
+from PIL import Image
+
+from . import engines
+from .encoded import Encoded, Pixels
+from .jpeg import Jpeg
+from .pillow import Data
+from .plan import Form, Output, Plan
+from .png import Png
+
+_PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+
+
+def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
+    return Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
+
+
+def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], output: Output) -> bool:
+    """False if the file had better go to Pillow."""
+    # Turn the plan rather than the image: then only the small result is ever transposed.
+    width, height = file.size
+    x = plan.x.mirrored(width) if file.orientation in (2, 3, 6, 7) else plan.x
+    y = plan.y.mirrored(height) if file.orientation in (3, 4, 7, 8) else plan.y
+    sideways = file.orientation >= 5
+    stored = Plan(y, x, plan.resample) if sideways else Plan(x, y, plan.resample)
+    box = stored.needed()
+    if (pixels := file.region(box)) is None:
+        return False
+    if sideways:
+        turned = np.empty((x.size, y.size, 3), np.uint8)
+        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, Output(Form.HWC))
+        upright = np.ascontiguousarray(turned.transpose(1, 0, 2))
+        _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, output)
+    else:
+        _render(pixels, box[:2], stored, _vertical_first(plan), out, output)
+    return True
+
+
+def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], output: Output) -> None:
+    box = plan.needed()
+    pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
+    _render(pixels, box[:2], plan, _vertical_first(plan), out, output)
+
+
+def _render(
+    pixels: Pixels,
+    corner: tuple[int, int],
+    plan: Plan,
+    vertical_first: bool,
+    out: NDArray[Any],
+    output: Output,
+) -> None:
+    resample = plan.resample or Image.Resampling.NEAREST
+    form, mean, std = output
+    engines.kernels.render(
+        pixels,
+        *corner,
+        plan.x,
+        plan.y,
+        resample,
+        vertical_first,
+        out,
+        form,
+        mean,
+        std,
+        engines.avx2,
+    )
+
+
+def _vertical_first(plan: Plan) -> bool:
+    """The installed Pillow's order of passes. The other order differs by up to 16 levels."""
+    narrower, shorter = plan.x.length - plan.x.scaled, plan.y.length - plan.y.scaled
+    if _PILLOW >= (13, 0):
+        return shorter > max(0, 2 * narrower)
+    return _PILLOW >= (12, 2) and shorter > 0 and plan.y.length > 100 * plan.x.length

@@ -1,0 +1,83 @@
+"""PNG with 8-bit grey, RGB or RGBA, not interlaced: libdeflate, then the unfilter kernel."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+
+import deflate
+import numpy as np
+
+from . import engines, pillow
+from .encoded import Encoded, Pixels
+from .plan import Box
+
+_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
+_HEADER = struct.Struct(">IIBB3sI")  # width, height, depth, colour type, methods, CRC
+_CHUNK = struct.Struct(">I4s")
+_CHANNELS = {0: 1, 2: 3, 6: 4}
+_MOST_INFLATION = 1032  # DEFLATE's limit
+
+
+class Png(Encoded):
+    _channels: int
+    _compressed: list[memoryview]
+
+    @classmethod
+    def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Png | None:
+        data = memoryview(data)
+        if data[:16] != _START or len(data) < 16 + _HEADER.size:
+            return None
+        width, height, depth, colour, methods, crc = _HEADER.unpack_from(data, 16)
+        if depth != 8 or colour not in _CHANNELS or any(methods) or crc != zlib.crc32(data[12:29]):
+            return None
+        size = height * (1 + width * _CHANNELS[colour])
+        if not width or not 0 < size < min(2**31, _MOST_INFLATION * len(data)):
+            return None
+        if not pillow.leaves_to_us("PNG", width, height) or not (found := _image_chunks(data)):
+            return None
+        compressed, has_metadata = found
+        # Asked even if the answer is not wanted: Pillow also checks those chunks.
+        orientation = pillow.header_orientation(data) if has_metadata else 1
+        png = cls(data, width, height, orientation if exif_transpose else 1)
+        png._channels, png._compressed = _CHANNELS[colour], compressed
+        return png
+
+    def region(self, box: Box) -> Pixels | None:
+        left, top, right, bottom = box
+        channels = self._channels
+        stride = 1 + self.width * channels
+        try:
+            lines = deflate.zlib_decompress(b"".join(self._compressed), self.height * stride)
+        except deflate.DeflateError:
+            return None
+        if len(lines) != self.height * stride:
+            return None
+        if not engines.kernels.unfilter(lines, self.width, channels, bottom, right, engines.avx2):
+            return None
+        rows = np.frombuffer(lines, np.uint8).reshape(self.height, stride)[top:bottom, 1:]
+        if channels == 1:
+            return np.stack([rows[:, left:right]] * 3, axis=-1)
+        return rows[:, 3 * left : 3 * right].reshape(bottom - top, right - left, 3)
+
+
+def _image_chunks(data: memoryview) -> tuple[list[memoryview], bool] | None:
+    """The compressed data and whether other chunks precede it, unless the file is unusual."""
+    compressed: list[memoryview] = []
+    has_metadata = has_trailer = False
+    position = 16 + _HEADER.size
+    while position + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, position)
+        body = data[position + 8 : position + 8 + length]
+        position += length + 12
+        if kind == b"IEND":
+            return (compressed, has_metadata) if compressed and position <= len(data) else None
+        if kind == b"IDAT" and not has_trailer:
+            compressed.append(body)
+        elif not compressed and kind not in (b"IHDR", b"acTL", b"fcTL", b"fdAT"):
+            has_metadata = True
+        elif kind == b"tIME" or (kind == b"tEXt" and bytes(body[:5]) == b"date:"):
+            has_trailer = True  # ImageMagick's time stamps; other chunks may hold an orientation
+        else:
+            return None
+    return None
