@@ -1,0 +1,1 @@
+"""Benchmarks: every loader in a fresh process, in alternating order, on the same files."""
