@@ -7,11 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from . import interrupts
 from .checks import whole_number
 from .datasets.access import Access
-from .errors import Failure, ShmLoaderError
+from .errors import SampleError, ShmLoaderError
+from .failures import FailureLog
 from .options import Options
 from .order import Order, Step
+from .pipeline.messages import Notes
 
 _Self = TypeVar("_Self", bound="Loader")
 
@@ -22,7 +25,9 @@ class Loader(ABC):
         self._dataset = dataset
         self._options = options
         self._next_epoch = 0
-        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._errors: list[SampleError] = []
+        # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
+        self._epochs: list[weakref.ref[Epoch]] = []
 
     @property
     def dataset(self) -> Any:
@@ -31,6 +36,11 @@ class Loader(ABC):
     @property
     def batch_size(self) -> int:
         return self._options.batch_size
+
+    @property
+    def errors(self) -> list[SampleError]:
+        """The failures so far of the epoch that was started last."""
+        return list(self._errors)
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -42,20 +52,25 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self._start(Access(self._dataset), self._order(), self._next_epoch)
-        self._epochs.add(epoch)
+        self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
+        self._errors = epoch.failures.errors
         self._next_epoch += 1
         return epoch
 
     def close(self) -> None:
         """End all unfinished epochs and stop the workers. A later `iter()` starts afresh."""
-        for epoch in list(self._epochs):
-            epoch.abort()
+        for ref in self._epochs:
+            if (epoch := ref()) is not None:
+                epoch.abort()
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_epochs": []}  # a copy has no part in the original's iterators
 
     def _order(self) -> Order:
         o = self._options
@@ -66,9 +81,10 @@ class Loader(ABC):
 
 
 class Epoch(Iterator[Any]):
-    """The iterator. After an exception it can go on: from the next batch, if a sample failed."""
+    """The iterator. After a SampleError it can go on with the next batch."""
 
     def __init__(self, loader: Loader, access: Access, order: Order, epoch: int) -> None:
+        self.failures = FailureLog(loader._options, epoch, order.samples, access.path)
         self._loader = loader  # an iterator keeps its loader alive
         self._access = access
         self._order = order
@@ -80,40 +96,57 @@ class Epoch(Iterator[Any]):
         return self._order.batches
 
     def __next__(self) -> Any:
-        while self._number < self._order.batches:
-            self._refuse_if_aborted()
-            try:
-                batch = self._fetch()
-            except Exception:
+        # A traceback keeps this iterator alive, so workers must not wait for it to be dropped.
+        try:
+            batch = self._advance()
+        except SampleError:
+            self._release()
+            raise
+        except BaseException as error:
+            self._release(broken=True)
+            if isinstance(error, Exception):
                 self._refuse_if_aborted()  # whatever broke, close() broke it
-                raise
+            raise
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def abort(self) -> None:
+        self._aborted = True
+        self._release()
+        self.failures.sum_up()
+
+    def _advance(self) -> Any:
+        batch = None
+        while batch is None and self._number < self._order.batches:
+            self._refuse_if_aborted()
+            batch = self._fetch()
             # A close() from another thread or a signal handler may have emptied the slot.
             self._refuse_if_aborted()
             self._number += 1
             if self._number == self._order.batches:
                 self._release()
-            if batch is not None:
-                return batch
-        raise StopIteration
-
-    def abort(self) -> None:
-        self._aborted = True
-        self._release()
+                self.failures.sum_up()
+        return batch
 
     def _refuse_if_aborted(self) -> None:
         if self._aborted:
             raise ShmLoaderError("The loader was closed before this epoch ended.") from None
 
-    def _judge(self, step: Step, failures: dict[int, Failure]) -> None:
-        if failures:
+    def _judge(self, step: Step, notes: Notes) -> None:
+        if not notes.failures:
+            return
+        if not self.failures.errors:  # a `break` must not silence them
+            interrupts.Finalizer(self, self.failures.sum_up, at_exit=True)
+        try:
+            self.failures.record(step, notes)
+        except SampleError:
             self._number += 1
-            row = min(failures)
-            index = int(step.indices[row])
-            raise failures[row].as_error(index, self._access.path(index))
+            raise
 
     @abstractmethod
     def _fetch(self) -> Any:
         """Batch `_number`, once `_judge` has seen it; None if it has no rows left."""
 
-    def _release(self) -> None:
-        """Let go of whatever only this epoch needs."""
+    def _release(self, *, broken: bool = False) -> None:
+        """Let go of what only this epoch needs. `broken`: it was cut short at any point."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import _thread
+import atexit
 import functools
 import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -44,22 +44,56 @@ def postponed() -> Iterator[None]:
             _thread.interrupt_main(signal.Signals(number))
 
 
-def when_collected(owner: object, cleanup: Callable[[], None], *, at_exit: bool) -> Any:
-    """`weakref.finalize`, except that it loses no Ctrl-C and does nothing in a forked child."""
-    finalizer = weakref.finalize(owner, _clean_up, os.getpid(), cleanup)
-    finalizer.atexit = at_exit
-    return finalizer
+class Finalizer:
+    """`weakref.finalize`, except that it loses no Ctrl-C and does nothing in a forked child.
+
+    Python prints and drops whatever a weak reference's callback raises. So the callback is a
+    generator that already waits inside its `try`, and it sends the signal again on its way out.
+    """
+
+    def __init__(self, owner: object, cleanup: Callable[[], None], *, at_exit: bool) -> None:
+        self._cleanup: Callable[[], None] | None = cleanup
+        self._pid = os.getpid()
+        self.at_exit = at_exit
+        callback = self._await_collection()
+        next(callback)
+        _pending[self] = weakref.ref(owner, callback.send)
+
+    def cancel(self) -> None:
+        self._cleanup = None
+        _pending.pop(self, None)
+
+    def run(self) -> None:
+        cleanup = self._cleanup
+        self.cancel()
+        if cleanup and os.getpid() == self._pid:
+            cleanup()
+
+    def _await_collection(self) -> Generator[object, object, None]:
+        arrived: list[int] = []
+        try:
+            yield None
+            with _recorded(arrived):
+                self.run()
+        except KeyboardInterrupt:
+            arrived.append(signal.SIGINT)
+            self.run()
+        yield _resend_when_dropped(arrived[0]) if arrived else None
 
 
-def _clean_up(pid: int, cleanup: Callable[[], None]) -> object:
-    if os.getpid() != pid:
-        return None
-    arrived: list[int] = []
-    with _recorded(arrived):
-        cleanup()
-    if not arrived:
-        return None
-    # Python prints and drops what a finalizer raises. This object's destructor is C code that
-    # runs once the finalizer has returned, so the signal lands in the user's code.
-    resend = functools.partial(_thread.interrupt_main, signal.Signals(arrived[0]))
+def _resend_when_dropped(number: int) -> object:
+    """Its destructor is C code, which runs once the callback has returned to the user's code."""
+    resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
     return type("Resend", (), {"__del__": staticmethod(resend)})()
+
+
+_pending: dict[Finalizer, weakref.ref[object]] = {}
+
+
+@atexit.register
+def _finish() -> None:
+    for finalizer in list(_pending):
+        if finalizer.at_exit:
+            finalizer.run()
+    for finalizer in list(_pending):
+        finalizer.cancel()

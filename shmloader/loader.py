@@ -9,7 +9,6 @@ from typing import Any
 from . import interrupts, system
 from .datasets.access import Access
 from .epochs import Epoch, Loader
-from .errors import SampleError
 from .imaging.settings import PillowSettings, user_plugins
 from .options import Options
 from .order import Order
@@ -41,6 +40,9 @@ class DataLoader(Loader):
         batch_slots: int | None = None,
         persistent_workers: bool = False,
         multiprocessing_context: str | None = None,
+        on_error: str = "raise",
+        max_errors: float = 0.05,
+        sample_timeout: float | None = None,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -53,6 +55,9 @@ class DataLoader(Loader):
             batch_slots=batch_slots,
             persistent_workers=persistent_workers,
             multiprocessing_context=multiprocessing_context,
+            on_error=on_error,
+            max_errors=max_errors,
+            sample_timeout=sample_timeout,
         )
         super().__init__(dataset, options)
         self._persistent = _Crew()
@@ -60,8 +65,10 @@ class DataLoader(Loader):
 
     def close(self) -> None:
         with interrupts.postponed():
-            super().close()
-            self._persistent.dismiss()
+            try:
+                super().close()
+            finally:  # its warning may have been turned into an error
+                self._persistent.dismiss()
 
     def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
         crew = self._persistent if self._options.persistent_workers else _Crew()
@@ -73,7 +80,7 @@ class DataLoader(Loader):
             warnings.warn(
                 f"Starting the workers took {seconds:.1f} s, and every epoch will pay that. "
                 "Pass persistent_workers=True to pay it once.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
@@ -82,7 +89,7 @@ class _Crew:
 
     def __init__(self) -> None:
         self._batcher: Batcher | None = None
-        self._finalizer: Any = None
+        self._finalizer: interrupts.Finalizer | None = None
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,19 +101,19 @@ class _Crew:
         if self._batcher is None or self._batcher.closed or self._batcher.order != order:
             self.dismiss()
             n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
-            job = Job(access, options, order.size, sizing.readers(options, n_decoders), n_decoders)
+            n_readers = sizing.readers(options, n_decoders) if access.splits else 0
+            job = Job(access, options, order.size, n_readers, n_decoders)
             pickled = None if _should_fork(job) else pickle_job(job, PillowSettings())
             with interrupts.postponed():
                 self._batcher = Batcher(job, order, pickled)
-                self._finalizer = interrupts.when_collected(self, self._batcher.close, at_exit=True)
+                self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
         return self._batcher
 
     def dismiss(self) -> None:
         with interrupts.postponed():
-            batcher, self._batcher = self._batcher, None
-            if batcher and self._pid == os.getpid():
-                self._finalizer.detach()
-                batcher.close()
+            finalizer, self._finalizer, self._batcher = self._finalizer, None, None
+            if finalizer:
+                finalizer.run()
 
 
 def _should_fork(job: Job) -> bool:
@@ -135,19 +142,11 @@ class _PipelinedEpoch(Epoch):
         return self._crew.batcher(self._access, self._loader._options, self._order)
 
     def _fetch(self) -> Any:
-        # A traceback keeps this iterator alive, so workers must not wait for it to be dropped.
-        try:
-            batcher = self._batcher()
-            batch = batcher.fetch(self._epoch, self._number, self._judge)
-            self._loader._check_startup(batcher.startup_seconds or 0)
-        except SampleError:
-            self._release()
-            raise
-        except BaseException:  # it may have struck in the middle of a message
-            self._crew.dismiss()
-            raise
+        batcher = self._batcher()
+        batch = batcher.fetch(self._epoch, self._number, self._judge)
+        self._loader._check_startup(batcher.startup_seconds or 0)
         return batch
 
-    def _release(self) -> None:
-        if not self._loader._options.persistent_workers:
+    def _release(self, *, broken: bool = False) -> None:
+        if broken or not self._loader._options.persistent_workers:
             self._crew.dismiss()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from dataclasses import dataclass
 
 from .checks import flag, one_of, whole_number
+from .errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,9 @@ class Options:
     shuffle: bool
     drop_last: bool
     seed: int
+    on_error: str
+    max_errors: float
+    sample_timeout: float | None = None
     n_readers: int | None = None
     n_decoders: int | None = None
     read_slots: int | None = None
@@ -31,4 +37,22 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 checked[name] = whole_number(name, value)
         one_of("multiprocessing_context", self.multiprocessing_context, (None, "spawn", "fork"))
+        one_of("on_error", self.on_error, ("raise", "skip", "replace"))
+        checked["max_errors"] = _share_or_count("max_errors", self.max_errors)
+        if self.sample_timeout is not None:
+            checked["sample_timeout"] = _seconds("sample_timeout", self.sample_timeout)
         vars(self).update(checked)  # NumPy's integers become Python's, which never overflow
+
+
+def _share_or_count(name: str, value: object) -> float:
+    if isinstance(value, numbers.Integral):
+        return whole_number(name, value, least=0)
+    if isinstance(value, numbers.Real) and 0 <= float(value) <= 1:
+        return float(value)
+    raise OptionError(f"{name} must be a share from 0.0 to 1.0 or a whole count, not {value!r}")
+
+
+def _seconds(name: str, value: object) -> float:
+    if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
+        return float(value)
+    raise OptionError(f"{name} must be a positive number of seconds or None, not {value!r}")

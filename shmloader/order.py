@@ -17,7 +17,9 @@ VERSION = 1
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_SHUFFLE, _SAMPLE = 1, 2  # keep the uses of one seed apart
+_SHUFFLE, _SAMPLE, _SUBSTITUTE = 1, 2, 3  # keep the uses of one seed apart
+_MOST_SUBSTITUTES = 32
+_PRIME = 2**61 - 1
 
 
 def _scramble(word: Any) -> Any:
@@ -37,6 +39,18 @@ def mix(*words: int) -> int:
 
 def sample_seed(seed: int, epoch: int, position: int, index: int) -> int:
     return mix(_SAMPLE, seed, epoch, position, index)
+
+
+def substitute(
+    size: int, seed: int, epoch: int, position: int, failed: int, attempt: int
+) -> int | None:
+    """A sample to try in place of `failed`: another for each attempt, and None in the end."""
+    others = size - 1
+    if attempt >= min(others, _MOST_SUBSTITUTES):
+        return None
+    # A prime stride repeats nothing, and leaves a run of bad neighbours behind.
+    offset = (mix(_SUBSTITUTE, seed, epoch, position) + attempt * _PRIME) % others
+    return (failed + 1 + offset) % size
 
 
 def permutation(size: int, seed: int, epoch: int) -> NDArray[np.int64]:

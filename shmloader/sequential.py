@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ from .datasets.access import Access
 from .epochs import Epoch, Loader
 from .errors import Failure
 from .options import Options
-from .order import Order, Step
+from .order import Order, Step, substitute
 from .pipeline.layout import Columns, Layout, keep_rows
+from .pipeline.messages import Notes
 from .pipeline.samples import SampleMaker
 
 
@@ -25,8 +27,12 @@ class SequentialLoader(Loader):
         *,
         drop_last: bool = False,
         seed: int = 0,
+        on_error: str = "raise",
+        max_errors: float = 0.05,
     ) -> None:
-        super().__init__(dataset, Options(batch_size, shuffle, drop_last, seed))
+        super().__init__(
+            dataset, Options(batch_size, shuffle, drop_last, seed, on_error, max_errors)
+        )
 
     def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
         return _SequentialEpoch(self, access, order, epoch)
@@ -39,26 +45,45 @@ class _SequentialEpoch(Epoch):
         self._steps: Iterator[Step] = order.steps(epoch)
         self._step: Step | None = None
         self._layout: Layout | None = None
+        self._columns: Columns = []
 
     def _fetch(self) -> Any:
         while self._step is None or self._step.number < self._number:
             self._step = next(self._steps)
-        step = self._step
-        columns: Columns = []
-        others: dict[int, list[object]] = {}
-        failures: dict[int, Failure] = {}
+        step, notes = self._step, Notes.empty()
+        self._columns = []
         with self._maker.leaving_generators_alone():
-            for row, index in enumerate(step.indices.tolist()):
-                try:
-                    sample = self._maker.make(step.epoch, step.start + row, index)
-                    self._layout = self._layout or Layout.of(sample)
-                    columns = columns or self._layout.allocate(len(step.indices))
-                    others[row] = self._layout.write(sample, columns, row)
-                except Exception as error:
-                    failures[row] = Failure.of(error)
-        self._judge(step, failures)
+            loaded = [self._fill(step, row, notes) for row in range(len(step.indices))]
+        self._judge(step, notes)
+        others = {row: objects for row, objects in enumerate(loaded) if objects is not None}
         if not others:
             return None
         assert self._layout
-        columns = keep_rows(columns, list(others))
+        columns = keep_rows(self._columns, list(others))
         return self._layout.assemble(columns, list(others.values()), copy=False)
+
+    def _fill(self, step: Step, row: int, notes: Notes) -> list[object] | None:
+        """Write one row, and return its other objects; None if it stays empty."""
+        for index in self._candidates(step, row):
+            try:
+                sample = self._maker.make(step.epoch, step.start + row, index)
+                self._layout = self._layout or Layout.of(sample)
+                self._columns = self._columns or self._layout.allocate(len(step.indices))
+                objects = self._layout.write(sample, self._columns, row)
+            except Exception as error:
+                notes.failures.setdefault(row, Failure.of(error))
+                continue
+            if row in notes.failures:
+                notes.replaced.add(row)
+            return objects
+        return None
+
+    def _candidates(self, step: Step, row: int) -> Iterator[int]:
+        yield (first := int(step.indices[row]))
+        if self._loader._options.on_error == "replace":
+            size, seed = self._order.size, self._order.seed
+            for attempt in itertools.count():
+                index = substitute(size, seed, step.epoch, step.start + row, first, attempt)
+                if index is None:
+                    return
+                yield index

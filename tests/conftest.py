@@ -1,6 +1,6 @@
 import faulthandler
 import gc
-import sys
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,11 +16,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    global STDERR
+    STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     """Promise 5, after every test. A test that hangs ends the run with every thread's stack."""
     before = resources()
-    faulthandler.dump_traceback_later(180, exit=True, file=sys.__stderr__)
+    faulthandler.dump_traceback_later(120, exit=True, file=STDERR)
     yield
     faulthandler.cancel_dump_traceback_later()
     if resources() != before:

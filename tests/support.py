@@ -122,6 +122,12 @@ def workers():
     return psutil.Process().children(recursive=True)
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def resources():
     return {
         "threads": set(threading.enumerate()),
@@ -149,6 +155,7 @@ def marked_processes(mark):
 
 PRELUDE = """
 import os, signal, sys, time, warnings
+from pathlib import Path
 warnings.filterwarnings("ignore", "Starting the workers took")
 import numpy as np
 from shmloader import *
@@ -183,5 +190,5 @@ def run_script(source, *arguments, prefix=()):
     """What the program prints. It must succeed in time, with nothing on stderr."""
     with script(source, *arguments, prefix=prefix) as process:
         out, err = process.communicate(timeout=90)
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     return out

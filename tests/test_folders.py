@@ -2,13 +2,22 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import encode, photo
 
-from shmloader import DataLoader, DatasetError, ImageFolder, ImageList, OptionError
+from shmloader import (
+    DataLoader,
+    DatasetError,
+    ImageFolder,
+    ImageList,
+    OptionError,
+    SampleError,
+    SequentialLoader,
+)
 
 
 def make(root, *names):
@@ -113,3 +122,63 @@ def test_an_imagelist_refuses_muddled_arguments():
 def test_the_index_is_compact():
     dataset = ImageList(f"data/{number:08}.jpg" for number in range(10_000))
     assert len(pickle.dumps(dataset)) < 10_000 * (17 + 8 + 8) + 1000
+
+
+def test_odd_names_load(tmp_path):
+    names = ["a/UPPER.JPG", "a/really a png.JPEG", "a/été 日本.png", "a/new\nline.png"]
+    names += [os.fsdecode(b"caf\xe9/\xff.png"), "x.png/inside.png"]
+    dataset = ImageFolder(make(tmp_path, *names))
+    assert sorted(name for name, _ in listing(dataset)) == sorted(names)
+    assert next(iter(DataLoader(dataset, 9)))[0].shape == (6, 3, 4, 3)
+
+
+def test_an_error_about_an_undecodable_name_can_be_printed(tmp_path):
+    path = tmp_path / os.fsdecode(b"\xff\x1b[2J.png")
+    path.touch()
+    with pytest.raises(SampleError) as caught:
+        list(DataLoader(ImageFolder(tmp_path), multiprocessing_context="fork"))
+    assert caught.value.path == str(path) and str(caught.value).isprintable()
+
+
+def test_clutter_is_passed_over(tmp_path):
+    clutter = [".git/1.png", "__MACOSX/a/1.png", "a/._1.png", "a/.cache/1.png", "a/__MACOSX/1.png"]
+    dataset = ImageFolder(make(tmp_path, "a/1.png", "a/Thumbs.db", "LICENSE.txt", *clutter))
+    assert (dataset.classes, listing(dataset)) == (["a"], [("a/1.png", 0)])
+
+
+def test_photos_that_need_a_plugin_are_not_dropped_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match=r"left out: 2 \.heic"):
+        assert len(ImageFolder(make(tmp_path, "a/1.jpg", "a/2.HEIC", "a/3.heic"))) == 1
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    root = make(tmp_path, "train/a/1.png", "elsewhere/2.png") / "train"
+    links = {
+        "b": "../elsewhere",
+        "c": "../elsewhere",
+        "a/3.png": "1.png",
+        "a/here": ".",
+        "a/up": "..",
+        "a/far": "../..",
+        "a/self": "self",
+        "a/nowhere": "missing",
+        "root": ".",
+        "../elsewhere/back": "../train",
+    }
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    dataset = ImageFolder(root)
+    assert dataset.classes == ["a", "b", "c"]
+    assert listing(dataset) == [("a/1.png", 0), ("a/3.png", 0), ("b/2.png", 1), ("c/2.png", 2)]
+
+
+def test_a_broken_link_to_an_image_is_reported_rather_than_dropped(tmp_path):
+    (tmp_path / "gone.jpg").symlink_to("missing")
+    with pytest.raises(SampleError, match=r"gone\.jpg.*No such file"):
+        list(SequentialLoader(ImageFolder(tmp_path)))
+
+
+@pytest.mark.parametrize("root", ["~/data", "~/data/", Path("~/data"), b"~/data"], ids=repr)
+def test_a_root_may_start_with_a_tilde(tmp_path, monkeypatch, root):
+    monkeypatch.setenv("HOME", str(make(tmp_path, "data/a/1.png")))
+    assert ImageFolder(root).samples == [(str(tmp_path / "data/a/1.png"), 0)]

@@ -64,12 +64,17 @@ class World:
 
     def finish_run(self):
         run = self.runs.pop(self.random.randrange(len(self.runs)))
+        if self.random.random() < 0.2:  # its decoder dies, having scribbled on the rows
+            for task in run:
+                self.rows[task.batch.slot, task.row] = None
+                self.scheduler.was_lost(task, None)
+            return
         failures = {n: Failure("bad") for n, task in enumerate(run) if task.index % 7 in (0, 1)}
         if not self.is_open and not failures:
             self.is_open = True
             self.scheduler.open(*self.slots)
         self.rows.update(((task.batch.slot, task.row), task.index) for task in run)
-        self.scheduler.was_decoded(run, Notes(failures, {}))
+        self.scheduler.was_decoded(run, Notes(failures, set(), {}))
 
     def consume(self):
         serial = next(iter(self.wanted))

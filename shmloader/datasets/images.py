@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..checks import flag
+from ..checks import flag, whole_number
 from ..deferred import Deferred
 from ..errors import DatasetError, OptionError, printable
 from ..imaging import engines
 from ..imaging.picture import Picture
 from ..imaging.pillow import Data
 from ..transforms.compose import Transform, check_transform, transform_picture
+from . import files
 from .index import LazyList, PathTable
 from .scan import LOOSE, Scan
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+MAX_FILE_BYTES = 1 << 30
 
 
 def decode_image(data: Data, transform: Transform | None = None) -> Any:
@@ -47,6 +50,7 @@ class ImageList:
         *,
         engine: str = "auto",
         exif_transpose: bool = True,
+        max_file_bytes: int = MAX_FILE_BYTES,
     ) -> None:
         if isinstance(paths, str | bytes | os.PathLike):
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
@@ -56,6 +60,7 @@ class ImageList:
         self.transform = transform
         self._engine = engine
         self._exif_transpose = flag("exif_transpose", exif_transpose)
+        self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
         self._paths = PathTable(os.path.expanduser(os.fsencode(path)) for path in paths)
         self._labels = _label_array(labels, len(self._paths))
         self._folder = os.getcwd()  # relative paths outlive a later chdir
@@ -68,8 +73,7 @@ class ImageList:
         return self.decode(index, self.read(index))
 
     def read(self, index: int) -> bytes:
-        with open(self._location(index), "rb", buffering=0) as file:
-            return file.readall()
+        return files.read(self._location(index), self._max_file_bytes)
 
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
         image, label = self._decode_deferred(index, data)
@@ -93,15 +97,7 @@ class ImageList:
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
     def _read_into(self, index: int, buffer: memoryview) -> int:
-        """The file's length. The file is in `buffer` only if that is no more than fits."""
-        with open(self._location(index), "rb", buffering=0) as file:
-            expected = os.fstat(file.fileno()).st_size
-            if expected > len(buffer):
-                return expected
-            length = 0
-            while length < len(buffer) and (count := file.readinto(buffer[length:])):
-                length += count
-            return length + (len(file.read(1)) if length == len(buffer) else 0)
+        return files.read_into(self._location(index), buffer, self._max_file_bytes)
 
     def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
         token = engines.native.set(engines.HAS_KERNELS and self._engine != "pillow")
@@ -141,6 +137,7 @@ class ImageFolder(ImageList):
         classes: Iterable[str] | None = None,
         engine: str = "auto",
         exif_transpose: bool = True,
+        max_file_bytes: int = MAX_FILE_BYTES,
     ) -> None:
         if not isinstance(root, str | bytes | os.PathLike):
             raise OptionError(f"root must be a path, not {type(root).__name__}; see ImageList")
@@ -150,11 +147,20 @@ class ImageFolder(ImageList):
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         counts: dict[str, int] = {}
         paths = self._counted_paths(scan, counts)
-        super().__init__(paths, None, transform, engine=engine, exif_transpose=exif_transpose)
+        super().__init__(
+            paths,
+            None,
+            transform,
+            engine=engine,
+            exif_transpose=exif_transpose,
+            max_file_bytes=max_file_bytes,
+        )
         if not counts:
             raise scan.nothing_found()
         labels = np.array([self.class_to_idx[name] for name in counts], np.int64)
         self._labels = np.repeat(labels, list(counts.values()))
+        if unreadable := scan.unreadable_images():
+            warnings.warn(unreadable, stacklevel=2)
         if LOOSE in counts and len(scan.classes) > 1 and classes is None:
             warnings.warn(
                 f"{counts[LOOSE]} images lie directly in {printable(self.root)}, beside the "

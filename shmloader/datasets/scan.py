@@ -15,6 +15,8 @@ from ..imaging.settings import user_plugins
 LOOSE = "."  # the class of images that lie directly in the root
 
 _SUFFIXES = "jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2"
+# Certainly pictures, so leaving them out without a word would lose data.
+_NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
 
 _Identity = tuple[int, int]
 
@@ -90,6 +92,15 @@ class Scan:
         except OSError as error:
             raise DatasetError(f"Cannot list {printable(folder)}: {error.strerror}") from error
         return files, folders
+
+    def unreadable_images(self) -> str | None:
+        counts = [f"{self.passed_over[s]} {s}" for s in _NEEDS_PLUGIN if s in self.passed_over]
+        if not counts:
+            return None
+        return (
+            f"Images in {printable(self._root)} were left out: {', '.join(counts)}. To include "
+            "them, register a Pillow plugin for the format first."
+        )
 
     def nothing_found(self) -> DatasetError:
         kinds = ", ".join(

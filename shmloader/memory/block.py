@@ -54,5 +54,5 @@ class Block(SharedMemory):
             with suppress(BufferError):
                 mapping.close()
 
-    def __del__(self) -> None:
-        """Nothing to do: the mapping closes itself."""
+    # The mapping closes itself. Even an empty Python method here could swallow a Ctrl-C.
+    __del__ = tuple  # type: ignore[assignment]

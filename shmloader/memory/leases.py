@@ -53,7 +53,7 @@ class Leases:
         for slot in range(self._ring.slots):
             release = functools.partial(system.release_pages, mapping, slot * size, size)
             if slot in views:
-                interrupts.when_collected(views[slot], release, at_exit=False)
+                interrupts.Finalizer(views[slot], release, at_exit=False)
             else:
                 release()
         self._ring.block.close()

@@ -6,12 +6,13 @@ import itertools
 import os
 import pickle
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import interrupts
-from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit
+from ..errors import ShmLoaderError, WorkerError, describe_exit, name_sample
 from ..memory.leases import Leases
 from ..memory.ring import Ring
 from ..order import Order, Step
@@ -20,10 +21,10 @@ from .channel import wait_for
 from .job import Job
 from .launch import Workers
 from .layout import Layout, keep_rows
-from .messages import BatchRing, Broken, Cancel, Filled, Release, Request, Started
+from .messages import BatchRing, Broken, Cancel, Filled, Notes, Release, Request, Started, Stuck
 
-# Told of a batch's failures by row, before the batch is made. It may raise.
-Judge = Callable[[Step, dict[int, Failure]], None]
+# Told of a batch's failures before the batch is made. It may raise.
+Judge = Callable[[Step, Notes], None]
 
 _LIVENESS_CHECK = 0.5  # in case a stray fork holds the workers' sockets open
 
@@ -119,6 +120,13 @@ class Batcher:
             self._lookahead = message.slots + -(-message.read_slots // self.job.rows)
         elif isinstance(message, Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
+        elif isinstance(message, Stuck):
+            sample = name_sample(message.sample, self.job.access.path(message.sample))
+            warnings.warn(
+                f"{'Reading' if message.reading else 'Decoding'} {sample} has taken over "
+                f"{message.seconds} s. Pass sample_timeout= to give up on such samples.",
+                stacklevel=1,
+            )
         elif isinstance(message, Broken):
             raise pickle.loads(message.error)
 
@@ -137,11 +145,12 @@ class Batcher:
         )
 
     def _deliver(self, step: Step, filled: Filled, judge: Judge) -> Any:
-        failures, others = messages.unpack_notes(filled.notes)
-        rows = [row for row in range(len(step.indices)) if row not in failures]
+        notes = messages.unpack_notes(filled.notes)
+        lost = notes.failures.keys() - notes.replaced
+        rows = [row for row in range(len(step.indices)) if row not in lost]
         try:
-            judge(step, failures)
-            objects = [pickle.loads(others[row]) for row in rows] if others else []
+            judge(step, notes)
+            objects = [pickle.loads(notes.others[row]) for row in rows] if notes.others else []
         except Exception:
             self._workers.feeder.post(Release(filled.slot))
             raise

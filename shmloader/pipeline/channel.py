@@ -8,6 +8,7 @@ import socket
 import struct
 import typing
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -116,6 +117,11 @@ class Channel:
             raise EOFError
         self._inbox += data
         return self._parse()
+
+    def drain(self) -> Iterator[Message]:
+        """Every whole message that has arrived."""
+        while wait_for([self], 0):
+            yield from self.receive(wait=False)
 
     def _parse(self) -> list[Message]:
         inbox, messages, start = self._inbox, [], 0

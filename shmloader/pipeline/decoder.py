@@ -5,24 +5,30 @@ from __future__ import annotations
 import os
 import pickle
 import time
+import traceback
 from collections import deque
 from contextlib import suppress
 
 import numpy as np
 
-from ..errors import Failure
+from ..errors import Failure, WorkerError
 from ..memory.ring import Ring
 from . import messages
+from .board import Board
 from .channel import Channel
 from .job import Job
 from .layout import Columns, Layout
-from .messages import NO_SLOT, TASK, BatchRing, Done, FoundLayout, Notes, ReadRing, Run
+from .messages import NO_SLOT, TASK, BatchRing, Broken, Done, FoundLayout, Notes, ReadRing, Run
 from .samples import SampleMaker
 
 
-def run_decoder(job: Job, feeder: Channel) -> None:
+def run_decoder(job: Job, board: Board, feeder: Channel, *, seat: int) -> None:
     with suppress(_FeederGone):
-        _Decoder(job, feeder).serve()
+        try:
+            _Decoder(job, board, feeder, seat).serve()
+        except Exception:  # no sample's fault, so another decoder would fare no better
+            error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
+            feeder.send(Broken(pickle.dumps(error)))
 
 
 class _FeederGone(BaseException):
@@ -30,8 +36,10 @@ class _FeederGone(BaseException):
 
 
 class _Decoder:
-    def __init__(self, job: Job, feeder: Channel) -> None:
+    def __init__(self, job: Job, board: Board, feeder: Channel, seat: int) -> None:
         self._rows = job.rows
+        self._board = board
+        self._seat = seat
         self._feeder = feeder
         self._maker = SampleMaker(job.access, job.options.seed)
         self._runs: deque[Run] = deque()
@@ -62,33 +70,29 @@ class _Decoder:
 
     def _work(self, run: Run) -> Done:
         started = time.monotonic_ns()
-        notes = Notes({}, {})
+        notes = Notes.empty()
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
+            ticket, epoch, position, index, read_slot, length, slot, row = task
+            self._board.begin(self._seat, ticket)
+            data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
             try:
-                if others := self._load(*task):
+                sample = self._maker.make(epoch, position, index, data)
+                layout = self._layout or self._offer_layout(sample, ticket)
+                if others := layout.write(sample, self._batch_slots[slot], row):
                     notes.others[number] = messages.dumps(others)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 notes.failures[number] = Failure.of(error)
+        self._board.clear(self._seat)
         return Done(time.monotonic_ns() - started, messages.pack_notes(notes))
 
-    def _load(
-        self,
-        epoch: int,
-        position: int,
-        index: int,
-        read_slot: int,
-        length: int,
-        slot: int,
-        row: int,
-    ) -> list[object]:
-        data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
-        sample = self._maker.make(epoch, position, index, data)
-        if self._layout is None:
-            layout = Layout.of(sample)
-            self._feeder.send(FoundLayout(layout.nbytes(self._rows), messages.dumps(layout)))
+    def _offer_layout(self, sample: object, ticket: int) -> Layout:
+        layout = Layout.of(sample)
+        self._feeder.send(FoundLayout(layout.nbytes(self._rows), messages.dumps(layout)))
+        self._board.clear(self._seat)  # allocating the ring is not this sample's time
         while self._layout is None:
             self._listen()
-        return self._layout.write(sample, self._batch_slots[slot], row)
+        self._board.begin(self._seat, ticket)
+        return self._layout
 
 
 def _map_slots(message: ReadRing | BatchRing) -> list[memoryview]:

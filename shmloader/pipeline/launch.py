@@ -14,7 +14,6 @@ from typing import Any
 import cloudpickle
 
 from ..errors import DatasetError, WorkerError
-from ..interrupts import STOP_SIGNALS
 from . import process_setup, supervisor
 from .channel import Channel, wait_for
 from .job import Job
@@ -60,9 +59,10 @@ class Workers:
         """Forks if there is no `pickled_job`."""
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
+        self._signals = process_setup.trainers_signals()
         opened: list[Channel] = []
         # The child inherits the mask, and unblocks the signals once it has handlers for them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         try:
             opened += Channel.pair()
             opened += Channel.pair()
@@ -84,16 +84,16 @@ class Workers:
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
             with suppress(AttributeError, ValueError, OSError):
                 stream.flush()
-        parent, handled = os.getpid(), process_setup.handled_signals()
+        parent = os.getpid()
         if pid := os.fork():
             return pid
         self.lifeline.close()
         self.feeder.close()
-        supervisor.main(lambda: job, parent, lifeline, feeder, handled)
+        supervisor.main(lambda: job, parent, lifeline, feeder, self._signals)
 
     def _spawn(self, lifeline: Channel, feeder: Channel) -> int:
         fds = lifeline.fileno(), feeder.fileno()
-        numbers = " ".join(map(str, (os.getpid(), *fds, *process_setup.handled_signals())))
+        numbers = " ".join(map(str, (os.getpid(), *fds, *self._signals)))
         # A relative entry may no longer lead to this package if the program has changed folder.
         home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
         self._process = subprocess.Popen(

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import pickle
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
+
+from ..errors import Failure
 
 NO_SLOT = -1
 
@@ -45,8 +47,13 @@ class Filled(NamedTuple):
 class Notes(NamedTuple):
     """What a batch or a run has besides its slot, by row."""
 
-    failures: dict[int, Any]
+    failures: dict[int, Failure]
+    replaced: set[int]  # failed rows that hold another sample
     others: dict[int, bytes]  # a sample's strings and other objects, pickled
+
+    @classmethod
+    def empty(cls) -> Notes:
+        return cls({}, set(), {})
 
 
 class ReadRing(NamedTuple):
@@ -73,8 +80,8 @@ class Run(NamedTuple):
     tasks: bytes  # TASK each
 
 
-# epoch, position, index, read slot, length, batch slot, row
-TASK = struct.Struct("=7q")
+# ticket, epoch, position, index, read slot, length, batch slot, row
+TASK = struct.Struct("=8q")
 
 
 class FoundLayout(NamedTuple):
@@ -98,6 +105,12 @@ class StartDecoder(NamedTuple):
     seat: int
 
 
+class KillDecoder(NamedTuple):
+    """Feeder to supervisor."""
+
+    seat: int
+
+
 class DecoderExited(NamedTuple):
     """Supervisor to feeder."""
 
@@ -117,8 +130,16 @@ class Started(NamedTuple):
     monotonic_ns: int
 
 
+class Stuck(NamedTuple):
+    """Feeder to batcher: this sample has been under way for a long time."""
+
+    sample: int
+    reading: int
+    seconds: int
+
+
 class Broken(NamedTuple):
-    """To the batcher: the pipeline cannot go on."""
+    """Towards the batcher: the pipeline cannot go on."""
 
     error: bytes  # a pickled ShmLoaderError
 
@@ -134,9 +155,11 @@ Message = (
     | FoundLayout
     | Done
     | StartDecoder
+    | KillDecoder
     | DecoderExited
     | Setup
     | Started
+    | Stuck
     | Broken
 )
 
@@ -154,4 +177,4 @@ def pack_notes(notes: Notes) -> bytes:
 
 
 def unpack_notes(packed: bytes) -> Notes:
-    return pickle.loads(packed) if packed else Notes({}, {})
+    return pickle.loads(packed) if packed else Notes.empty()

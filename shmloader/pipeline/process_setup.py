@@ -23,25 +23,28 @@ ONE_THREAD = dict.fromkeys(
 )
 
 
-def handled_signals() -> list[int]:
-    """The signals for which this process has a Python handler."""
-    return [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
-def leave_signals_to_trainer(handled: list[int]) -> None:
+def trainers_signals() -> list[int]:
+    """Those that ask a job to stop, and any that this process has a Python handler for."""
+    handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
+    return sorted(map(int, {*STOP_SIGNALS, *handled}))
+
+
+def leave_signals_to_trainer(signals: list[int]) -> None:
     """Terminals and job schedulers signal the whole group. Workers live as long as the trainer.
 
     The trainer's handlers, which may save a checkpoint, must not run here. A handler that does
     nothing is used because SIG_IGN would pass on to programs that a dataset starts.
     """
     signal.set_wakeup_fd(-1)
-    for number in {*STOP_SIGNALS, *handled}:
-        signal.signal(number, lambda *_: None)
+    for number in signals:
+        # A fault that is passed over repeats for ever.
+        signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
         signal.siginterrupt(number, False)
-    # Ignoring a fault would repeat it for ever, and ignoring SIGCHLD would hide exit codes.
-    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would hide exit codes
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
 
 def use_one_thread(job: Job) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import Failure
@@ -26,7 +26,7 @@ class Batch:
     unfinished: int
     slot: int = NO_SLOT
     cancelled: bool = False
-    notes: Notes = field(default_factory=lambda: Notes({}, {}))
+    notes: Notes = field(default_factory=Notes.empty)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +37,27 @@ class Task:
     index: int
     read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
     length: int = 0
+    redone: bool = False
+    crashes: int = 0
+    failed_index: int | None = None  # the sample that `index` stands in for
+    substitutes: int = 0
+
+
+# From (epoch, position, failed index, attempt) to the next sample to try, or None.
+Substitute = Callable[[int, int, int, int], int | None]
+
+
+def _may_share_a_run(one: Task, other: Task) -> bool:
+    """A run is reported, or lost, as a whole.
+
+    So a slow sample must not share one with an earlier batch, and a redone task goes alone.
+    """
+    return one.batch is other.batch and not (one.redone or other.redone)
 
 
 class Scheduler:
-    def __init__(self, *, reads: bool) -> None:
+    def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
+        self._substitute = substitute
         self._reads = reads
         self._is_open = False
         self._tickets = 0
@@ -99,10 +116,13 @@ class Scheduler:
         return min(len(self._unread), len(self._free_read_slots))
 
     def take_reads(self, most: int) -> list[Task]:
-        tasks = [self._unread.popleft() for _ in range(min(most, self.readable))]
-        for task in tasks:
-            task.read_slot = self._free_read_slots.pop()
-        return tasks
+        run: list[Task] = []
+        for _ in range(min(most, self.readable)):
+            if run and not _may_share_a_run(run[0], self._unread[0]):
+                break
+            run.append(self._unread.popleft())
+            run[-1].read_slot = self._free_read_slots.pop()
+        return run
 
     def was_read(self, task: Task, length: int | None) -> None:
         """`length` is None for a sample that is larger than its slot."""
@@ -125,6 +145,8 @@ class Scheduler:
             most = 1 - self._decoding
         run: list[Task] = []
         while len(run) < most and self._ready and self._ready[0][1].batch.slot != NO_SLOT:
+            if run and not _may_share_a_run(run[0], self._ready[0][1]):
+                break
             run.append(heapq.heappop(self._ready)[1])
         self._decoding += len(run)
         return run
@@ -137,7 +159,18 @@ class Scheduler:
                 continue
             if number in notes.others:
                 task.batch.notes.others[task.row] = notes.others[number]
+            if task.failed_index is not None:
+                task.batch.notes.replaced.add(task.row)
             self._finish(task)
+
+    def was_lost(self, task: Task, failure: Failure | None) -> None:
+        """Its decoder died. With no `failure` it is done again, from the same read slot."""
+        self._decoding -= 1
+        task.redone = True
+        if failure:
+            self._fail(task, failure)
+        else:
+            self._make_ready(task)
 
     # A task's way through
 
@@ -148,8 +181,20 @@ class Scheduler:
             heapq.heappush(self._ready, (task.ticket, task))
 
     def _fail(self, task: Task, failure: Failure) -> None:
-        task.batch.notes.failures[task.row] = failure
-        self._finish(task)
+        batch, index = task.batch, None
+        if task.failed_index is None:  # a bad substitute is reported when its own turn comes
+            task.failed_index = task.index
+            batch.notes.failures[task.row] = failure
+        if self._substitute:
+            position = batch.start + task.row
+            index = self._substitute(batch.epoch, position, task.failed_index, task.substitutes)
+        if index is None:
+            self._finish(task)
+            return
+        # Its decoder reads it: later batches may hold every read slot, and they wait for this one.
+        self._free_read_slot(task)
+        task.index, task.crashes, task.substitutes = index, 0, task.substitutes + 1
+        self._make_ready(task)
 
     def _finish(self, task: Task) -> None:
         self._free_read_slot(task)

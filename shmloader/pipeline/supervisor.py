@@ -6,6 +6,7 @@ that a dataset opened on first use, and no dataset can keep it from cleaning up.
 
 from __future__ import annotations
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -20,11 +21,12 @@ from typing import Any, NoReturn
 from .. import system
 from ..errors import DatasetError, ShmLoaderError, WorkerError, describe_exit
 from . import process_setup
+from .board import Board
 from .channel import Channel
 from .decoder import run_decoder
 from .feeder import run_feeder
 from .job import Job
-from .messages import Broken, DecoderExited, Setup, StartDecoder
+from .messages import Broken, DecoderExited, KillDecoder, Setup, StartDecoder
 
 GRACE = 0.3  # seconds for workers to leave by themselves
 # A later fork of the training process holds its sockets open, so its death may bring no EOF.
@@ -32,18 +34,18 @@ _PARENT_CHECK = 0.2
 
 
 def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
-    parent, lifeline_fd, batcher_fd, *handled = map(int, arguments)
+    parent, lifeline_fd, batcher_fd, *signals = map(int, arguments)
     lifeline = Channel.from_fd(lifeline_fd)
-    main(lambda: _receive_job(lifeline), parent, lifeline, Channel.from_fd(batcher_fd), handled)
+    main(lambda: _receive_job(lifeline), parent, lifeline, Channel.from_fd(batcher_fd), signals)
 
 
 def main(
-    get_job: Callable[[], Job], parent: int, lifeline: Channel, batcher: Channel, handled: list[int]
+    get_job: Callable[[], Job], parent: int, lifeline: Channel, batcher: Channel, signals: list[int]
 ) -> NoReturn:
     """Never returns: in a fork, what lies further up the stack is the user's program."""
     try:
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
-        process_setup.leave_signals_to_trainer(handled)
+        process_setup.leave_signals_to_trainer(signals)
         _Supervisor(get_job(), parent, lifeline).run(batcher)
     except EOFError:
         pass
@@ -74,6 +76,7 @@ def _receive_job(lifeline: Channel) -> Job:
 class _Supervisor:
     def __init__(self, job: Job, parent: int, lifeline: Channel) -> None:
         self._job = job
+        self._board = Board(job.n_decoders)
         self._parent = parent
         self._lifeline = lifeline
         self._own_channels = [lifeline]
@@ -115,7 +118,10 @@ class _Supervisor:
         for message in to_feeder.receive():
             if isinstance(message, StartDecoder):
                 channel = Channel.from_fd(message.fd)
-                self._decoders[message.seat] = self._fork("decoder", run_decoder, channel)
+                target = functools.partial(run_decoder, seat=message.seat)
+                self._decoders[message.seat] = self._fork("decoder", target, channel)
+            elif isinstance(message, KillDecoder) and message.seat in self._decoders:
+                self._decoders[message.seat].kill()
 
     def _report_exits(self, to_feeder: Channel) -> None:
         for seat, decoder in list(self._decoders.items()):
@@ -140,7 +146,7 @@ class _Supervisor:
         for channel in self._own_channels:
             channel.close()
         if os.getppid() == parent:
-            target(self._job, *channels)
+            target(self._job, self._board, *channels)
 
     def _stop_children(self) -> None:
         for channel in self._own_channels[1:]:

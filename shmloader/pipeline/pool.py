@@ -1,0 +1,180 @@
+"""The decoders as the feeder sees them: their runs, and what happens when one dies."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..errors import Failure, WorkerError, describe_exit
+from . import messages, sizing
+from .board import Board
+from .channel import Channel
+from .messages import (
+    TASK,
+    BatchRing,
+    Broken,
+    DecoderExited,
+    Done,
+    FoundLayout,
+    KillDecoder,
+    Message,
+    ReadRing,
+    Run,
+    StartDecoder,
+)
+from .scheduler import Scheduler, Task
+from .switchboard import Switchboard
+
+RUNS_PER_DECODER = 2  # one in hand and one queued, so that it never waits for the feeder
+
+# The out-of-memory killer may strike twice by chance. Five times on one sample is that sample.
+_MOST_CRASHES = 5
+_MOST_IDLE_DEATHS = 100
+
+
+@dataclass
+class _Seat:
+    number: int
+    channel: Channel
+    runs: deque[list[Task]] = field(default_factory=deque)
+    verdict: tuple[Task, Failure] | None = None  # why this decoder is being killed
+
+    def task(self, ticket: int) -> Task | None:
+        return next((task for run in self.runs for task in run if task.ticket == ticket), None)
+
+
+class DecoderPool:
+    def __init__(
+        self,
+        count: int,
+        scheduler: Scheduler,
+        board: Board,
+        switchboard: Switchboard,
+        supervisor: Channel,
+        on_layout: Callable[[FoundLayout], None],
+    ) -> None:
+        self._scheduler = scheduler
+        self._board = board
+        self._switchboard = switchboard
+        self._supervisor = supervisor
+        self._on_layout = on_layout
+        self._pace = sizing.Pace(0.015)
+        self._rings: list[ReadRing | BatchRing] = []
+        self._idle_deaths = 0
+        switchboard.watch(supervisor, self._hear_supervisor)
+        self._seats = [self._start(number) for number in range(count)]
+
+    def announce(self, ring: ReadRing | BatchRing) -> None:
+        self._rings.append(ring)
+        for seat in self._seats:
+            self._switchboard.post(seat.channel, ring)
+
+    def hand_out(self, longest: int) -> None:
+        fair_share = -(-self._scheduler.ready // len(self._seats))
+        length = self._pace.run_length(min(longest, fair_share))
+        for depth in range(RUNS_PER_DECODER):
+            for seat in self._seats:
+                if len(seat.runs) == depth:
+                    if not (run := self._scheduler.take_run(length)):
+                        return
+                    seat.runs.append(run)
+                    self._switchboard.post(seat.channel, Run(b"".join(map(_pack, run))))
+
+    def in_progress(self) -> Iterator[tuple[Task, float]]:
+        """The tasks that are being decoded, and when each began."""
+        for seat in self._seats:
+            current = None if seat.verdict else self._board.current(seat.number)
+            if current and (task := seat.task(current[0])):
+                yield task, current[1]
+
+    def give_up(self, task: Task, failure: Failure) -> None:
+        """The task fails once its decoder is dead: until then it could still write its row."""
+        seat = next(seat for seat in self._seats if seat.task(task.ticket))
+        seat.verdict = task, failure
+        self._switchboard.post(self._supervisor, KillDecoder(seat.number))
+
+    def _start(self, number: int) -> _Seat:
+        ours, theirs = Channel.pair()
+        self._board.clear(number)
+        self._switchboard.post(self._supervisor, StartDecoder(theirs.fileno(), number))
+        theirs.close()
+        seat = _Seat(number, ours)
+        self._switchboard.watch(ours, functools.partial(self._hear_decoder, seat))
+        for ring in self._rings:
+            self._switchboard.post(ours, ring)
+        return seat
+
+    def _hear_decoder(self, seat: _Seat) -> None:
+        try:
+            received = seat.channel.receive(wait=False)
+        except EOFError:  # dead, or as good as: the supervisor makes sure and says why
+            self._switchboard.forget(seat.channel)
+            self._switchboard.post(self._supervisor, KillDecoder(seat.number))
+            return
+        for message in received:
+            self._handle(seat, message)
+
+    def _handle(self, seat: _Seat, message: Message) -> None:
+        if isinstance(message, Done):
+            run = seat.runs.popleft()
+            self._idle_deaths = 0
+            self._pace.record(len(run), message.nanoseconds / 1e9)
+            self._scheduler.was_decoded(run, messages.unpack_notes(message.notes))
+        elif isinstance(message, FoundLayout):
+            self._on_layout(message)
+        elif isinstance(message, Broken):
+            raise pickle.loads(message.error)
+
+    def _hear_supervisor(self) -> None:
+        for message in self._supervisor.receive():
+            if isinstance(message, DecoderExited):
+                self._replace(self._seats[message.seat], message.exit_code)
+
+    def _replace(self, seat: _Seat, exit_code: int) -> None:
+        self._switchboard.forget(seat.channel)
+        with suppress(EOFError):  # it may have finished a run just before it died
+            for message in seat.channel.drain():
+                self._handle(seat, message)
+        seat.channel.close()
+        culprit, failure = seat.verdict or self._blame(seat, exit_code)
+        for run in seat.runs:
+            for task in run:
+                self._scheduler.was_lost(task, failure if task is culprit else None)
+        self._seats[seat.number] = self._start(seat.number)
+
+    def _blame(self, seat: _Seat, exit_code: int) -> tuple[Task | None, Failure | None]:
+        current = self._board.current(seat.number)
+        if current and (task := seat.task(current[0])):
+            task.crashes += 1
+            if task.crashes >= _MOST_CRASHES:
+                fate = describe_exit(exit_code)
+                return task, Failure(
+                    f"in each of {task.crashes} tries, its decoder died. It {fate}"
+                )
+        elif seat.runs or exit_code != -signal.SIGKILL:
+            self._idle_deaths += 1
+            if self._idle_deaths > _MOST_IDLE_DEATHS + len(self._seats):
+                raise WorkerError(
+                    f"Decoders keep dying before they load a sample. The last one "
+                    f"{describe_exit(exit_code)}."
+                )
+        return None, None
+
+
+def _pack(task: Task) -> bytes:
+    batch, row = task.batch, task.row
+    return TASK.pack(
+        task.ticket,
+        batch.epoch,
+        batch.start + row,
+        task.index,
+        task.read_slot,
+        task.length,
+        batch.slot,
+        row,
+    )
