@@ -1,0 +1,33 @@
+"""The `shmloader` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+import warnings
+
+from ..errors import ShmLoaderError
+from . import check, doctor, preview
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="shmloader", description="Tools for image datasets.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in (("check", check), ("preview", preview), ("doctor", doctor)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args()
+    warnings.formatwarning = lambda message, *_, **__: f"shmloader: {message}\n"
+    try:
+        return int(arguments.run(arguments))
+    except BrokenPipeError:  # as in `shmloader check DATA | head`
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGPIPE)
+        raise
+    except (ShmLoaderError, OSError) as error:
+        print(f"shmloader: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

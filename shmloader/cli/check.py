@@ -1,0 +1,48 @@
+"""Decode every image in full, and list those that fail."""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+
+from PIL import Image
+from tqdm import tqdm
+
+from ..datasets.images import ImageFolder
+from ..loader import DataLoader
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a folder of images")
+    parser.add_argument(
+        "--timeout", type=float, default=60.0, help="seconds allowed for one file (default: 60)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    dataset = ImageFolder(arguments.data, _discard)
+    loader = DataLoader(
+        dataset, 32, on_error="skip", max_errors=1.0, sample_timeout=arguments.timeout
+    )
+    warnings.filterwarnings("ignore", "In epoch|Starting the workers")
+    good = listed = 0
+    with loader, tqdm(total=len(dataset), unit="image", leave=False) as progress:
+        for _, labels in loader:
+            good += len(labels)
+            listed = _list_new_errors(loader, listed)
+            progress.update(good + listed - progress.n)
+        listed = _list_new_errors(loader, listed)
+    print(f"{len(dataset)} images checked: {good} good, {listed} bad.", flush=True)
+    return 1 if listed else 0
+
+
+def _discard(image: Image.Image) -> int:
+    """Being handed the image is what makes the whole file be decoded."""
+    return 0
+
+
+def _list_new_errors(loader: DataLoader, listed: int) -> int:
+    errors = loader.errors
+    for error in errors[listed:]:
+        tqdm.write(str(error))
+    return len(errors)

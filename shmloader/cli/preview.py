@@ -1,0 +1,74 @@
+"""Write a contact sheet of augmented samples, each captioned with its class."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+
+from PIL import Image, ImageDraw
+
+from .. import transforms as T
+from ..checks import whole_number
+from ..datasets.images import ImageFolder
+from ..errors import DatasetError, OptionError, printable
+from ..sequential import SequentialLoader
+
+_GAP, _CAPTION = 4, 14  # pixels
+_MOST_PIXELS = 50_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a folder of images")
+    add("-o", "--output", default="shmloader-preview.png", help="default: %(default)s")
+    add("--count", type=int, default=24, help="samples to show (default: %(default)s)")
+    add("--image-size", type=int, default=224, help="default: %(default)s")
+    add(
+        "--recipe",
+        choices=["imagenet", "ffhq"],
+        default="imagenet",
+        help="imagenet (default): a random resized crop; ffhq: a resize. Both flip",
+    )
+    add("--seed", type=int, default=0, help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    size = whole_number("--image-size", arguments.image_size)
+    count = whole_number("--count", arguments.count)
+    if count * size * size > _MOST_PIXELS:
+        raise OptionError("The sheet would pass 50 megapixels: lower --count or --image-size.")
+    if (
+        Image.registered_extensions().get(os.path.splitext(arguments.output)[1].lower())
+        not in Image.SAVE
+    ):
+        raise OptionError("--output must end in an image extension, such as .png or .jpg")
+    first = T.RandomResizedCrop(size) if arguments.recipe == "imagenet" else T.Resize((size, size))
+    dataset = ImageFolder(arguments.data, T.Compose([first, T.RandomHorizontalFlip()]))
+    with SequentialLoader(
+        dataset, shuffle=True, seed=arguments.seed, on_error="skip", max_errors=1.0
+    ) as loader:
+        tiles = [
+            (Image.fromarray(images[0]), dataset.classes[labels[0]])
+            for _, (images, labels) in zip(range(count), loader, strict=False)
+        ]
+    if not tiles:
+        raise DatasetError("No image could be loaded. `shmloader check` lists the reasons.")
+    _sheet(tiles, size).save(arguments.output)
+    print(f"Wrote {len(tiles)} samples to {printable(arguments.output)}")
+    return 0
+
+
+def _sheet(tiles: list[tuple[Image.Image, str]], size: int) -> Image.Image:
+    columns = min(len(tiles), math.ceil(math.sqrt(1.5 * len(tiles))))
+    across, down = size + _GAP, size + _CAPTION + _GAP
+    rows = math.ceil(len(tiles) / columns)
+    sheet = Image.new("RGB", (columns * across + _GAP, rows * down + _GAP), "white")
+    for number, (image, name) in enumerate(tiles):
+        tile = Image.new("RGB", (size, size + _CAPTION), "white")  # clips a long caption
+        tile.paste(image)
+        # Pillow's built-in font has few glyphs.
+        caption = printable(name).encode("ascii", "backslashreplace").decode()
+        ImageDraw.Draw(tile).text((0, size + 1), caption, fill="black")
+        sheet.paste(tile, (_GAP + number % columns * across, _GAP + number // columns * down))
+    return sheet
