@@ -7,7 +7,7 @@ BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/imaging/c
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint stress fuzz bench clean
 
 demo: $(VENV)/.installed
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -19,6 +19,12 @@ lint: $(VENV)/.installed-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+stress: $(VENV)/.installed
+	$(RUN) -m tools.stress $(ARGS)
+
+fuzz: $(VENV)/.installed-test
+	$(RUN) -m tools.fuzz $(ARGS)
 
 bench: $(VENV)/.installed
 	$(RUN) -m tools.benchmark

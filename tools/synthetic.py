@@ -26,7 +26,7 @@ def make_folder(root: Path, count: int, size: tuple[int, int], suffix: str) -> P
     """Fill `root` with images in ten classes, unless an earlier call has finished that."""
     note = root / "SYNTHETIC.txt"
     if not note.exists():
-        for number in trange(count, desc="Making synthetic images", leave=False):
+        for number in trange(count, desc="Making synthetic images", leave=False, disable=None):
             path = root / f"class{number % 10}" / f"{number:05}{suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             photo_like(*size, seed=number).save(path, quality=95, subsampling=0)

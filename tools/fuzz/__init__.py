@@ -1,0 +1,1 @@
+"""Feeds damaged images to the native engine, built with AddressSanitizer and UBSan."""

@@ -1,0 +1,80 @@
+"""Runs numbered cases. Besides the sanitizers' findings, any wrong pixel is one."""
+
+from __future__ import annotations
+
+import random
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from shmloader import ImageError, decode_image
+from shmloader import transforms as T
+from shmloader.imaging import engines, native
+from shmloader.imaging.plan import SUPPORT
+from shmloader.transforms.compose import Transform
+
+from .mutations import damaged_jpeg, damaged_png
+
+
+def random_steps(rng: random.Random) -> T.Compose:
+    size, resample = (rng.randint(1, 50), rng.randint(1, 50)), rng.choice(list(SUPPORT))
+    steps = [
+        T.RandomResizedCrop(size, (0.01, 1), (0.1, 10), resample),
+        T.Resize(size[::-1], resample),
+        T.CenterCrop(rng.randint(1, 20)),
+        T.RandomHorizontalFlip(),
+        T.RandomVerticalFlip(),
+    ]
+    endings: list[list[Transform]] = [[], [T.PILToTensor()], [T.ToTensor(), T.Normalize(0.4, 0.2)]]
+    return T.Compose([*rng.sample(steps, rng.randint(1, 4)), *rng.choice(endings)])
+
+
+def result(data: bytes, steps: T.Compose | None, seed: int, *, natively: bool) -> bytes | None:
+    random.seed(seed)
+    engines.native.set(natively)
+    try:
+        # An array's buffer ends where the file does; bytes would forgive a read one past it.
+        exact = np.frombuffer(data, np.uint8).copy()
+        return bytes(decode_image(exact.data, steps).tobytes())
+    except ImageError:
+        return None
+
+
+def run_case(number: int) -> str:
+    rng = random.Random(number)
+    data = rng.choice([damaged_jpeg, damaged_png])(rng)
+    engines.avx2 = rng.random() < 0.7
+    steps = random_steps(rng)
+    ours, expected = (result(data, None, number, natively=n) for n in (True, False))
+    assert ours == expected, "the whole image differs from Pillow's"
+    ours, expected = (result(data, steps, number, natively=n) for n in (True, False))
+    # Damage below a JPEG's crop may pass unnoticed.
+    assert ours == expected or (expected is None and data[0] == 0xFF), "a crop differs"
+    if expected is None:
+        return "refused"
+    file = native.recognise(data, False)
+    natively = file and file.region((0, 0, file.width, file.height)) is not None
+    return "decoded natively" if natively else "decoded by Pillow"
+
+
+def main() -> None:
+    assert engines.HAS_JPEG and b"__asan_" in Path(engines.kernels.__file__).read_bytes()
+    Image.MAX_IMAGE_PIXELS = 100_000  # damaged headers claim huge sizes, which only cost time
+    warnings.simplefilter("ignore")
+    outcomes: Counter[str] = Counter()
+    for number in range(*map(int, sys.argv[1:])):
+        try:
+            outcomes[run_case(number)] += 1
+        except Exception as error:
+            outcomes["FINDING"] += 1
+            print(f"Case {number}: {error!r}", file=sys.stderr)
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+    sys.exit("FINDING" in outcomes)
+
+
+if __name__ == "__main__":
+    main()

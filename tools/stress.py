@@ -1,0 +1,177 @@
+"""A seeded soak: decoder kills, interrupts and many epochs. python -m tools.stress [--short]"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tqdm import trange
+
+from shmloader import DataLoader, ImageFolder, SequentialLoader
+from shmloader import transforms as T
+
+from .synthetic import make_folder
+
+REPO = Path(__file__).parent.parent
+MIB = 1 << 20
+
+# Starts, finishes and abandons epochs without end, so that Ctrl-C lands in each of those.
+TRAINER = """
+import signal, sys, warnings
+from shmloader import DataLoader, ImageFolder, transforms as T
+signal.signal(signal.SIGINT, signal.default_int_handler)
+warnings.filterwarnings("ignore", "Starting the workers")
+root, context, persistent = sys.argv[1:]
+dataset = ImageFolder(root, T.Compose([T.RandomResizedCrop(96), T.ToTensor()]))
+options = {"multiprocessing_context": context, "persistent_workers": persistent == "True"}
+loader = DataLoader(dataset, 8, True, **options)
+print(flush=True)
+while True:
+    for batch in loader:
+        pass
+    for batch in loader:
+        break
+"""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        sys.exit(f"FAILED: {problem}")
+
+
+def dataset(root: Path) -> ImageFolder:
+    return ImageFolder(
+        root, T.Compose([T.RandomResizedCrop(96), T.RandomHorizontalFlip(), T.ToTensor()])
+    )
+
+
+def checksums(loader: Iterable[Any]) -> list[int]:
+    return [zlib.crc32(images, zlib.crc32(labels)) for images, labels in loader]
+
+
+def kill_decoders(count: int, rng: random.Random, killed: set[psutil.Process]) -> None:
+    [supervisor] = psutil.Process().children()
+    while len(killed) < count:
+        time.sleep(rng.uniform(0, 0.04))
+        with suppress(psutil.NoSuchProcess):
+            # The feeder is the only child with threads.
+            alive = [p for p in supervisor.children() if p.num_threads() == 1 and p not in killed]
+            for victim in rng.sample(alive, min(len(alive), rng.choice([1, 1, 1, 3]))):
+                victim.kill()
+                killed.add(victim)
+
+
+def soak_kills(root: Path, count: int, rng: random.Random) -> str:
+    killed: set[psutil.Process] = set()
+    killer = threading.Thread(target=kill_decoders, args=(count, rng, killed), daemon=True)
+    with DataLoader(dataset(root), 16, True, n_decoders=3, persistent_workers=True) as loader:
+        epochs = [checksums(loader)]
+        killer.start()
+        while killer.is_alive():
+            epochs.append(checksums(loader))
+    require(len(killed) >= count, "the killing stopped early")
+    oracle = SequentialLoader(dataset(root), 16, True)
+    for number, found in enumerate(epochs):
+        require(found == checksums(oracle), f"epoch {number} differs from SequentialLoader's")
+    return f"{len(killed)} decoders killed in {len(epochs)} epochs, each as SequentialLoader's"
+
+
+def session_members(leader: int) -> list[int]:
+    members = []
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader:
+                members.append(pid)
+    return members
+
+
+def interrupt_once(root: Path, rng: random.Random) -> float:
+    options = [rng.choice(["fork", "spawn"]), str(rng.random() < 0.3)]
+    with subprocess.Popen(
+        [sys.executable, "-c", TRAINER, str(root), *options],
+        cwd=REPO,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as trainer:
+        try:
+            assert trainer.stdout
+            trainer.stdout.readline()
+            time.sleep(0.001 + rng.random() ** 2 * 0.8)
+            os.killpg(trainer.pid, signal.SIGINT)
+            sent = time.monotonic()
+            with suppress(subprocess.TimeoutExpired):
+                trainer.wait(20)
+            seconds, left = time.monotonic() - sent, session_members(trainer.pid)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(trainer.pid, signal.SIGKILL)
+        stderr = trainer.communicate()[1]
+    clean = stderr.startswith("Traceback") and stderr.endswith("KeyboardInterrupt\n")
+    require(clean and stderr.count("Traceback") == 1, f"stderr with {options}:\n{stderr}")
+    require(not left, f"processes {left} were left with {options}")
+    return seconds
+
+
+def soak_interrupts(root: Path, count: int, rng: random.Random, limit: float) -> str:
+    slowest = max(interrupt_once(root, rng) for _ in trange(count, leave=False, disable=None))
+    require(slowest < limit, f"an interrupt took {slowest:.1f} s")
+    return f"{count} interrupts, each with one traceback and nothing left; slowest {slowest:.2f} s"
+
+
+def footprint() -> tuple[int, int]:
+    tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(p.memory_full_info().pss for p in tree), sum(p.num_fds() for p in tree)
+
+
+def soak_epochs(root: Path, count: int, persistent: bool) -> str:
+    marks = []
+    with DataLoader(dataset(root), 16, True, persistent_workers=persistent) as loader:
+        for _ in trange(count, leave=False, disable=None):
+            checksums(loader)
+            marks.append(footprint())
+    (early, early_fds), (late, late_fds) = marks[count // 2 if count < 20 else 9], marks[-1]
+    summary = (
+        f"{count} epochs, persistent_workers={persistent}: PSS {early / MIB:.1f} to "
+        f"{late / MIB:.1f} MiB, descriptors {early_fds} to {late_fds}"
+    )
+    require(late < early + 5 * MIB and late_fds == early_fds, summary)
+    return summary
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="a tenth of each, for CI")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    share, rng = 10 if arguments.short else 1, random.Random(arguments.seed)
+    warnings.filterwarnings("ignore", "Starting the workers")
+    names = set(os.listdir("/dev/shm"))
+    with tempfile.TemporaryDirectory() as folder:
+        root = make_folder(Path(folder), 120, (240, 180), ".jpg")
+        print(soak_kills(root, 1000 // share, rng), flush=True)
+        # A shared CI machine may stall, so there only a hang fails.
+        print(soak_interrupts(root, 200 // share, rng, 20 if arguments.short else 2), flush=True)
+        for persistent in (True, False):
+            print(soak_epochs(root, 100 // share, persistent), flush=True)
+    require(not psutil.Process().children(), "processes were left")
+    require(set(os.listdir("/dev/shm")) <= names, "names were left in /dev/shm")
+
+
+if __name__ == "__main__":
+    main()
