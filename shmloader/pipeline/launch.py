@@ -126,6 +126,7 @@ class Workers:
         if self.exit_code() is None:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
-            self.exit_code(wait=True)
+        # Popen's destructor is Python code: it must run here, where no Ctrl-C can be lost in it.
+        self._exit_code, self._process = self.exit_code(wait=True), None
         self.lifeline.close()
         self.feeder.close()
