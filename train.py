@@ -20,6 +20,7 @@ from shmloader import (
     ImageList,
     SequentialLoader,
     ShmLoaderError,
+    Stats,
 )
 from shmloader import transforms as T
 
@@ -111,14 +112,15 @@ def train(loader: DataLoader | SequentialLoader, epochs: int, step_ms: float) ->
     }
 
 
-def print_report(report: dict[str, Any]) -> None:
+def print_report(report: dict[str, Any], stats: Stats) -> None:
     seconds, waited = report["seconds"], report["seconds_waiting"]
     print(f"Total time        {seconds:.2f} s for {report['images']} images")
     print(f"Speed             {report['images_per_second']:.1f} images/s")
     print(f"Waiting for data  {waited:.2f} s ({waited / seconds:.0%} of the time)")
-    print("Parameters")
-    for name, value in report["parameters"].items():
-        print(f"  {name:<24} {'-' if value is None else ascii(value).strip(chr(39))}")
+    # The loader's own parameters are part of its statistics.
+    rest = {name: v for name, v in report["parameters"].items() if name not in stats.parameters}
+    print("Parameters       ", ", ".join(f"{n}={v!r}" for n, v in rest.items() if v is not None))
+    print(stats)
 
 
 def main() -> None:
@@ -128,8 +130,10 @@ def main() -> None:
             report = train(loader, arguments.epochs, arguments.step_ms)
     except ShmLoaderError as error:
         sys.exit(f"train.py: {error}")
-    report["parameters"] = {name: v for name, v in vars(arguments).items() if name != "json"}
-    print_report(report)
+    stats = loader.stats()
+    given = {name: value for name, value in vars(arguments).items() if name != "json"}
+    report |= {"parameters": given | dict(stats.parameters), "last_epoch": stats.to_dict()}
+    print_report(report, stats)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 

@@ -12,6 +12,7 @@ from .errors import (
 )
 from .loader import DataLoader
 from .sequential import SequentialLoader
+from .stats import Stats
 
 __all__ = [
     "DataLoader",
@@ -23,6 +24,7 @@ __all__ = [
     "SampleError",
     "SequentialLoader",
     "ShmLoaderError",
+    "Stats",
     "WorkerError",
     "decode_image",
     "transforms",

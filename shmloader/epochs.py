@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,17 +17,20 @@ from .failures import FailureLog
 from .options import Options
 from .order import Order, Step
 from .pipeline.messages import Notes
+from .pipeline.tally import Tally
+from .stats import Stats
 
 _Self = TypeVar("_Self", bound="Loader")
 
 
 class Loader(ABC):
     def __init__(self, dataset: Any, options: Options) -> None:
-        Access(dataset)  # refuses what is no dataset now, rather than at the first epoch
+        access = Access(dataset)  # refuses what is no dataset now, rather than at the first epoch
         self._dataset = dataset
         self._options = options
         self._next_epoch = 0
         self._errors: list[SampleError] = []
+        self._tally = Tally(0, self._parameters(access))
         # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
         self._epochs: list[weakref.ref[Epoch]] = []
 
@@ -46,6 +51,10 @@ class Loader(ABC):
         """Batches in an epoch."""
         return self._order().batches
 
+    def stats(self) -> Stats:
+        """Where the time went in the epoch that was started last, up to its latest batch."""
+        return self._tally.stats(len(self._errors))
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` starts."""
         self._next_epoch = whole_number("epoch", epoch, least=0)
@@ -53,7 +62,7 @@ class Loader(ABC):
     def __iter__(self) -> Iterator[Any]:
         epoch = self._start(Access(self._dataset), self._order(), self._next_epoch)
         self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
-        self._errors = epoch.failures.errors
+        self._errors, self._tally = epoch.failures.errors, epoch.tally
         self._next_epoch += 1
         return epoch
 
@@ -72,6 +81,9 @@ class Loader(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_epochs": []}  # a copy has no part in the original's iterators
 
+    def _parameters(self, access: Access) -> dict[str, Any]:
+        return dataclasses.asdict(self._options) | {"engine": access.engine}
+
     def _order(self) -> Order:
         o = self._options
         return Order(len(self._dataset), o.batch_size, o.shuffle, o.drop_last, o.seed)
@@ -85,6 +97,7 @@ class Epoch(Iterator[Any]):
 
     def __init__(self, loader: Loader, access: Access, order: Order, epoch: int) -> None:
         self.failures = FailureLog(loader._options, epoch, order.samples, access.path)
+        self.tally = Tally(epoch, loader._parameters(access))
         self._loader = loader  # an iterator keeps its loader alive
         self._access = access
         self._order = order
@@ -120,7 +133,9 @@ class Epoch(Iterator[Any]):
         batch = None
         while batch is None and self._number < self._order.batches:
             self._refuse_if_aborted()
+            asked = time.perf_counter()
             batch = self._fetch()
+            self.tally.waited_since(asked, delivered=batch is not None)
             # A close() from another thread or a signal handler may have emptied the slot.
             self._refuse_if_aborted()
             self._number += 1

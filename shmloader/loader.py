@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import warnings
 from typing import Any
 
@@ -133,13 +134,17 @@ class _PipelinedEpoch(Epoch):
         self._crew = crew
         if order.batches:
             try:
+                asked = time.perf_counter()
                 self._batcher().aim(epoch, 0)
+                self.tally.waited_since(asked, delivered=False)
             except BaseException:
                 crew.dismiss()
                 raise
 
     def _batcher(self) -> Batcher:
-        return self._crew.batcher(self._access, self._loader._options, self._order)
+        batcher = self._crew.batcher(self._access, self._loader._options, self._order)
+        batcher.report_to(self.tally)
+        return batcher
 
     def _fetch(self) -> Any:
         batcher = self._batcher()

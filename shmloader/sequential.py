@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
+from . import fallbacks
 from .datasets.access import Access
 from .epochs import Epoch, Loader
 from .errors import Failure
 from .options import Options
 from .order import Order, Step, substitute
 from .pipeline.layout import Columns, Layout, keep_rows
-from .pipeline.messages import Notes
+from .pipeline.messages import Notes, Usage
 from .pipeline.samples import SampleMaker
 
 
@@ -34,6 +36,11 @@ class SequentialLoader(Loader):
             dataset, Options(batch_size, shuffle, drop_last, seed, on_error, max_errors)
         )
 
+    def _parameters(self, access: Access) -> dict[str, Any]:
+        everything = super()._parameters(access)
+        names = ("batch_size", "shuffle", "drop_last", "seed", "on_error", "max_errors", "engine")
+        return {name: everything[name] for name in names}
+
     def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
         return _SequentialEpoch(self, access, order, epoch)
 
@@ -46,19 +53,26 @@ class _SequentialEpoch(Epoch):
         self._step: Step | None = None
         self._layout: Layout | None = None
         self._columns: Columns = []
+        self._reading = 0
 
     def _fetch(self) -> Any:
         while self._step is None or self._step.number < self._number:
             self._step = next(self._steps)
         step, notes = self._step, Notes.empty()
         self._columns = []
+        self._reading, started = 0, time.monotonic_ns()
+        fallbacks.take()
         with self._maker.leaving_generators_alone():
             loaded = [self._fill(step, row, notes) for row in range(len(step.indices))]
+        decoding = time.monotonic_ns() - started - self._reading
+        self.tally.add(Usage(reading=self._reading, decoding=decoding))
         self._judge(step, notes)
         others = {row: objects for row, objects in enumerate(loaded) if objects is not None}
         if not others:
             return None
         assert self._layout
+        self.tally.images += len(others)
+        self.tally.pillow_fallbacks += fallbacks.take()
         columns = keep_rows(self._columns, list(others))
         return self._layout.assemble(columns, list(others.values()), copy=False)
 
@@ -66,7 +80,7 @@ class _SequentialEpoch(Epoch):
         """Write one row, and return its other objects; None if it stays empty."""
         for index in self._candidates(step, row):
             try:
-                sample = self._maker.make(step.epoch, step.start + row, index)
+                sample = self._maker.make(step.epoch, step.start + row, index, self._read(index))
                 self._layout = self._layout or Layout.of(sample)
                 self._columns = self._columns or self._layout.allocate(len(step.indices))
                 objects = self._layout.write(sample, self._columns, row)
@@ -77,6 +91,13 @@ class _SequentialEpoch(Epoch):
                 notes.replaced.add(row)
             return objects
         return None
+
+    def _read(self, index: int) -> memoryview | None:
+        started = time.monotonic_ns()
+        try:
+            return self._access.read(index) if self._access.splits else None
+        finally:
+            self._reading += time.monotonic_ns() - started
 
     def _candidates(self, step: Step, row: int) -> Iterator[int]:
         yield (first := int(step.indices[row]))

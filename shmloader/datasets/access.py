@@ -27,6 +27,10 @@ class Access:
             and is_builtin(self.dataset.transform)
         )
 
+    @property
+    def engine(self) -> str | None:
+        return self.dataset._engine if self._stock_decode else None
+
     def path(self, index: int) -> str | None:
         # A subclass with a length of its own may number its samples differently.
         return self.dataset._paths[index] if _is_stock(self.dataset, "__len__") else None

@@ -58,7 +58,7 @@ class ImageList:
             check_transform(transform)
         engines.check(engine)
         self.transform = transform
-        self._engine = engine
+        self._engine = "native" if engines.HAS_KERNELS and engine != "pillow" else "pillow"
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
         self._paths = PathTable(os.path.expanduser(os.fsencode(path)) for path in paths)
@@ -100,7 +100,7 @@ class ImageList:
         return files.read_into(self._location(index), buffer, self._max_file_bytes)
 
     def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
-        token = engines.native.set(engines.HAS_KERNELS and self._engine != "pillow")
+        token = engines.native.set(self._engine == "native")
         try:
             picture = Picture.open(data, exif_transpose=self._exif_transpose)
             return transform_picture(picture, self.transform), self._label(index)

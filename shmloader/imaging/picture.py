@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from .. import fallbacks
 from ..errors import ImageError
 from . import engines, native, pillow
 from .encoded import Encoded
@@ -23,8 +24,11 @@ class Picture:
     @classmethod
     def open(cls, data: pillow.Data, *, exif_transpose: bool) -> Picture:
         """`data` must stay as it is until the pixels have been taken."""
-        file = native.recognise(data, exif_transpose) if engines.native.get() else None
-        return cls(file or pillow.decode(data, exif_transpose))
+        if not engines.native.get():
+            return cls(pillow.decode(data, exif_transpose))
+        if file := native.recognise(data, exif_transpose):
+            return cls(file)
+        return cls(_fall_back(data, exif_transpose))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -71,9 +75,15 @@ class Picture:
         if isinstance(source, Encoded):
             if native.write_encoded(source, self._plan, out, output):
                 return
-            image = pillow.decode(source.data, exif_transpose=source.orientation != 1)
+            image = _fall_back(source.data, exif_transpose=source.orientation != 1)
             if image.size != source.size:
                 raise ImageError("damaged image: its header gives two different sizes")
-            source = image
+            source = self._source = image
         write = native.write_image if self._native else pillow.write
         write(source, self._plan, out, output)
+
+
+def _fall_back(data: pillow.Data, exif_transpose: bool) -> Image.Image:
+    image = pillow.decode(data, exif_transpose)
+    fallbacks.note()
+    return image

@@ -21,7 +21,21 @@ from .channel import wait_for
 from .job import Job
 from .launch import Workers
 from .layout import Layout, keep_rows
-from .messages import BatchRing, Broken, Cancel, Filled, Notes, Release, Request, Started, Stuck
+from .messages import (
+    BatchRing,
+    Broken,
+    Cancel,
+    Filled,
+    Mark,
+    Notes,
+    Release,
+    Request,
+    Started,
+    Stuck,
+    Usage,
+)
+from .sizing import RingSize
+from .tally import Tally
 
 # Told of a batch's failures before the batch is made. It may raise.
 Judge = Callable[[Step, Notes], None]
@@ -43,7 +57,19 @@ class Batcher:
         self._lookahead = 1
         self._layout: Layout | None = None
         self._leases: Leases | None = None
+        self._read_ring: RingSize | None = None
+        self._batch_ring: RingSize | None = None
+        self._tally = Tally(0, {})
+        self._mark = 0
         self._workers = Workers(job, pickled_job)
+
+    def report_to(self, tally: Tally) -> None:
+        if tally is not self._tally:
+            self._tally = tally
+            self._mark += 1
+            self._workers.feeder.post(Mark(self._mark))
+            self._workers.feeder.flush(wait=False)
+            self._describe_setup()
 
     def aim(self, epoch: int, number: int) -> None:
         """Have the workers load from this batch on, if that is not what they are doing."""
@@ -82,6 +108,20 @@ class Batcher:
             if self._leases:
                 self._leases.close()
 
+    def _describe_setup(self) -> None:
+        job, tally, reads, batches = self.job, self._tally, self._read_ring, self._batch_ring
+        tally.read_ring, tally.batch_ring = reads, batches
+        tally.parameters |= {
+            "n_readers": job.n_readers,
+            "n_decoders": job.n_decoders,
+            "multiprocessing_context": self._workers.context,
+        }
+        if batches:
+            tally.parameters |= {
+                "read_slots": reads.slots if reads else 0,
+                "batch_slots": batches.slots,
+            }
+
     def _speak(self) -> None:
         feeder = self._workers.feeder
         for slot in self._leases.collect() if self._leases else ():
@@ -111,6 +151,10 @@ class Batcher:
                 self._filled[message.serial] = message
             else:  # it crossed a Cancel
                 self._workers.feeder.post(Release(message.slot))
+        elif isinstance(message, Usage):
+            if message.mark != self._mark:  # from between two epochs
+                message = Usage(restarts=message.restarts)
+            self._tally.add(message)
         elif isinstance(message, BatchRing):
             try:
                 self._leases = Leases(Ring(message.fd, message.slots, message.slot_bytes))
@@ -118,6 +162,10 @@ class Batcher:
                 os.close(message.fd)
             self._layout = pickle.loads(message.layout)
             self._lookahead = message.slots + -(-message.read_slots // self.job.rows)
+            self._batch_ring = RingSize(message.slots, message.slot_bytes)
+            if message.read_slots:
+                self._read_ring = RingSize(message.read_slots, message.read_slot_bytes)
+            self._describe_setup()
         elif isinstance(message, Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
         elif isinstance(message, Stuck):
@@ -157,6 +205,9 @@ class Batcher:
         if not rows:
             self._workers.feeder.post(Release(filled.slot))
             return None
+        self._tally.images += len(rows)
+        self._tally.side_path_samples += len(objects)
+        self._tally.pillow_fallbacks += filled.fallbacks
         batch = self._lend(filled.slot, rows, objects)
         self._speak()
         return batch
@@ -165,5 +216,6 @@ class Batcher:
         """If the batch is all copies, the lease ends as this returns."""
         assert self._leases and self._layout
         copy = self._leases.exhausted
+        self._tally.copies += copy
         columns = self._layout.columns(self._leases.lend(slot), self.job.rows)
         return self._layout.assemble(keep_rows(columns, rows), objects, copy=copy)

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from .. import fallbacks
 from ..errors import Failure, WorkerError
 from ..memory.ring import Ring
 from . import messages
@@ -71,6 +72,7 @@ class _Decoder:
     def _work(self, run: Run) -> Done:
         started = time.monotonic_ns()
         notes = Notes.empty()
+        fallbacks.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
             ticket, epoch, position, index, read_slot, length, slot, row = task
             self._board.begin(self._seat, ticket)
@@ -83,7 +85,7 @@ class _Decoder:
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 notes.failures[number] = Failure.of(error)
         self._board.clear(self._seat)
-        return Done(time.monotonic_ns() - started, messages.pack_notes(notes))
+        return Done(time.monotonic_ns() - started, fallbacks.take(), messages.pack_notes(notes))
 
     def _offer_layout(self, sample: object, ticket: int) -> Layout:
         layout = Layout.of(sample)

@@ -26,11 +26,13 @@ from .messages import (
     Cancel,
     Filled,
     FoundLayout,
+    Mark,
     ReadRing,
     Release,
     Request,
     Started,
 )
+from .meter import Meter
 from .pool import RUNS_PER_DECODER, DecoderPool
 from .readers import Readers
 from .scheduler import Scheduler
@@ -69,6 +71,7 @@ class _Feeder:
         timeout = options.sample_timeout
         self._readers = Readers(job.access, job.n_readers, may_give_up=timeout is not None)
         self._watchdog = Watchdog(timeout, self._readers, self._decoders, self._tell_batcher)
+        self._meter = Meter(self._scheduler, self._readers, self._decoders)
         self._read_pace = sizing.Pace(0.002)
         self._longest_run = 1
         self._switchboard.watch(batcher, self._hear_batcher)
@@ -82,6 +85,7 @@ class _Feeder:
             self._decoders.hand_out(self._longest_run)
             self._switchboard.flush()
             self._hand_out_reads()
+            self._meter.observe()
             self._switchboard.wait(self._watchdog.interval)
 
     def _hear_batcher(self) -> None:
@@ -93,6 +97,8 @@ class _Feeder:
                 self._scheduler.release(message.slot)
             elif isinstance(message, Cancel):
                 self._scheduler.cancel()
+            elif isinstance(message, Mark):
+                self._meter.restart(message.mark)
 
     def _hear_readers(self) -> None:
         for run in self._readers.collect():
@@ -108,8 +114,11 @@ class _Feeder:
                 self._scheduler.was_read(task, result if fits else None)
 
     def _report_batches(self) -> None:
-        for batch in self._scheduler.take_finished():
-            self._tell_batcher(Filled(batch.serial, batch.slot, messages.pack_notes(batch.notes)))
+        if finished := self._scheduler.take_finished():
+            self._tell_batcher(self._meter.take())
+        for batch in finished:
+            notes = messages.pack_notes(batch.notes)
+            self._tell_batcher(Filled(batch.serial, batch.slot, batch.fallbacks, notes))
 
     def _hand_out_reads(self) -> None:
         length = self._read_pace.run_length(self._longest_run)
@@ -128,10 +137,11 @@ class _Feeder:
         job = self._job
         if job.access.splits and not self._readers.ring:  # a substitute was the first to load
             self._make_read_ring(0)
-        read_slots = self._readers.ring.slots if self._readers.ring else 0
+        reads = self._readers.ring
+        read_slots, read_slot_bytes = (reads.slots, reads.slot_bytes) if reads else (0, 0)
         size = sizing.batch_ring(job.options, job.n_decoders, found.batch_bytes)
         fd = _allocate("batch", size, "batch_slots or batch_size")
-        ring = BatchRing(fd, *size, read_slots, found.layout)
+        ring = BatchRing(fd, *size, read_slots, read_slot_bytes, found.layout)
         self._decoders.announce(ring)
         self._tell_batcher(ring)
         self._scheduler.open(read_slots, size.slots)

@@ -57,6 +57,7 @@ class Workers:
 
     def __init__(self, job: Job, pickled_job: bytes | None) -> None:
         """Forks if there is no `pickled_job`."""
+        self.context = "fork" if pickled_job is None else "spawn"
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
         self._signals = process_setup.trainers_signals()

@@ -36,11 +36,38 @@ class Cancel(NamedTuple):
     """Batcher to feeder: no batch requested so far is wanted any more."""
 
 
+class Mark(NamedTuple):
+    """Batcher to feeder: an epoch starts, so measure from here."""
+
+    mark: int
+
+
+class Usage(NamedTuple):
+    """Feeder to batcher: since the last Usage or Mark."""
+
+    mark: int = 0
+    restarts: int = 0
+    peak_read_slots: int = 0
+    peak_batch_slots: int = 0
+    # The rest are nanoseconds, times the number of workers or slots in that state.
+    elapsed: int = 0
+    reading: int = 0
+    readers_getting: int = 0
+    readers_putting: int = 0
+    decoding: int = 0
+    decoders_getting: int = 0
+    decoders_putting: int = 0
+    decoders_starved: int = 0  # the part of decoders_getting with a read under way
+    read_slots: int = 0
+    batch_slots: int = 0
+
+
 class Filled(NamedTuple):
     """Feeder to batcher: every row of this batch is written, or has failed."""
 
     serial: int
     slot: int
+    fallbacks: int
     notes: bytes  # empty, or a pickled Notes
 
 
@@ -71,6 +98,7 @@ class BatchRing(NamedTuple):
     slots: int
     slot_bytes: int
     read_slots: int
+    read_slot_bytes: int
     layout: bytes
 
 
@@ -95,6 +123,7 @@ class Done(NamedTuple):
     """Decoder to feeder: its oldest run is finished."""
 
     nanoseconds: int
+    fallbacks: int
     notes: bytes  # empty, or a pickled Notes whose rows count from the start of the run
 
 
@@ -148,6 +177,8 @@ Message = (
     Request
     | Release
     | Cancel
+    | Mark
+    | Usage
     | Filled
     | ReadRing
     | BatchRing

@@ -65,9 +65,18 @@ class DecoderPool:
         self._on_layout = on_layout
         self._pace = sizing.Pace(0.015)
         self._rings: list[ReadRing | BatchRing] = []
-        self._idle_deaths = 0
+        self._idle_deaths = self._restarts = 0
+        self.count = count
         switchboard.watch(supervisor, self._hear_supervisor)
         self._seats = [self._start(number) for number in range(count)]
+
+    @property
+    def idle(self) -> int:
+        return [bool(seat.runs) for seat in self._seats].count(False)
+
+    def take_restarts(self) -> int:
+        restarts, self._restarts = self._restarts, 0
+        return restarts
 
     def announce(self, ring: ReadRing | BatchRing) -> None:
         self._rings.append(ring)
@@ -123,6 +132,7 @@ class DecoderPool:
         if isinstance(message, Done):
             run = seat.runs.popleft()
             self._idle_deaths = 0
+            run[0].batch.fallbacks += message.fallbacks
             self._pace.record(len(run), message.nanoseconds / 1e9)
             self._scheduler.was_decoded(run, messages.unpack_notes(message.notes))
         elif isinstance(message, FoundLayout):
@@ -145,6 +155,7 @@ class DecoderPool:
         for run in seat.runs:
             for task in run:
                 self._scheduler.was_lost(task, failure if task is culprit else None)
+        self._restarts += 1
         self._seats[seat.number] = self._start(seat.number)
 
     def _blame(self, seat: _Seat, exit_code: int) -> tuple[Task | None, Failure | None]:

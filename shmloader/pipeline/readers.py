@@ -33,7 +33,7 @@ class Readers:
     def __init__(self, access: Access, count: int, *, may_give_up: bool) -> None:
         self.ring: Ring | None = None
         self._access = access
-        self._count = count
+        self.count = count
         self._may_give_up = may_give_up
         self._under_way: set[ReadRun] = set()
         self._queue: queue.SimpleQueue[ReadRun] = queue.SimpleQueue()
@@ -48,7 +48,7 @@ class Readers:
 
     @property
     def idle(self) -> int:
-        return max(0, self._count - len(self._under_way))
+        return max(0, self.count - len(self._under_way))
 
     def submit(self, tasks: list[Task]) -> None:
         run = ReadRun(tasks)

@@ -24,6 +24,8 @@ class Batch:
     epoch: int
     start: int
     unfinished: int
+    unread: int
+    fallbacks: int = 0
     slot: int = NO_SLOT
     cancelled: bool = False
     notes: Notes = field(default_factory=Notes.empty)
@@ -60,6 +62,7 @@ class Scheduler:
         self._substitute = substitute
         self._reads = reads
         self._is_open = False
+        self._slots = 1, 1
         self._tickets = 0
         self._decoding = 0
         self._batches: dict[int, Batch] = {}
@@ -72,6 +75,7 @@ class Scheduler:
 
     def open(self, read_slots: int, batch_slots: int) -> None:
         self._is_open = True
+        self._slots = max(1, read_slots), batch_slots
         self._free_read_slots[:0] = range(read_slots - 1, 0, -1)
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
@@ -79,7 +83,9 @@ class Scheduler:
     # What the batcher says
 
     def request(self, serial: int, epoch: int, start: int, indices: Sequence[int]) -> None:
-        batch = self._batches[serial] = Batch(serial, epoch, start, len(indices))
+        batch = self._batches[serial] = Batch(
+            serial, epoch, start, len(indices), len(indices) * self._reads
+        )
         tasks = [Task(self._tickets + row, batch, row, i) for row, i in enumerate(indices)]
         self._tickets += len(tasks)
         if self._reads:
@@ -126,12 +132,14 @@ class Scheduler:
 
     def was_read(self, task: Task, length: int | None) -> None:
         """`length` is None for a sample that is larger than its slot."""
+        task.batch.unread -= 1
         if length is None:
             self._free_read_slot(task)
         task.length = length or 0
         self._make_ready(task)
 
     def read_failed(self, task: Task, failure: Failure) -> None:
+        task.batch.unread -= 1
         self._fail(task, failure)
 
     # Decoding
@@ -171,6 +179,28 @@ class Scheduler:
             self._fail(task, failure)
         else:
             self._make_ready(task)
+
+    # Why workers are idle
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    @property
+    def lacks_a_batch_slot(self) -> bool:
+        return self._is_open and bool(self._slotless)
+
+    @property
+    def a_batch_slot_awaits_reads(self) -> bool:
+        for batch in self._batches.values():
+            if batch.unread or batch.slot == NO_SLOT:
+                return batch.slot != NO_SLOT
+        return False
+
+    @property
+    def slots_in_use(self) -> tuple[int, int]:
+        read, batch = self._slots
+        return read - len(self._free_read_slots), batch - len(self._free_batch_slots)
 
     # A task's way through
 

@@ -1,0 +1,152 @@
+import dataclasses
+import json
+import pickle
+import time
+
+import pytest
+from support import Computed, Numbers, augment, photo, run_script
+
+from shmloader import DataLoader, ImageFolder, SequentialLoader
+from shmloader.imaging import engines
+
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+
+
+class Slow(Numbers):
+    def __init__(self, stage):
+        super().__init__(48)
+        self.stage = stage
+
+    def read(self, i):
+        time.sleep(0.04 * (self.stage == "storage"))
+        return super().read(i)
+
+    def decode(self, i, data):
+        time.sleep(0.02 * (self.stage == "decode"))
+        return super().decode(i, data)
+
+
+def run(loader, step=0.0):
+    for _ in loader:
+        time.sleep(step)
+    return loader.stats()
+
+
+@pytest.mark.parametrize("stage", ["storage", "decode", "consumer"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (SequentialLoader, {}),
+        (DataLoader, {"n_decoders": 2}),
+        (DataLoader, {"n_decoders": 2, "persistent_workers": True}),
+        (DataLoader, {"n_decoders": 2, "read_slots": 1}),
+    ],
+    ids=["sequential", "default", "persistent", "one read slot"],
+)
+def test_the_slowed_stage_is_named(kind, options, stage):
+    with kind(Slow(stage), 4, **options) as loader:
+        for _ in range(1 + options.get("persistent_workers", 0)):
+            stats = run(loader, 0.06 * (stage == "consumer"))
+    assert stats.bottleneck == stage
+    assert stats.advice.endswith(".") and stats.advice in str(stats)
+
+
+def test_a_slow_loop_fills_the_rings_and_blocks_the_workers():
+    stats = run(DataLoader(Numbers(200), 4, read_slots=6, batch_slots=3, n_decoders=2), 0.02)
+    assert (stats.read_ring.slots, stats.read_ring.peak_occupancy) == (6, 6)
+    assert (stats.batch_ring.slots, stats.batch_ring.peak_occupancy) == (3, 3)
+    assert 3 < stats.read_ring.mean_occupancy <= 6 and 2 < stats.batch_ring.mean_occupancy <= 3
+    assert stats.consumer.busy >= 49 * 0.02
+    for stage in (stats.readers, stats.decoders):
+        assert stage.blocked_putting > stage.busy
+        assert (
+            stage.busy + stage.blocked_getting + stage.blocked_putting
+            <= stage.workers * stats.seconds
+        )
+
+
+def test_slow_storage_starves_the_decoders():
+    stats = run(DataLoader(Slow("storage"), 4))
+    assert stats.readers.busy >= 48 * 0.04
+    assert stats.decoders.blocked_getting > stats.decoders.busy + stats.decoders.blocked_putting
+    assert "n_readers" in stats.advice
+
+
+def test_the_time_between_epochs_belongs_to_neither():
+    with DataLoader(Numbers(200), 4, persistent_workers=True) as loader:
+        run(loader)
+        time.sleep(1)
+        stats = run(loader)
+    assert stats.decoders.blocked_putting <= stats.decoders.workers * stats.seconds
+
+
+@both
+def test_stats_can_be_read_before_during_and_after_an_epoch(kind):
+    loader = kind(Numbers(10), 4)
+    assert (loader.stats().images, loader.stats().bottleneck) == (0, None)
+    assert "no batch" in str(loader.stats())
+    for epoch in range(2):
+        seen = [loader.stats() for _ in loader]
+        assert [(s.epoch, s.batches, s.images) for s in seen] == [
+            (epoch, 1, 4),
+            (epoch, 2, 8),
+            (epoch, 3, 10),
+        ]
+        stats = loader.stats()
+        assert stats == seen[-1]
+        assert 0 < stats.first_batch_seconds <= stats.seconds
+        assert stats.images_per_second == 10 / stats.seconds
+
+
+@both
+def test_the_record_is_immutable_and_travels(kind):
+    stats = run(kind(Numbers(10), 4))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stats.decoders.busy = 0
+    with pytest.raises(TypeError):
+        stats.parameters["seed"] = 1
+    assert json.loads(stats.to_json()) == stats.to_dict()
+    assert pickle.loads(pickle.dumps(stats)) == stats
+
+
+def test_parameters_are_those_in_effect(folder):
+    parameters = run(DataLoader(ImageFolder(folder, augment(), engine="pillow"), 4)).parameters
+    assert [name for name, value in parameters.items() if value is None] == ["sample_timeout"]
+    assert (parameters["multiprocessing_context"], parameters["engine"]) == ("spawn", "pillow")
+    stats = run(DataLoader([1, 2]))
+    assert (stats.parameters["n_readers"], stats.read_ring) == (0, None)
+
+
+def test_copies_side_path_samples_and_errors_are_counted():
+    dataset = Computed(20, lambda i: ([1 // (i != 3)], Numbers(1).decode(0, b"0")[0], "name"))
+    loader = DataLoader(dataset, 2, batch_slots=4, on_error="skip")
+    with pytest.warns(UserWarning, match="skipped"):
+        assert len(list(loader)) == 10
+    stats = loader.stats()
+    assert (stats.copies, stats.side_path_samples, stats.errors, stats.images) == (7, 19, 1, 19)
+
+
+@both
+@pytest.mark.skipif(not engines.HAS_JPEG, reason="the native engine is not built")
+def test_pillow_fallbacks_are_counted(kind, tmp_path):
+    for name in ("0.jpg", "1.jpg", "2.png", "3.bmp", "4.webp"):
+        photo(64, 64).save(tmp_path / name)
+    (tmp_path / "0.jpg").write_bytes((tmp_path / "0.jpg").read_bytes()[:-99] + b"\xff\xd9")
+    assert run(kind(ImageFolder(tmp_path), 2)).pillow_fallbacks == 3
+    assert run(kind(ImageFolder(tmp_path, engine="pillow"), 2)).pillow_fallbacks == 0
+
+
+def test_restarts_are_counted(tmp_path):
+    out = run_script(
+        """
+        def sample(i):
+            if i in (5, 9) and not (mark := Path(sys.argv[1], str(i))).exists():
+                mark.touch()
+                os._exit(1)
+            return i
+        list(loader := DataLoader(Computed(20, sample)))
+        print(loader.stats().restarts)
+        """,
+        tmp_path,
+    )
+    assert out == "2\n"
