@@ -13,10 +13,9 @@ from .epochs import Epoch, Loader
 from .imaging.settings import PillowSettings, user_plugins
 from .options import Options
 from .order import Order
-from .pipeline import sizing
+from .pipeline import parcel, sizing
 from .pipeline.batcher import Batcher
 from .pipeline.job import Job
-from .pipeline.launch import pickle_job
 
 _SLOW_START = 1.0  # seconds
 
@@ -104,9 +103,9 @@ class _Crew:
             n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
             n_readers = sizing.readers(options, n_decoders) if access.splits else 0
             job = Job(access, options, order.size, n_readers, n_decoders)
-            pickled = None if _should_fork(job) else pickle_job(job, PillowSettings())
+            packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
             with interrupts.postponed():
-                self._batcher = Batcher(job, order, pickled)
+                self._batcher = Batcher(job, order, packed)
                 self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
         return self._batcher
 

@@ -1,5 +1,6 @@
 """ImageFolder and ImageList: which files, in which order, with which labels."""
 
+import copy
 import os
 import pickle
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import encode, photo
+from support import descriptors, encode, frozen, photo
 
 from shmloader import (
     DataLoader,
@@ -18,6 +19,10 @@ from shmloader import (
     SampleError,
     SequentialLoader,
 )
+from shmloader import transforms as T
+from shmloader.datasets.access import Access
+from shmloader.pipeline import parcel
+from shmloader.pipeline.job import Job
 
 
 def make(root, *names):
@@ -182,3 +187,17 @@ def test_a_broken_link_to_an_image_is_reported_rather_than_dropped(tmp_path):
 def test_a_root_may_start_with_a_tilde(tmp_path, monkeypatch, root):
     monkeypatch.setenv("HOME", str(make(tmp_path, "data/a/1.png")))
     assert ImageFolder(root).samples == [(str(tmp_path / "data/a/1.png"), 0)]
+
+
+def test_a_large_index_is_mapped_by_fresh_workers_and_not_sent(folder):
+    before = descriptors()
+    paths = [path for path, _ in ImageFolder(folder).samples] * 8000
+    dataset = ImageList(paths, range(len(paths)), T.Resize((4, 4)))
+    job = Job(Access(dataset), None, len(dataset), 1, 1)
+    assert len(parcel.pack(job, print).pickled) < 10_000
+    ours, expected = (next(iter(kind(dataset, 9, True))) for kind in (DataLoader, SequentialLoader))
+    assert frozen(ours) == frozen(expected)
+    clone = copy.deepcopy(pickle.loads(pickle.dumps(dataset, 5)))
+    del dataset, job, ours
+    assert descriptors() == before
+    assert clone.samples[-1] == (paths[-1], len(paths) - 1)

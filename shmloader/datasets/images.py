@@ -16,6 +16,7 @@ from ..errors import DatasetError, OptionError, printable
 from ..imaging import engines
 from ..imaging.picture import Picture
 from ..imaging.pillow import Data
+from ..memory.frozen import freeze
 from ..transforms.compose import Transform, check_transform, transform_picture
 from . import files
 from .index import LazyList, PathTable
@@ -62,7 +63,7 @@ class ImageList:
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
         self._paths = PathTable(os.path.expanduser(os.fsencode(path)) for path in paths)
-        self._labels = _label_array(labels, len(self._paths))
+        self._labels = freeze(_label_array(labels, len(self._paths)))
         self._folder = os.getcwd()  # relative paths outlive a later chdir
 
     def __len__(self) -> int:
@@ -158,7 +159,7 @@ class ImageFolder(ImageList):
         if not counts:
             raise scan.nothing_found()
         labels = np.array([self.class_to_idx[name] for name in counts], np.int64)
-        self._labels = np.repeat(labels, list(counts.values()))
+        self._labels = freeze(np.repeat(labels, list(counts.values())))
         if unreadable := scan.unreadable_images():
             warnings.warn(unreadable, stacklevel=2)
         if LOOSE in counts and len(scan.classes) > 1 and classes is None:

@@ -12,23 +12,29 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
+from ..memory.frozen import freeze
+
 Item = TypeVar("Item")
 
 
 class PathTable:
     def __init__(self, paths: Iterable[bytes]) -> None:
-        self._text = bytearray()
-        self._offsets = array("q", [0])
+        text, offsets = bytearray(), array("q", [0])
         for path in paths:
-            self._text += path
-            self._offsets.append(len(self._text))
+            text += path
+            offsets.append(len(text))
+        self._text = freeze(np.frombuffer(text, np.uint8))
+        self._offsets = freeze(np.frombuffer(offsets, np.int64))
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> str:
         index = range(len(self))[index]
-        return os.fsdecode(bytes(self._text[self._offsets[index] : self._offsets[index + 1]]))
+        start, stop = self._offsets[index : index + 2].tolist()
+        return os.fsdecode(self._text[start:stop].tobytes())
 
 
 class LazyList(Sequence[Item]):

@@ -34,6 +34,7 @@ from .messages import (
     Stuck,
     Usage,
 )
+from .parcel import Parcel
 from .sizing import RingSize
 from .tally import Tally
 
@@ -44,7 +45,7 @@ _LIVENESS_CHECK = 0.5  # in case a stray fork holds the workers' sockets open
 
 
 class Batcher:
-    def __init__(self, job: Job, order: Order, pickled_job: bytes | None) -> None:
+    def __init__(self, job: Job, order: Order, parcel: Parcel | None) -> None:
         self.job = job
         self.order = order
         self.closed = False
@@ -61,7 +62,7 @@ class Batcher:
         self._batch_ring: RingSize | None = None
         self._tally = Tally(0, {})
         self._mark = 0
-        self._workers = Workers(job, pickled_job)
+        self._workers = Workers(job, parcel)
 
     def report_to(self, tally: Tally) -> None:
         if tally is not self._tally:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-import cloudpickle
-
-from ..errors import DatasetError, WorkerError
+from ..errors import WorkerError
 from . import process_setup, supervisor
 from .channel import Channel, wait_for
 from .job import Job
 from .messages import Setup
+from .parcel import Parcel
 
 _PATIENCE = supervisor.GRACE + 1.0
 
@@ -28,36 +26,12 @@ _BOOT = (
 )
 
 
-def pickle_job(job: Job, prepare: Callable[[], None]) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps((job, prepare)))
-    except Exception as error:
-        raise DatasetError(
-            f"The dataset cannot be sent to the workers: {_culprit(job.access.dataset, 'dataset')} "
-            f'cannot be pickled ({error}). Pass multiprocessing_context="fork", or create that '
-            "object on first use."
-        ) from error
-
-
-def _culprit(value: Any, name: str, depth: int = 4) -> str:
-    """The name of the innermost attribute or list item that cannot be pickled."""
-    parts = {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
-    if isinstance(value, list | tuple):
-        parts = {f"{name}[{number}]": part for number, part in enumerate(value[:100])}
-    for part_name, part in parts.items() if depth else ():
-        try:
-            cloudpickle.dumps(part)
-        except Exception:
-            return _culprit(part, part_name, depth - 1)
-    return name
-
-
 class Workers:
     """The training process's hold on the supervisor. Start and stop it with signals postponed."""
 
-    def __init__(self, job: Job, pickled_job: bytes | None) -> None:
-        """Forks if there is no `pickled_job`."""
-        self.context = "fork" if pickled_job is None else "spawn"
+    def __init__(self, job: Job, parcel: Parcel | None) -> None:
+        """Forks if there is no `parcel`."""
+        self.context = "fork" if parcel is None else "spawn"
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
         self._signals = process_setup.trainers_signals()
@@ -68,11 +42,11 @@ class Workers:
             opened += Channel.pair()
             opened += Channel.pair()
             self.lifeline, their_lifeline, self.feeder, their_feeder = opened
-            if pickled_job is None:
+            if parcel is None:
                 self._pid = self._fork(job, their_lifeline, their_feeder)
             else:
-                self._pid = self._spawn(their_lifeline, their_feeder)
-                self.lifeline.post(Setup(pickled_job))
+                self._pid = self._spawn(parcel, their_lifeline, their_feeder)
+                self.lifeline.post(Setup(pickle.dumps(parcel)))
             opened = [their_lifeline, their_feeder]
         except OSError as error:
             raise WorkerError(f"Cannot start the workers: {error}") from error
@@ -92,7 +66,7 @@ class Workers:
         self.feeder.close()
         supervisor.main(lambda: job, parent, lifeline, feeder, self._signals)
 
-    def _spawn(self, lifeline: Channel, feeder: Channel) -> int:
+    def _spawn(self, parcel: Parcel, lifeline: Channel, feeder: Channel) -> int:
         fds = lifeline.fileno(), feeder.fileno()
         numbers = " ".join(map(str, (os.getpid(), *fds, *self._signals)))
         # A relative entry may no longer lead to this package if the program has changed folder.
@@ -100,7 +74,7 @@ class Workers:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
             stdin=subprocess.DEVNULL,
-            pass_fds=fds,
+            pass_fds=(*fds, *parcel.fds),
             env=os.environ | process_setup.ONE_THREAD,
         )
         return self._process.pid

@@ -150,7 +150,7 @@ class DecoderExited(NamedTuple):
 class Setup(NamedTuple):
     """Batcher to a supervisor that is a fresh interpreter."""
 
-    job: bytes
+    parcel: bytes
 
 
 class Started(NamedTuple):

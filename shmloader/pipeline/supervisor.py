@@ -19,8 +19,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from .. import system
-from ..errors import DatasetError, ShmLoaderError, WorkerError, describe_exit
-from . import process_setup
+from ..errors import ShmLoaderError, WorkerError, describe_exit
+from . import parcel, process_setup
 from .board import Board
 from .channel import Channel
 from .decoder import run_decoder
@@ -62,15 +62,7 @@ def _receive_job(lifeline: Channel) -> Job:
     while not (received := lifeline.receive()):
         pass
     assert isinstance(received[0], Setup)
-    try:
-        job, prepare = pickle.loads(received[0].job)
-        prepare()
-    except Exception:
-        raise DatasetError(
-            "The dataset could not be unpickled in the workers. Pass "
-            f'multiprocessing_context="fork", or mend this:\n{traceback.format_exc()}'
-        ) from None
-    return job  # type: ignore[no-any-return]
+    return parcel.unpack(pickle.loads(received[0].parcel))
 
 
 class _Supervisor:

@@ -1,0 +1,51 @@
+"""Large read-only arrays that a fresh interpreter maps, where pickling would copy them."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import pickle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import interrupts, system
+
+_WORTH_SHARING = 1 << 20  # bytes; a smaller array is not worth its descriptors
+
+
+class _File(mmap.mmap):
+    fd: int
+
+
+def freeze(array: NDArray[Any]) -> NDArray[Any]:
+    if array.nbytes < _WORTH_SHARING or array.dtype.kind not in "biuf":
+        return array
+    fd = system.nameless_memory()
+    try:
+        with open(fd, "wb", closefd=False) as stream:
+            stream.write(np.ascontiguousarray(array).data)
+        file = _File(fd, array.nbytes, access=mmap.ACCESS_READ)
+    except BaseException:
+        os.close(fd)
+        raise
+    file.fd = fd
+    interrupts.Finalizer(file, functools.partial(os.close, fd), at_exit=False)
+    return np.frombuffer(file, array.dtype).reshape(array.shape)
+
+
+def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
+    """The descriptor that holds just these bytes, if they are a whole frozen array."""
+    view = buffer.raw()
+    owner: Any = view
+    while isinstance(owner, memoryview | np.ndarray):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner.fd if isinstance(owner, _File) and len(owner) == len(view) else None
+
+
+def attach(fd: int) -> mmap.mmap:
+    """The bytes behind a descriptor from `descriptor_of`, which this closes."""
+    with open(fd, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
