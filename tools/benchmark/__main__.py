@@ -1,4 +1,4 @@
-"""shmloader against a sequential loop: python -m tools.benchmark"""
+"""Runs benchmarks, and writes each as Markdown, JSON and a plot in results/."""
 
 from __future__ import annotations
 
@@ -8,69 +8,97 @@ import tempfile
 from pathlib import Path
 
 from ..synthetic import make_folder
-from .harness import REPO, alternate, machine, median, ratios, spread, table
-from .jobs import JOBS, Job, list_images, stage
+from . import comparisons, overheads, tables
+from .comparisons import Setting
+from .harness import REPO
+from .jobs import JOBS, list_images, stage
 from .trial import Trial
 
+EXPERIMENTS = {
+    "loaders": comparisons.loaders,
+    "peers": comparisons.peers,
+    "sweep": comparisons.sweep,
+    "memory": comparisons.memory,
+    "overhead": overheads.overhead,
+    "scale": overheads.scale,
+}
+DOWNLOADS = {
+    "jpeg": ("imagenette2*/train", "tools/download_imagenette.sh"),
+    "png": ("ffhq", "tools/download_ffhq_dataset.sh"),
+}
 SAMPLES = {"jpeg": "imagenet-sample", "png": "ffhq-sample"}
-LOOP, NATIVE, OURS = "Pillow loop", "SequentialLoader", "DataLoader"
 
 
-def sample_folder(name: str, samples: Path) -> Path:
-    if (samples / SAMPLES[name]).is_dir():
-        return samples / SAMPLES[name]
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
+    add = parser.add_argument
+    add("experiments", nargs="+", choices=list(EXPERIMENTS))
+    add("--job", choices=list(JOBS), help="default: both, or those that --data has files for")
+    add("--data", type=Path, help="a folder of images to use")
+    add("--downloaded", choices=["require", "prefer"], help="use the sets in data/")
+    add("--samples", type=Path, default=REPO.parent / "shared" / "data", help="small real sets")
+    add("--limit", type=int, help="files in an epoch")
+    add("--rounds", type=int, default=3)
+    add("--name", help="of the output files; default: the first experiment's")
+    add("--out", type=Path, default=REPO / "results")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or (arguments.limit is not None and arguments.limit < 1):
+        parser.error("--rounds and --limit must be at least 1")
+    return arguments
+
+
+def source_of(name: str, arguments: argparse.Namespace) -> Path:
+    if arguments.data:
+        return Path(arguments.data).expanduser()
+    pattern, script = DOWNLOADS[name]
+    downloaded = sorted((REPO / "data").glob(pattern)) if arguments.downloaded else []
+    if downloaded:
+        return downloaded[0]
+    if arguments.downloaded == "require":
+        raise SystemExit(f"Run {script} first, or give a folder with DATA=path.")
+    if (sample := Path(arguments.samples) / SAMPLES[name]).is_dir():
+        return sample
     count, size = (250, (500, 375)) if name == "jpeg" else (10, (1024, 1024))
     return make_folder(REPO / "data" / f"synthetic-{name}", count, size, JOBS[name].suffixes[0])
 
 
-def compare(root: str, job: Job, rounds: int) -> tuple[str, object]:
-    ours = Trial(
-        "ours.concurrent", {"persistent_workers": True}, root, job, len(list_images(root, job)[0])
-    )
-    results = alternate(
-        {
-            LOOP: ours._replace(factory="pillow_loop.PillowLoop", options={}),
-            NATIVE: ours._replace(factory="ours.sequential", options={}),
-            OURS: ours,
-            f"{OURS}, one epoch from the first import": ours._replace(options={}, epochs=1),
-        },
-        rounds,
-    )
-    step = 3 * job.batch_size / median(results[OURS], "images_per_second")
-    busy = alternate({"busy": ours._replace(spin_seconds=step, epochs=2)}, rounds)["busy"]
-    rows = [
-        [
-            name,
-            spread((run["images_per_second"] for run in runs), 0),
-            spread(ratios(runs, results[LOOP]), 2),
-            spread(ratios(runs, results[NATIVE]), 2),
-        ]
-        for name, runs in results.items()
-    ]
-    text = (
-        table(["Loader", "Images/s", f"x {LOOP}", f"x {NATIVE}"], rows)
-        + f"\n\nWith a training step that spins in Python for {1000 * step:.0f} ms, the loop waits "
-        f"for data {spread((run['waiting_percent'] for run in busy), 2)}% of the time."
-    )
-    return text, results | {"busy trainer": busy}
+def prepare(
+    arguments: argparse.Namespace, scratch: Path
+) -> tuple[dict[str, Trial], dict[str, str]]:
+    trials, files = {}, {}
+    for name in [arguments.job] if arguments.job else JOBS:
+        job, root = JOBS[name], scratch / name
+        if described := stage(source_of(name, arguments), job, root, arguments.limit):
+            count = len(list_images(root, job)[0])
+            options = {"persistent_workers": True}
+            trials[job.title] = Trial("ours.concurrent", options, str(root), job, count)
+            files[job.title] = described
+    if not trials:
+        raise SystemExit(f"Found no {arguments.job or 'jpeg or png'} files to run on.")
+    return trials, files
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--job", choices=list(JOBS), action="append", help="default: both")
-    parser.add_argument("--samples", type=Path, default=REPO.parent / "shared" / "data")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    print(f"{machine()}. Median (range) of {arguments.rounds} rounds.")
-    measured = {}
-    for name in arguments.job or JOBS:
-        job = JOBS[name]
-        with tempfile.TemporaryDirectory() as root:
-            files = stage(sample_folder(name, arguments.samples), job, Path(root), None)
-            text, measured[name] = compare(root, job, arguments.rounds)
-        print(f"\n## {job.title} job\n\n{files}.\n\n{text}", flush=True)
-    (REPO / "results").mkdir(exist_ok=True)
-    (REPO / "results" / "bench.json").write_text(json.dumps(measured, indent=1))
+    arguments = parse_arguments()
+    stem = arguments.out / (arguments.name or arguments.experiments[0])
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    parts = [
+        f"# Benchmark\n\n{tables.machine()}. Median (range) of {arguments.rounds} alternating "
+        "rounds; docs/performance.md has the method."
+    ]
+    figures: dict[str, object] = {"machine": tables.machine()}
+    with tempfile.TemporaryDirectory() as scratch:
+        trials, files = prepare(arguments, Path(scratch))
+        print(parts[0], flush=True)
+        for name in arguments.experiments:
+            plot = Path(f"{stem}-{name}.png" if stem.name != name else f"{stem}.png")
+            text, data = EXPERIMENTS[name](Setting(trials, files, arguments.rounds, plot))
+            parts.append(f"## {EXPERIMENTS[name].__doc__}\n\n{text}")
+            figures[name] = data
+            print(f"\n{parts[-1]}", flush=True)
+    Path(f"{stem}.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    Path(f"{stem}.json").write_text(json.dumps(figures))
+    print(f"\nWrote {stem}.md and {stem}.json")
 
 
 if __name__ == "__main__":

@@ -1,37 +1,98 @@
-"""Runs trials in turn, and sums them up as median and range."""
+"""Runs trials, each in a fresh process, and watches their memory from outside."""
 
 from __future__ import annotations
 
 import json
 import os
-import platform
-import statistics
+import queue
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
-from importlib.metadata import version
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
 from shmloader import system
 
-from .trial import Trial
+from . import memory
+from .trial import PREFIX, Trial
 
 REPO = Path(__file__).parent.parent.parent
 
 Runs = list[dict[str, Any]]
 
 
-def run_trial(trial: Trial) -> dict[str, Any]:
-    command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(trial)]
+def run_trial(trial: Trial, *, profile_memory: bool = False) -> dict[str, Any]:
+    """Reading PSS takes CPU, so only a memory profile does it in the epochs that are timed."""
     # Some machines pin these for old builds of OpenBLAS, which slows a current NumPy.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    done = subprocess.run(command, cwd=REPO, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{trial.factory} failed:\n{done.stderr}")
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+    with (
+        tempfile.TemporaryFile("w+") as stderr,
+        subprocess.Popen(
+            [sys.executable, "-m", f"{__package__}.trial", json.dumps(trial)],
+            cwd=REPO,
+            env=environment | {"BENCH_CPUS": str(system.cpu_share())},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+        ) as process,
+    ):
+        try:
+            result = _watch(process, profile_memory, in_first_epoch=trial.epochs > 1)
+        finally:
+            _end(process)
+        if result is None:
+            stderr.seek(0)
+            sys.exit(f"{trial.factory} failed:\n{stderr.read()}")
+    return dict(result)
+
+
+def _watch(process: subprocess.Popen[str], throughout: bool, *, in_first_epoch: bool) -> Any:
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_relay, args=(process.stdout, messages), daemon=True).start()
+    started, timeline = time.perf_counter(), []
+    message: Any = "started"
+    while message is not None:
+        finished = isinstance(message, dict)
+        sampling = throughout or (in_first_epoch and message == "first batch")
+        if sampling or finished:
+            reading = memory.read(process.pid, rings=throughout)
+            timeline.append((time.perf_counter() - started, *reading))
+        if finished:
+            return message | {"peak_pss_mb": max(row[1] for row in timeline), "timeline": timeline}
+        with suppress(queue.Empty):
+            message = messages.get(timeout=(0.05 if throughout else 0.2) if sampling else None)
+    return None
+
+
+def _relay(lines: Iterable[str], messages: queue.SimpleQueue[Any]) -> None:
+    with suppress(ValueError):  # the pipe was closed
+        for line in lines:
+            if line.startswith(PREFIX):
+                messages.put(json.loads(line.removeprefix(PREFIX)))
+    messages.put(None)
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    """Let it clean up, but leave nothing running beside the next trial."""
+    tree: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        root = psutil.Process(process.pid)
+        tree = [root, *root.children(recursive=True)]
+    assert process.stdin
+    process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(5)
+    for survivor in psutil.wait_procs(tree, 1)[1]:
+        with suppress(psutil.Error):
+            survivor.kill()
 
 
 def alternate(trials: dict[str, Trial], rounds: int) -> dict[str, Runs]:
@@ -41,35 +102,3 @@ def alternate(trials: dict[str, Trial], rounds: int) -> dict[str, Runs]:
     for name in tqdm(order, unit="run", leave=False, disable=None):
         results[name].append(run_trial(trials[name]))
     return results
-
-
-def median(runs: Runs, key: str) -> float:
-    return float(statistics.median(run[key] for run in runs))
-
-
-def spread(values: Iterable[float], digits: int) -> str:
-    ordered = sorted(values)
-    middle, low, high = statistics.median(ordered), ordered[0], ordered[-1]
-    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
-
-
-def ratios(runs: Runs, baseline: Runs) -> list[float]:
-    """Speed against the baseline's in the same round."""
-    key = "images_per_second"
-    return [ours[key] / theirs[key] for ours, theirs in zip(runs, baseline, strict=True)]
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return (
-        f"{system.cpu_share()} cores of {models[0] if models else platform.machine()}, "
-        f"{platform.system()}, Python {platform.python_version()}, NumPy {version('numpy')}, "
-        f"Pillow {version('pillow')}"
-    )

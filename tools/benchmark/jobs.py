@@ -22,8 +22,8 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "jpeg": Job("JPEG", True, 224, 64, (".jpg", ".jpeg"), 2000),
-    "png": Job("PNG", False, 256, 32, (".png",), 320),
+    "jpeg": Job("JPEG job", True, 224, 64, (".jpg", ".jpeg"), 2000),
+    "png": Job("PNG job", False, 256, 32, (".png",), 320),
 }
 
 
@@ -38,7 +38,7 @@ def list_images(root: Path | str, job: Job) -> tuple[list[str], list[int]]:
     return paths, labels
 
 
-def stage(source: Path, job: Job, target: Path, limit: int | None) -> str:
+def stage(source: Path, job: Job, target: Path, limit: int | None) -> str | None:
     """Lay out the job's files in `target` for every loader alike, and describe them."""
     found = sorted(
         Path(folder, name)
@@ -47,7 +47,7 @@ def stage(source: Path, job: Job, target: Path, limit: int | None) -> str:
         if name.lower().endswith(job.suffixes) and not name.startswith(".")
     )
     if not found:
-        raise SystemExit(f"There are no {job.title} files in {source}.")
+        return None
     count = limit or max(len(found), job.files // len(found) * len(found))
     for number in range(count):
         original = found[number * len(found) // count]
@@ -57,7 +57,9 @@ def stage(source: Path, job: Job, target: Path, limit: int | None) -> str:
             shutil.copyfile(original, path)
         else:
             path.symlink_to(original.absolute())
-    name = source.resolve().name
+    # As code, so that no name is taken for Markdown.
+    name = ascii(source.resolve().name if source.name != "train" else source.resolve().parent.name)
+    name = "`" + name[1:-1].replace("`", "'") + "`"
     if count > len(found):
         return f"{count} files: {count / len(found):g} copies of the {len(found)} in {name}"
     return f"{count} of the {len(found)} files in {name}"

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
+import time
 from typing import Any
 
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
+from shmloader.pipeline.meter import Meter
+from shmloader.pipeline.tally import Tally
 
 from .jobs import MEAN, STD, Job
+from .peers import Epochs
 
 
 def _dataset(root: str, job: Job) -> ImageFolder:
@@ -23,3 +28,50 @@ def concurrent(root: str, job: Job, **options: Any) -> DataLoader:
 
 def sequential(root: str, job: Job) -> SequentialLoader:
     return SequentialLoader(_dataset(root, job), job.batch_size, shuffle=True)
+
+
+class _Empty:
+    def __init__(self, samples: int) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def read(self, index: int) -> bytes:
+        return b""
+
+    def decode(self, index: int, data: bytes) -> tuple[int, int]:
+        return index, 0
+
+
+def empty(root: str, job: Job, samples: int) -> DataLoader:
+    return DataLoader(_Empty(samples), job.batch_size, shuffle=True, persistent_workers=True)
+
+
+def first_samples(root: str, job: Job, samples: int, **options: Any) -> Epochs:
+    """Only the start of an epoch that is too long to wait for."""
+    return Epochs(iter(concurrent(root, job, **options)), samples, job.batch_size)
+
+
+def with_stats_timed(root: str, job: Job, **options: Any) -> DataLoader:
+    """Times the bookkeeping directly: it is too small to show in a run without it."""
+    spent = memoryview(mmap.mmap(-1, 16)).cast("d")  # by the feeder, and by this process
+
+    def timed(method: Any, cell: int) -> Any:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            started = time.thread_time()
+            result = method(*arguments, **keywords)
+            spent[cell] += time.thread_time() - started
+            return result
+
+        return wrapper
+
+    for cell, (kind, names) in enumerate([(Meter, "observe take"), (Tally, "add waited_since")]):
+        for name in names.split():
+            setattr(kind, name, timed(getattr(kind, name), cell))
+
+    class Timed(DataLoader):
+        stats_cpu_seconds = property(lambda _: sum(spent))
+
+    dataset = _dataset(root, job)
+    return Timed(dataset, job.batch_size, True, multiprocessing_context="fork", **options)

@@ -38,7 +38,11 @@ def load_into(row: NDArray[np.float32], path: str, job: Job) -> None:
         image = image.resize((job.image_size,) * 2, Image.Resampling.BILINEAR, box)
     if random.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    row[...] = np.asarray(image).transpose(2, 0, 1)
+    normalise_into(row, np.asarray(image))
+
+
+def normalise_into(row: NDArray[np.float32], pixels: NDArray[np.uint8]) -> None:
+    row[...] = pixels.transpose(2, 0, 1)
     row *= _SCALE
     row += _SHIFT
 

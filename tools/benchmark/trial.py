@@ -1,4 +1,4 @@
-"""One loader, one job, one fresh process. Prints what it measured as JSON."""
+"""One loader, one job, one fresh process. It prints its progress and then its result, as JSON."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .jobs import Job
+
+PREFIX = "trial:"  # some loaders print too
 
 
 class Trial(NamedTuple):
@@ -20,6 +21,11 @@ class Trial(NamedTuple):
     files: int
     epochs: int = 3
     spin_seconds: float = 0.0  # a training step that holds the GIL
+    imports: tuple[str, ...] = ()  # what the rest of a user's script would bring in
+
+
+def say(message: object) -> None:
+    print(PREFIX + json.dumps(message), flush=True)
 
 
 def tree_cpu_seconds() -> float:
@@ -35,18 +41,26 @@ def spin(seconds: float) -> None:
         pass
 
 
-def run(trial: Trial) -> dict[str, Any]:
-    """Speed and CPU are of the epochs after the first, unless there is only one."""
-    started = measured_from = time.perf_counter()
-    module, name = trial.factory.split(".")
+def make_loader(trial: Trial) -> Any:
+    for name in trial.imports:
+        importlib.import_module(name)
+    module, name = trial.factory.rsplit(".", 1)
     factory = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    loader: Iterable[Any] = factory(trial.root, trial.job, **trial.options)
-    first_batch = waited = cpu_before = 0.0
-    asked = started
+    return factory(trial.root, trial.job, **trial.options)
+
+
+def run(trial: Trial) -> None:
+    """Speed and CPU are of the epochs after the first, unless there is only one."""
+    started = measured_from = asked = time.perf_counter()
+    loader = make_loader(trial)
+    first_batch = waited = cpu_before = own_cpu_before = 0.0
+    counts = []
     for epoch in range(trial.epochs):
         if epoch == 1:
-            cpu_before, measured_from = tree_cpu_seconds(), time.perf_counter()
-        count = 0
+            say("warm")
+            cpu_before, own_cpu_before = tree_cpu_seconds(), time.process_time()
+            measured_from = asked = time.perf_counter()
+        counts.append(0)
         for images, _ in loader:
             now = time.perf_counter()
             if first_batch:
@@ -54,28 +68,37 @@ def run(trial: Trial) -> dict[str, Any]:
             else:
                 first_batch = now - started
                 check_batch(images, trial.job)
-            count += len(images)
+                say("first batch")
+            counts[-1] += len(images)
             spin(trial.spin_seconds)
             asked = time.perf_counter()
-        assert count == trial.files, f"an epoch had {count} images, not {trial.files}"
-    ended = time.perf_counter()
-    measured = trial.files * max(1, trial.epochs - 1)
-    return {
-        "seconds": ended - started,
-        "images_per_second": measured / (ended - measured_from),
-        "cpu_ms_per_image": 1000 * (tree_cpu_seconds() - cpu_before) / measured,
-        "first_batch_seconds": first_batch,
-        "waiting_percent": 100 * waited / (ended - started - first_batch),
-    }
+    ended, own_cpu = time.perf_counter(), time.process_time() - own_cpu_before
+    # A loader with an endless stream rounds the epoch up to whole batches.
+    assert all(0 <= count - trial.files < trial.job.batch_size for count in counts), counts
+    measured = sum(counts[1:] or counts)
+    say(
+        {
+            "seconds": ended - started,
+            "images_per_second": measured / (ended - measured_from),
+            "cpu_ms_per_image": 1e3 * (tree_cpu_seconds() - cpu_before) / measured,
+            "trainer_cpu_us_per_image": 1e6 * own_cpu / measured,
+            "first_batch_seconds": first_batch,
+            "waiting_percent": 100 * waited / (ended - started - first_batch),
+            "stats": loader.stats().to_dict() if hasattr(loader, "stats") else None,
+            "stats_cpu_seconds": getattr(loader, "stats_cpu_seconds", None),
+        }
+    )
+    sys.stdin.read()  # the harness looks at the memory once more, and then ends this process
 
 
 def check_batch(images: Any, job: Job) -> None:
-    assert tuple(images.shape[1:]) == (3, job.image_size, job.image_size), images.shape
-    assert "float32" in str(images.dtype), images.dtype
-    assert -2.2 < float(images[0].min()) <= float(images[0].max()) < 2.7, "not normalised"
+    if job.image_size:
+        assert tuple(images.shape[1:]) == (3, job.image_size, job.image_size), images.shape
+        assert "float32" in str(images.dtype), images.dtype
+        assert -2.2 < float(images[0].min()) <= float(images[0].max()) < 2.7, "not normalised"
 
 
 if __name__ == "__main__":
     sent = Trial(*json.loads(sys.argv[1]))
     job = Job(*sent.job)
-    print(json.dumps(run(sent._replace(job=job._replace(suffixes=tuple(job.suffixes))))))
+    run(sent._replace(job=job._replace(suffixes=tuple(job.suffixes))))

@@ -1,0 +1,136 @@
+"""The experiments that run the two jobs. Each returns Markdown, and the figures behind it."""
+
+from __future__ import annotations
+
+import statistics
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import plots, tables
+from .harness import alternate, run_trial
+from .tables import SPEED, median, ratio, spread, values
+from .trial import Trial
+
+Outcome = tuple[str, dict[str, Any]]
+
+
+class Setting(NamedTuple):
+    trials: dict[str, Trial]  # by heading: shmloader on each job, keeping its workers
+    files: dict[str, str]  # a description of each job's files
+    rounds: int
+    plot: Path
+
+    def section(self, title: str, *paragraphs: str) -> str:
+        return "\n\n".join([f"### {title}", self.files[title] + ".", *paragraphs])
+
+    def document(self, sections: list[str]) -> str:
+        return "\n\n".join([*sections, f"![Plot]({self.plot.name})"])
+
+
+def loaders(setting: Setting) -> Outcome:
+    """Sequential against concurrent"""
+    loop, native, ours = "Pillow loop", "SequentialLoader", "DataLoader"
+    sections, speeds, data = [], {}, {}
+    for title, trial in setting.trials.items():
+        trials = {
+            loop: trial._replace(factory="pillow_loop.PillowLoop", options={}),
+            native: trial._replace(factory="ours.sequential", options={}),
+            ours: trial,
+            f"{ours}, one epoch with start-up": trial._replace(options={}, epochs=1),
+        }
+        speeds[title] = results = alternate(trials, setting.rounds)
+        step = 3 * trial.job.batch_size / median(results[ours], SPEED)
+        busy = alternate({"": trial._replace(spin_seconds=step, epochs=2)}, setting.rounds)[""]
+        findings = (
+            f"Concurrency alone gives {ratio(results[ours], results[native])}x. With a training "
+            f"step that spins in Python for {1000 * step:.0f} ms, three times the loader's time "
+            f"for a batch, the loop waits for data {spread(values(busy, 'waiting_percent'), 1)}% "
+            "of the time after the first batch."
+        )
+        state = tables.pipeline_state({"No step": results[ours], "Spinning step": busy})
+        sections.append(setting.section(title, tables.comparison(results, loop), findings, state))
+        data[title] = results | {"spinning step": busy}
+    plots.speeds(speeds, ours, setting.plot)
+    return setting.document(sections), data
+
+
+PEERS = {
+    "PyTorch": "pytorch.stock",
+    "PyTorch, tuned": "pytorch.tuned",
+    "SPDL": "spdl_threads.threads",
+    "Grain": "grain_workers.processes",
+    "DALI on the CPU": "dali.on_cpu",
+}
+
+
+def peers(setting: Setting) -> Outcome:
+    """Against other loaders"""
+    ours, with_torch = "shmloader", "shmloader, torch imported"
+    packages = ("torch", "torchvision", "spdl", "grain", "nvidia-dali-cuda120")
+    sections, data = [", ".join(f"{name} {version(name)}" for name in packages) + "."], {}
+    for title, trial in setting.trials.items():
+        trials = {ours: trial, with_torch: trial._replace(imports=("torch", "torchvision"))}
+        for name, factory in PEERS.items():
+            trials[name] = trial._replace(factory=f"peers.{factory}", options={})
+        data[title] = results = alternate(trials, setting.rounds)
+        fastest = max(PEERS, key=lambda name: median(results[name], SPEED))
+        first = [
+            ratio(results[n], results["PyTorch"], "first_batch_seconds") for n in (ours, with_torch)
+        ]
+        findings = (
+            f"shmloader runs at {ratio(results[ours], results[fastest])}x the fastest peer "
+            f"({fastest}). Its first batch takes {first[0]} of PyTorch's time, or {first[1]} if it "
+            "imports torch and torchvision too."
+        )
+        sections.append(setting.section(title, tables.comparison(results, "PyTorch"), findings))
+    shown = {
+        t: {n: r for n, r in results.items() if n != with_torch} for t, results in data.items()
+    }
+    plots.speeds(shown, ours, setting.plot)
+    return setting.document(sections), data
+
+
+SWEEP = {
+    "n_readers": (1, 16),
+    "n_decoders": (1, 4),
+    "read_slots": (2, 8, 256),
+    "batch_slots": (2, 3, 8),
+    "batch_size": (8, 256),
+    "image_size": (128, 448),
+}
+
+
+def sweep(setting: Setting) -> Outcome:
+    """One option at a time"""
+    sections, data = [], {}
+    for title, trial in setting.trials.items():
+        trials = {"defaults": (trial := trial._replace(epochs=2))}
+        for name, choices in SWEEP.items():
+            for choice in choices:
+                change: Any = {name: choice}
+                trials[f"{name}={choice}"] = (
+                    trial._replace(job=trial.job._replace(**change))
+                    if name in trial.job._fields
+                    else trial._replace(options=trial.options | change)
+                )
+        data[title] = alternate(trials, setting.rounds)
+        sections.append(setting.section(title, tables.comparison(data[title], "defaults")))
+    plots.speeds(data, "defaults", setting.plot)
+    return setting.document(sections), data
+
+
+def memory(setting: Setting) -> Outcome:
+    """Memory over time"""
+    data = {
+        t: run_trial(trial, profile_memory=True)["timeline"] for t, trial in setting.trials.items()
+    }
+    rows = []
+    for title, timeline in data.items():
+        _, pss, rss, rings = zip(*timeline, strict=True)
+        figures = statistics.mean(pss), max(pss), max(rings), max(rss)
+        share = f"{max(rings) / max(pss):.0%}"
+        rows.append([title, *(f"{figure:.0f}" for figure in figures), share])
+    header = ["MB", "Mean PSS", "Peak PSS", "Peak rings", "Peak summed RSS", "Rings' share of PSS"]
+    plots.memory(data, setting.plot)
+    return setting.document(["One run of each job.", tables.table(header, rows)]), data

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchvision import datasets, io, transforms
+
+from ..jobs import MEAN, STD, Job
+from . import CPUS
+
+
+def _loader(dataset: Any, job: Job) -> Any:
+    return torch.utils.data.DataLoader(
+        dataset, job.batch_size, shuffle=True, num_workers=CPUS, persistent_workers=True
+    )
+
+
+def _geometry(module: Any, job: Job) -> list[Any]:
+    size = job.image_size
+    first = module.RandomResizedCrop(size) if job.random_crop else module.Resize((size, size))
+    return [first, module.RandomHorizontalFlip()]
+
+
+def stock(root: str, job: Job) -> Any:
+    steps = [*_geometry(transforms, job), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    return _loader(datasets.ImageFolder(root, transforms.Compose(steps)), job)
+
+
+def tuned(root: str, job: Job) -> Any:
+    """torchvision's advice: v2, tensors rather than PIL, and uint8 until after the resize."""
+    from torchvision.transforms import v2
+
+    floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    steps = v2.Compose([*_geometry(v2, job), *floats])
+    return _loader(datasets.ImageFolder(root, steps, loader=_decode), job)
+
+
+def _decode(path: str) -> Any:
+    return io.decode_image(path, io.ImageReadMode.RGB)
