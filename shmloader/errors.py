@@ -7,6 +7,9 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
+# An attribute by which a dataset tells the file behind an exception, through any wrapper.
+PATH_NOTE = "_shmloader_path"
+
 
 class ShmLoaderError(Exception):
     """Base of every error that shmloader raises."""
@@ -50,14 +53,18 @@ class Failure:
 
     reason: str
     trace: str = field(default="", repr=False)
+    path: str | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         ours = isinstance(error, ShmLoaderError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        return cls(reason, "".join(traceback.format_exception(error)))
+        return cls(
+            reason, "".join(traceback.format_exception(error)), getattr(error, PATH_NOTE, None)
+        )
 
     def as_error(self, index: int, path: str | None) -> SampleError:
+        path = self.path or path
         error = SampleError(f"Cannot load {name_sample(index, path)}: {self.reason}", index, path)
         if self.trace:
             error.__cause__ = WorkerTraceback("\n" + self.trace.rstrip())

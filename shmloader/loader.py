@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 import warnings
 from typing import Any
@@ -16,6 +17,7 @@ from .order import Order
 from .pipeline import parcel, sizing
 from .pipeline.batcher import Batcher
 from .pipeline.job import Job
+from .pipeline.layout import Layout
 
 _SLOW_START = 1.0  # seconds
 
@@ -91,18 +93,25 @@ class _Crew:
         self._batcher: Batcher | None = None
         self._finalizer: interrupts.Finalizer | None = None
         self._pid = os.getpid()
+        self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Crew, ()  # a copy of a loader gets workers of its own
 
-    def batcher(self, access: Access, options: Options, order: Order) -> Batcher:
-        if self._pid != os.getpid():  # and so does a fork
-            self._batcher, self._pid = None, os.getpid()
+    def turn(self) -> threading.RLock:
+        """Iterators in different threads may share persistent workers, one at a time."""
+        if self._pid != os.getpid():  # a fork gets workers of its own too
+            self._batcher, self._pid, self._lock = None, os.getpid(), threading.RLock()
+        return self._lock
+
+    def batcher(
+        self, access: Access, options: Options, order: Order, layout: Layout | None
+    ) -> Batcher:
         if self._batcher is None or self._batcher.closed or self._batcher.order != order:
             self.dismiss()
             n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
             n_readers = sizing.readers(options, n_decoders) if access.splits else 0
-            job = Job(access, options, order.size, n_readers, n_decoders)
+            job = Job(access, options, order.size, n_readers, n_decoders, layout)
             packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
             with interrupts.postponed():
                 self._batcher = Batcher(job, order, packed)
@@ -131,23 +140,29 @@ class _PipelinedEpoch(Epoch):
     ) -> None:
         super().__init__(loader, access, order, epoch)
         self._crew = crew
+        self._layout: Layout | None = None
         if order.batches:
             try:
                 asked = time.perf_counter()
-                self._batcher().aim(epoch, 0)
+                with crew.turn():
+                    self._batcher().aim(epoch, 0)
                 self.tally.waited_since(asked, delivered=False)
             except BaseException:
                 crew.dismiss()
                 raise
 
     def _batcher(self) -> Batcher:
-        batcher = self._crew.batcher(self._access, self._loader._options, self._order)
+        batcher = self._crew.batcher(self._access, self._loader._options, self._order, self._layout)
         batcher.report_to(self.tally)
         return batcher
 
     def _fetch(self) -> Any:
-        batcher = self._batcher()
-        batch = batcher.fetch(self._epoch, self._number, self._judge)
+        with self._crew.turn():
+            batcher = self._batcher()
+            try:
+                batch = batcher.fetch(self._epoch, self._number, self._judge)
+            finally:
+                self._layout = batcher.layout or self._layout
         self._loader._check_startup(batcher.startup_seconds or 0)
         return batch
 

@@ -10,7 +10,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from .order import mix
 # The search for private generators must stay quick on datasets that hold millions of objects.
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 100
+_PLAIN_PACKAGES = ("numpy", "PIL", "shmloader", "torch", "torchvision")
 
 
 class _Current(threading.local):
@@ -35,7 +36,7 @@ def set_sample_seed(seed: int | None) -> None:
 
 
 def uniform_source() -> Callable[[], float]:
-    """What the built-in steps draw from: the sample's stream, or `random` outside a loader."""
+    """What the built-in steps draw from: the sample's own stream if set, or else `random`."""
     if _current.generator is None:
         if _current.seed is None:
             return random.random
@@ -68,8 +69,9 @@ class ForeignGenerators:
 
     def seed(self, seed: int) -> None:
         # Different seeds, or generators of one family would give the same numbers.
-        for number, handle in enumerate(self._handles):
+        for number, handle in enumerate(self._handles[1:]):
             handle.seed(mix(seed + number))
+        random.seed(seed)  # the numbers that `set_sample_seed` would give
         if self._torch:
             self._torch.seed(mix(seed - 1))
 
@@ -131,27 +133,37 @@ def _reachable(root: object) -> Iterable[object]:
 
 def _children(value: Any) -> Iterator[object]:
     kind = type(value)
-    if issubclass(kind, (types.ModuleType, type)):
-        return
     if kind in (list, tuple):
         yield from value
     elif issubclass(kind, dict):
         yield from dict.values(value)
-    elif kind is types.FunctionType:
-        yield from _function_children(value)
     elif kind is functools.partial:
         yield from (value.func, value.args, value.keywords)
-    elif kind in (types.MethodType, types.BuiltinMethodType):
-        yield from (value.__self__, getattr(value, "__func__", None))
-    else:
-        yield from (getattr(kind, name, None) for name in ("__getitem__", "decode", "__call__"))
+    elif kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod):
+        yield from (getattr(value, "__self__", None), getattr(value, "__func__", None))
+    elif kind is types.FunctionType:
+        yield from _function_children(value) if _may_keep_generators(value) else ()
+    elif issubclass(kind, type):
+        yield from (*value.__bases__, *vars(value).values()) if _may_keep_generators(value) else ()
+    elif not issubclass(kind, types.ModuleType):
+        yield kind
         if kind.__dictoffset__:
             yield from vars(value).values()
-        yield from (attribute for _, attribute in sorted(vars(kind).items()) if _is_rng(attribute))
+        yield from _slot_values(value)
 
 
-def _is_rng(value: object) -> bool:
-    return _private_handle(value) is not None
+def _may_keep_generators(code: Any) -> bool:
+    """These libraries' classes and functions have none for augmentation, and much else to walk."""
+    package = str(code.__module__).partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in _PLAIN_PACKAGES
+
+
+def _slot_values(value: object) -> Iterator[object]:
+    for base in type(value).__mro__:
+        for member in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with suppress(AttributeError):  # not assigned yet
+                    yield member.__get__(value)
 
 
 def _function_children(function: types.FunctionType) -> Iterator[object]:

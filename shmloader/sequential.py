@@ -81,7 +81,7 @@ class _SequentialEpoch(Epoch):
         for index in self._candidates(step, row):
             try:
                 sample = self._maker.make(step.epoch, step.start + row, index, self._read(index))
-                self._layout = self._layout or Layout.of(sample)
+                self._layout = self._layout or Layout.of(sample, self._access.name(index))
                 self._columns = self._columns or self._layout.allocate(len(step.indices))
                 objects = self._layout.write(sample, self._columns, row)
             except Exception as error:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import math
 import mmap
 import os
 import signal
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 LINUX = sys.platform == "linux"
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def cpu_share(root: Path = Path("/")) -> int:
@@ -38,10 +41,10 @@ def available_memory(root: Path = Path("/")) -> int:
         usage = _words(folder, "memory.current", "memory.usage_in_bytes")
         if limit and usage and limit[0].isdigit():
             words = _words(folder, "memory.stat")
-            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             # Cached files count as usage, but give way when memory is needed.
             cached = sum(
-                stat.get(f"total_{name}", stat.get(name, 0))
+                counts.get(f"total_{name}", counts.get(name, 0))
                 for name in ("active_file", "inactive_file")
             )
             available = min(available, int(limit[0]) - int(usage[0]) + cached)
@@ -74,6 +77,30 @@ def die_with_parent() -> None:
     """Ask for SIGKILL when the parent's *thread* ends: only for single-threaded parents."""
     if LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def unshare_read_positions() -> None:
+    """After a fork, give this process its own position in each file that is open for reading.
+
+    Otherwise one worker's seek lands between another's seek and read, which gets the wrong bytes.
+    """
+    for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
+        with suppress(OSError):  # the listing's own descriptor, or a file we may no longer open
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if (
+                fd > 2
+                and flags & os.O_ACCMODE == os.O_RDONLY
+                and stat.S_ISREG(os.fstat(fd).st_mode)
+            ):
+                with open(os.open(f"/proc/self/fd/{fd}", flags), "rb", 0) as copy:
+                    copy.seek(os.lseek(fd, 0, os.SEEK_CUR))
+                    os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
 
 
 def nameless_memory() -> int:

@@ -57,7 +57,9 @@ def test_what_is_no_dataset_is_refused(kind, dataset, message):
 
 @both
 def test_images_of_different_sizes_need_a_resize(kind, folder):
-    with pytest.raises(SampleError, match=r"03\.jpg.*shape \(84, 49, 3\).*\(90, 40, 3\).*Resize"):
+    with pytest.raises(
+        SampleError, match=r"03\.jpg.*shape \(84, 49, 3\).*00\.png.*\(90, 40, 3\).*Resize"
+    ):
         list(kind(ImageFolder(folder), 4))
 
 
@@ -162,3 +164,32 @@ def test_a_dead_worker_is_an_error(method, victim, named):
         assert not workers()
     """)
     assert named in out and "SIGKILL" in out
+
+
+@both
+def test_a_file_is_named_through_a_wrapper(kind, tmp_path):
+    (tmp_path / "bad.jpg").touch()
+    inner = ImageFolder(tmp_path)
+    with pytest.raises(SampleError, match=r"bad\.jpg") as caught:
+        list(kind(Computed(1, lambda i: inner[i])))
+    assert caught.value.path == str(tmp_path / "bad.jpg")
+
+
+@both
+def test_going_on_after_an_error_keeps_the_epochs_layout(kind):
+    batches = iter(kind(Computed(6, lambda i: [1 // (i != 1)] * (1 + (i == 2))), 2))
+    for index in (1, 2):
+        with pytest.raises(SampleError) as caught:
+            next(batches)
+        assert caught.value.index == index
+    assert len(list(batches)) == 1
+
+
+class Unpicklable(Exception):
+    def __init__(self, one, two):
+        super().__init__(one)
+
+
+def test_an_object_that_cannot_be_unpickled_is_its_samples_error():
+    with pytest.raises(SampleError, match="sample 2: TypeError"):
+        list(DataLoader(Computed(3, lambda i: Unpicklable(1, 2) if i == 2 else "fine"), 3))

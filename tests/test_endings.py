@@ -158,3 +158,31 @@ def test_a_program_that_ignores_sigchld_and_dies_of_sigpipe(context):
         loader = DataLoader(Numbers(99), 4, multiprocessing_context={context!r})
         assert labels(loader) == list(range(99))
     """)
+
+
+@contexts
+def test_a_program_that_a_dataset_started_ends_with_the_workers(context):
+    run_script(f"""
+        import subprocess
+        warnings.simplefilter("default", ResourceWarning)  # and the workers leave no socket open
+        dataset = Computed(2, lambda i: subprocess.call(["sleep", "600"]))
+        with DataLoader(dataset, multiprocessing_context={context!r}) as loader:
+            batches = iter(loader)
+            wait_until(lambda: "sleep" in [process.name() for process in workers()])
+            started = workers()
+        assert not any(map(is_alive, started))
+    """)
+
+
+def test_a_datasets_own_alarm_still_rings():
+    out = run_script("""
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        def sample(i):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            time.sleep(20)
+        try:
+            list(DataLoader(Computed(1, sample)))
+        except SampleError as error:
+            print(error)
+    """)
+    assert "ZeroDivisionError" in out

@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import Computed, Numbers, epochs, frozen, labels, resources, run_script, workers
@@ -227,3 +228,23 @@ def test_batches_of_thousands_of_long_strings_do_not_clog_the_channels():
     assert frozen(list(DataLoader(dataset, 30_000))) == frozen(
         list(SequentialLoader(dataset, 30_000))
     )
+
+
+def test_threads_can_share_a_persistent_loader():
+    with shuffled(True) as loader, ThreadPoolExecutor(3) as pool:
+        iterators = [iter(loader) for _ in range(3)]
+        assert list(pool.map(labels, iterators)) == [expected(epoch) for epoch in range(3)]
+
+
+def test_forked_workers_do_not_share_a_position_in_a_file_that_was_open(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(range(100)))
+    with open(tmp_path / "file", "rb", 0) as file:
+
+        def sample(i):
+            file.seek(i)
+            time.sleep(0.001)
+            return file.read(1)[0]
+
+        file.seek(7)
+        [values] = DataLoader(Computed(100, sample), 100, n_decoders=3)
+        assert values.tolist() == list(range(100)) and file.tell() == 7

@@ -201,3 +201,9 @@ def test_a_large_index_is_mapped_by_fresh_workers_and_not_sent(folder):
     del dataset, job, ours
     assert descriptors() == before
     assert clone.samples[-1] == (paths[-1], len(paths) - 1)
+
+
+def test_a_class_folder_that_is_a_broken_link_is_mentioned(tmp_path):
+    (make(tmp_path, "b/1.png") / "a").symlink_to("unmounted")
+    with pytest.warns(UserWarning, match="link to nothing"):
+        ImageFolder(tmp_path)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Computed, Numbers, augment, epochs, frozen, labels, run_script
+from support import Computed, Numbers, augment, epochs, frozen, labels, noise, run_script
 
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
@@ -144,6 +144,46 @@ def test_private_generators_do_not_repeat(folder, context):
     loader = DataLoader(dataset, 23, n_decoders=2, multiprocessing_context=context)
     assert epochs(loader, 2) == epochs(SequentialLoader(dataset, 23), 2)
     assert len(np.unique([next(iter(loader))[0] for _ in range(2)])) == 2 * 23 * 5
+
+
+class Slotted:
+    __slots__ = ("generator", "unset")
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+
+class Base(Numbers):
+    inherited = np.random.default_rng(0)
+    step = Slotted()
+
+    def helper(self):
+        return MODULE_GENERATOR.random()
+
+
+class Derived(Base):
+    def decode(self, i, data):
+        return self.inherited.random(), self.step.generator.random(), self.helper()
+
+
+def test_generators_on_classes_and_in_helpers_do_not_repeat():
+    loader = DataLoader(Derived(8), 8, n_decoders=2)
+    assert epochs(loader, 2) == epochs(SequentialLoader(Derived(8), 8), 2)
+    assert len(np.unique([list(loader), list(loader)])) == 2 * 8 * 3
+
+
+@pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+def test_reseeding_random_crops_an_image_and_its_mask_alike(kind):
+    image, steps = noise(40, 40), T.Compose([T.RandomCrop(9), T.RandomHorizontalFlip()])
+
+    def pair(i):
+        state = random.getstate()
+        first = steps(image)
+        random.setstate(state)
+        return first, steps(image.getchannel(0))
+
+    [(images, masks)] = kind(Computed(16, pair), 16)
+    assert np.array_equal(images[..., 0], masks) and len(np.unique(masks, axis=0)) == 16
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")

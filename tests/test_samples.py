@@ -155,3 +155,17 @@ def test_a_transform_may_return_several_crops(kind, folder):
     [([first, second], _)] = kind(ImageFolder(folder, lambda im: [crop(im), crop(im)]), 23)
     assert first.shape == second.shape == (23, 8, 8, 3)
     assert not np.array_equal(first, second)
+
+
+@both
+def test_helpers_named_read_and_decode_are_not_taken_for_the_protocol(kind):
+    class Texts(Computed):
+        def read(self, path): ...
+        def decode(self, tokens, skip_special=True): ...
+
+    assert next(iter(kind(Texts(3, abs), 3))).tolist() == [0, 1, 2]
+
+
+def test_a_masked_array_does_not_lose_its_mask_in_silence():
+    with pytest.raises(SampleError, match="mask"):
+        list(SequentialLoader([np.ma.masked_equal([1, 2], 2)]))

@@ -1,5 +1,6 @@
 """The transforms against torchvision's own, where that is installed."""
 
+import itertools
 import random
 
 import numpy as np
@@ -53,3 +54,18 @@ def test_random_resized_crops_have_the_same_distribution():
     theirs = [V.RandomResizedCrop.get_params(image, step.scale, step.ratio) for _ in range(4000)]
     quantiles = [np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) for boxes in (ours, theirs)]
     np.testing.assert_allclose(*quantiles, atol=4)
+
+
+@pytest.mark.parametrize("ours", itertools.product([False, True], repeat=3), ids=str)
+def test_our_steps_and_torchvisions_mix_in_any_way(ours):
+    from torchvision.transforms import v2
+
+    pairs = [
+        (V.ToTensor(), T.ToTensor()),
+        (v2.RandomHorizontalFlip(1), T.RandomHorizontalFlip(1)),
+        (v2.Normalize(MEAN, STD), T.Normalize(MEAN, STD)),
+    ]
+    last = v2.RandomVerticalFlip(1)
+    mixed = T.Compose([*(pair[mine] for pair, mine in zip(pairs, ours, strict=True)), last])
+    theirs = V.Compose([*(pair[0] for pair in pairs), last])
+    np.testing.assert_allclose(mixed(noise(9, 7)), theirs(noise(9, 7)), atol=1e-6)

@@ -152,6 +152,11 @@ def test_a_subclass_that_overrides_call_is_called():
     assert T.Compose([Halved(8)])(noise(9, 9)).size == (4, 4)
 
 
+def test_totensor_refuses_what_is_channels_first_already():
+    with pytest.raises(TypeError, match="tensor already"):
+        T.Compose([T.PILToTensor(), T.ToTensor()])(noise(9, 8))
+
+
 def test_normalize_explains_what_it_lacks():
     with pytest.raises(TypeError, match="ToTensor before"):
         T.Normalize(MEAN, STD)(noise(4, 4))

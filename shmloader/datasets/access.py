@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ..errors import DatasetError
+from ..errors import DatasetError, name_sample
 from ..transforms.compose import is_builtin
 from .images import ImageFolder, ImageList
 
@@ -34,6 +34,9 @@ class Access:
     def path(self, index: int) -> str | None:
         # A subclass with a length of its own may number its samples differently.
         return self.dataset._paths[index] if _is_stock(self.dataset, "__len__") else None
+
+    def name(self, index: int) -> str:
+        return name_sample(index, self.path(index))
 
     def read(self, index: int) -> memoryview:
         data = self.dataset.read(index)
@@ -82,7 +85,10 @@ def _splits(dataset: object) -> bool:
     if read is None or decode is None:
         return False
     # A subclass that overrides __getitem__ expects it to run.
-    if getitem is not None and (getitem < max(read, decode) or not _takes(dataset, "decode", 2)):
+    if getitem is not None and getitem < max(read, decode):
+        return False
+    # Nor is a helper that happens to be called decode, as on a tokenizer, part of the protocol.
+    if getitem is not None and (_takes(dataset, "decode", 1) or not _takes(dataset, "decode", 2)):
         return False
     if inspect.iscoroutinefunction(dataset.read):  # type: ignore[attr-defined]
         raise DatasetError(f"{kind.__name__}.read must be a plain `def`, not `async def`")

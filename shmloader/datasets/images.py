@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..checks import flag, whole_number
 from ..deferred import Deferred
-from ..errors import DatasetError, OptionError, printable
+from ..errors import PATH_NOTE, DatasetError, OptionError, printable
 from ..imaging import engines
 from ..imaging.picture import Picture
 from ..imaging.pillow import Data
@@ -70,8 +70,12 @@ class ImageList:
         return len(self._paths)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        self._paths[index]  # IndexError ends a plain `for` over the dataset
-        return self.decode(index, self.read(index))
+        path = self._paths[index]
+        try:
+            return self.decode(index, self.read(index))
+        except Exception as error:
+            vars(error)[PATH_NOTE] = path
+            raise
 
     def read(self, index: int) -> bytes:
         return files.read(self._location(index), self._max_file_bytes)
@@ -160,8 +164,8 @@ class ImageFolder(ImageList):
             raise scan.nothing_found()
         labels = np.array([self.class_to_idx[name] for name in counts], np.int64)
         self._labels = freeze(np.repeat(labels, list(counts.values())))
-        if unreadable := scan.unreadable_images():
-            warnings.warn(unreadable, stacklevel=2)
+        for omission in scan.omissions():
+            warnings.warn(omission, stacklevel=2)
         if LOOSE in counts and len(scan.classes) > 1 and classes is None:
             warnings.warn(
                 f"{counts[LOOSE]} images lie directly in {printable(self.root)}, beside the "

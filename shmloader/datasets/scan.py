@@ -36,6 +36,7 @@ class Scan:
     def __init__(self, root: str) -> None:
         self._suffixes = _image_suffixes()
         self.passed_over: Counter[str] = Counter()
+        self._dangling: list[str] = []
         if not os.path.isdir(root):
             problem = "is not a folder" if os.path.exists(root) else "does not exist"
             raise DatasetError(
@@ -89,18 +90,24 @@ class Scan:
                         files.append(name)
                     else:
                         self.passed_over[suffix] += 1
+                        if folder == self._root and not os.path.exists(entry):
+                            self._dangling.append(entry.path)
         except OSError as error:
             raise DatasetError(f"Cannot list {printable(folder)}: {error.strerror}") from error
         return files, folders
 
-    def unreadable_images(self) -> str | None:
-        counts = [f"{self.passed_over[s]} {s}" for s in _NEEDS_PLUGIN if s in self.passed_over]
-        if not counts:
-            return None
-        return (
-            f"Images in {printable(self._root)} were left out: {', '.join(counts)}. To include "
-            "them, register a Pillow plugin for the format first."
-        )
+    def omissions(self) -> Iterator[str]:
+        """What was left out, though the user probably meant it to be in."""
+        if counts := [f"{self.passed_over[s]} {s}" for s in _NEEDS_PLUGIN if s in self.passed_over]:
+            yield (
+                f"Images in {printable(self._root)} were left out: {', '.join(counts)}. To include "
+                "them, register a Pillow plugin for the format first."
+            )
+        if self._dangling:
+            yield (
+                f"{printable(min(self._dangling))} is a link to nothing. If it is a class folder, "
+                "its images are missing and the later classes' labels have moved down."
+            )
 
     def nothing_found(self) -> DatasetError:
         kinds = ", ".join(

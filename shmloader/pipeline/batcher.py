@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import interrupts
-from ..errors import ShmLoaderError, WorkerError, describe_exit, name_sample
+from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit
 from ..memory.leases import Leases
 from ..memory.ring import Ring
 from ..order import Order, Step
@@ -56,7 +56,7 @@ class Batcher:
         self._requested: deque[tuple[int, Step]] = deque()
         self._filled: dict[int, Filled] = {}
         self._lookahead = 1
-        self._layout: Layout | None = None
+        self.layout: Layout | None = None
         self._leases: Leases | None = None
         self._read_ring: RingSize | None = None
         self._batch_ring: RingSize | None = None
@@ -161,7 +161,7 @@ class Batcher:
                 self._leases = Leases(Ring(message.fd, message.slots, message.slot_bytes))
             finally:
                 os.close(message.fd)
-            self._layout = pickle.loads(message.layout)
+            self.layout = pickle.loads(message.layout)
             self._lookahead = message.slots + -(-message.read_slots // self.job.rows)
             self._batch_ring = RingSize(message.slots, message.slot_bytes)
             if message.read_slots:
@@ -170,7 +170,7 @@ class Batcher:
         elif isinstance(message, Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
         elif isinstance(message, Stuck):
-            sample = name_sample(message.sample, self.job.access.path(message.sample))
+            sample = self.job.access.name(message.sample)
             warnings.warn(
                 f"{'Reading' if message.reading else 'Decoding'} {sample} has taken over "
                 f"{message.seconds} s. Pass sample_timeout= to give up on such samples.",
@@ -195,17 +195,18 @@ class Batcher:
 
     def _deliver(self, step: Step, filled: Filled, judge: Judge) -> Any:
         notes = messages.unpack_notes(filled.notes)
+        others = _unpickle_others(notes)
         lost = notes.failures.keys() - notes.replaced
         rows = [row for row in range(len(step.indices)) if row not in lost]
         try:
             judge(step, notes)
-            objects = [pickle.loads(notes.others[row]) for row in rows] if notes.others else []
         except Exception:
             self._workers.feeder.post(Release(filled.slot))
             raise
         if not rows:
             self._workers.feeder.post(Release(filled.slot))
             return None
+        objects = [others[row] for row in rows] if others else []
         self._tally.images += len(rows)
         self._tally.side_path_samples += len(objects)
         self._tally.pillow_fallbacks += filled.fallbacks
@@ -215,8 +216,19 @@ class Batcher:
 
     def _lend(self, slot: int, rows: list[int], objects: list[list[object]]) -> Any:
         """If the batch is all copies, the lease ends as this returns."""
-        assert self._leases and self._layout
+        assert self._leases and self.layout
         copy = self._leases.exhausted
         self._tally.copies += copy
-        columns = self._layout.columns(self._leases.lend(slot), self.job.rows)
-        return self._layout.assemble(keep_rows(columns, rows), objects, copy=copy)
+        columns = self.layout.columns(self._leases.lend(slot), self.job.rows)
+        return self.layout.assemble(keep_rows(columns, rows), objects, copy=copy)
+
+
+def _unpickle_others(notes: Notes) -> dict[int, list[object]]:
+    others = {}
+    for row, pickled in notes.others.items():
+        try:
+            others[row] = pickle.loads(pickled)
+        except Exception as error:
+            notes.failures.setdefault(row, Failure.of(error))
+            notes.replaced.discard(row)
+    return others

@@ -38,6 +38,7 @@ class _FeederGone(BaseException):
 
 class _Decoder:
     def __init__(self, job: Job, board: Board, feeder: Channel, seat: int) -> None:
+        self._job = job
         self._rows = job.rows
         self._board = board
         self._seat = seat
@@ -79,7 +80,7 @@ class _Decoder:
             data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
             try:
                 sample = self._maker.make(epoch, position, index, data)
-                layout = self._layout or self._offer_layout(sample, ticket)
+                layout = self._layout or self._offer_layout(sample, index, ticket)
                 if others := layout.write(sample, self._batch_slots[slot], row):
                     notes.others[number] = messages.dumps(others)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
@@ -87,8 +88,11 @@ class _Decoder:
         self._board.clear(self._seat)
         return Done(time.monotonic_ns() - started, fallbacks.take(), messages.pack_notes(notes))
 
-    def _offer_layout(self, sample: object, ticket: int) -> Layout:
-        layout = Layout.of(sample)
+    def _offer_layout(self, sample: object, index: int, ticket: int) -> Layout:
+        given = self._job.layout
+        layout = (
+            given.tried_on(sample) if given else Layout.of(sample, self._job.access.name(index))
+        )
         self._feeder.send(FoundLayout(layout.nbytes(self._rows), messages.dumps(layout)))
         self._board.clear(self._seat)  # allocating the ring is not this sample's time
         while self._layout is None:

@@ -139,7 +139,7 @@ class _Feeder:
             self._make_read_ring(0)
         reads = self._readers.ring
         read_slots, read_slot_bytes = (reads.slots, reads.slot_bytes) if reads else (0, 0)
-        size = sizing.batch_ring(job.options, job.n_decoders, found.batch_bytes)
+        size = sizing.batch_ring(job.options, job.n_decoders, job.size, found.batch_bytes)
         fd = _allocate("batch", size, "batch_slots or batch_size")
         ring = BatchRing(fd, *size, read_slots, read_slot_bytes, found.layout)
         self._decoders.announce(ring)

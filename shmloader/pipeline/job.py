@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..datasets.access import Access
 from ..options import Options
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Job:
     size: int  # of the dataset
     n_readers: int
     n_decoders: int
+    layout: Layout | None = None  # given when workers take over in the middle of an epoch
 
     @property
     def rows(self) -> int:

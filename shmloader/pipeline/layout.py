@@ -50,25 +50,32 @@ class Mismatch(ShmLoaderError):
     def __init__(self, found: str, expected: str, advice: str = "") -> None:
         super().__init__(found, expected, advice)
         self.keys: list[object] = []
+        self.origin = ""
 
     def __str__(self) -> str:
         found, expected, advice = self.args
         name = "sample" + "".join(f"[{key!r}]" for key in reversed(self.keys))
-        return f"{name} is {found}, but in the first sample it is {expected}.{advice}"
+        return (
+            f"{name} is {found}, but in the first to load, {self.origin}, it is {expected}.{advice}"
+        )
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Node
     fields: list[Field]
+    origin: str  # names the sample that it came from
 
     @classmethod
-    def of(cls, sample: object) -> Layout:
+    def of(cls, sample: object, origin: str) -> Layout:
         """Raises if the sample does not load in full: a bad file must not shape the batches."""
         fields: list[Field] = []
-        layout = cls(_node(sample, fields, []), fields)
-        layout.write(sample, layout.allocate(1), 0)
-        return layout
+        layout = cls(_node(sample, fields, []), fields, origin)
+        return layout.tried_on(sample)
+
+    def tried_on(self, sample: object) -> Layout:
+        self.write(sample, self.allocate(1), 0)
+        return self
 
     def allocate(self, rows: int) -> Columns:
         return [np.empty((rows, *field.shape), field.dtype) for field in self.fields]
@@ -90,7 +97,11 @@ class Layout:
     def write(self, sample: object, columns: Columns, row: int) -> list[object]:
         """Store the sample's arrays and numbers in `row`, and return its other objects."""
         others: list[object] = []
-        _write(self.root, sample, columns, row, others)
+        try:
+            _write(self.root, sample, columns, row, others)
+        except Mismatch as mismatch:
+            mismatch.origin = self.origin
+            raise
         return others
 
     def assemble(self, columns: Columns, others: Sequence[list[object]], *, copy: bool) -> Any:
@@ -119,6 +130,8 @@ def _stackable(value: object) -> NDArray[Any] | np.generic | Deferred | None:
     """The value as something with a shape and a dtype, if it belongs in the slot."""
     if isinstance(value, Deferred):
         return value
+    if type(value).__name__ == "MaskedArray":
+        raise TypeError("a masked array would lose its mask: return .filled() and .mask instead")
     if isinstance(value, np.generic) or hasattr(value, "__array__"):
         array = np.asarray(value)
     elif isinstance(value, int | float | complex):

@@ -24,12 +24,14 @@ ONE_THREAD = dict.fromkeys(
 
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+# These come from a process's own timers, as when a dataset times itself out.
+_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 
 
 def trainers_signals() -> list[int]:
     """Those that ask a job to stop, and any that this process has a Python handler for."""
     handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
-    return sorted(map(int, {*STOP_SIGNALS, *handled}))
+    return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
 
 
 def leave_signals_to_trainer(signals: list[int]) -> None:

@@ -23,9 +23,12 @@ class SampleMaker:
             data = self._access.read(index)
         seed = sample_seed(self._seed, epoch, position, index)
         while True:
-            set_sample_seed(seed)
+            # Beside a user's code the steps draw from the global `random`, as they do outside a
+            # loader, so that reseeding it crops an image and its mask alike.
             if self._foreign:
                 self._foreign.seed(seed)
+            else:
+                set_sample_seed(seed)
             try:
                 sample = self._access.decode(index, data)
             finally:

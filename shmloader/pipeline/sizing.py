@@ -40,10 +40,12 @@ def read_ring(options: Options, n_decoders: int, n_readers: int, first_length: i
     return RingSize(options.read_slots or slots, slot_bytes)
 
 
-def batch_ring(options: Options, n_decoders: int, batch_bytes: int) -> RingSize:
+def batch_ring(options: Options, n_decoders: int, samples: int, batch_bytes: int) -> RingSize:
     # A `for` loop holds two batches: it asks for the next before it lets go of the last.
     filling = max(2, -(-_ROWS_PER_DECODER * n_decoders // options.batch_size))
-    return RingSize(options.batch_slots or 2 + filling, whole_pages(batch_bytes))
+    batches = -(-samples // options.batch_size)
+    slots = 2 + filling if options.persistent_workers else min(2 + filling, batches + 1)
+    return RingSize(options.batch_slots or slots, whole_pages(batch_bytes))
 
 
 def check_fits(name: str, size: RingSize, available: int, lower: str) -> None:

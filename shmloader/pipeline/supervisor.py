@@ -14,6 +14,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
@@ -44,6 +45,7 @@ def main(
 ) -> NoReturn:
     """Never returns: in a fork, what lies further up the stack is the user's program."""
     try:
+        system.unshare_read_positions()
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
         process_setup.leave_signals_to_trainer(signals)
         _Supervisor(get_job(), parent, lifeline).run(batcher)
@@ -78,6 +80,7 @@ class _Supervisor:
     def run(self, batcher: Channel) -> None:
         process_setup.use_one_thread(self._job)
         multiprocessing.current_process().daemon = False  # a daemon may have no children
+        system.adopt_orphans()
         gc.freeze()
         try:
             to_feeder, to_supervisor = Channel.pair()
@@ -135,6 +138,7 @@ class _Supervisor:
 
     def _in_child(self, parent: int, target: Callable[..., None], channels: Any) -> None:
         system.die_with_parent()
+        system.unshare_read_positions()
         for channel in self._own_channels:
             channel.close()
         if os.getppid() == parent:
@@ -143,6 +147,7 @@ class _Supervisor:
     def _stop_children(self) -> None:
         for channel in self._own_channels[1:]:
             channel.hang_up()
+            channel.close()
         deadline = time.monotonic() + GRACE
         for child in self._children:
             # Not join(timeout), which blocks for good on a child that has closed its sentinel.
@@ -151,3 +156,17 @@ class _Supervisor:
             child.kill()
         for child in self._children:
             child.join()
+        _end_orphans()
+
+
+def _end_orphans() -> None:
+    """Programs that a dataset started, and whose worker is gone."""
+    with suppress(ChildProcessError):  # there are no more
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                import psutil
+
+                for orphan in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        orphan.kill()
+                os.wait()

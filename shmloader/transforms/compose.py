@@ -12,7 +12,7 @@ from PIL import Image
 from ..errors import OptionError
 from ..imaging.picture import Picture
 from ..imaging.plan import Form
-from .values import Rendering, plain
+from .values import Rendering, for_torchvision, plain
 
 Transform = Callable[[Any], Any]
 
@@ -57,6 +57,8 @@ def check_transform(transform: object) -> None:
 def _run(step: Transform, value: Any) -> Any:
     if isinstance(step, Step) and type(step).__call__ is Step.__call__:
         return step._apply(value)
+    if any(base.__module__.startswith("torchvision.") for base in type(step).__mro__):
+        return step(for_torchvision(value))
     return step(plain(value))
 
 

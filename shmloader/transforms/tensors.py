@@ -14,7 +14,7 @@ from ..imaging.picture import Picture
 from ..imaging.plan import Form, Output
 from . import arguments
 from .compose import Step
-from .values import Planes, Rendering, as_array, plain
+from .values import Planes, Rendering, as_array, is_tensor
 
 
 class ToTensor(Step):
@@ -23,11 +23,10 @@ class ToTensor(Step):
     def _apply(self, value: Any) -> Rendering | Planes:
         if rendering := _join_plan(value, Form.FLOAT):
             return rendering
-        value = plain(value)
         array = _channels_first(value)
         if array.dtype == np.uint8:
             array = array.astype(np.float32) / np.float32(255)
-        elif array.dtype == bool and isinstance(value, Image.Image):
+        elif array.dtype == bool and isinstance(value, Image.Image | Picture):
             array = array.astype(np.float32)
         return Planes(array)
 
@@ -45,6 +44,9 @@ def _join_plan(value: Any, form: Form) -> Rendering | None:
 
 
 def _channels_first(value: Any) -> NDArray[Any]:
+    made = isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last)
+    if is_tensor(value) or (made and len(as_array(value).shape) == 3):
+        raise TypeError("ToTensor and PILToTensor take an image, but this is a tensor already")
     return np.atleast_3d(as_array(value)).transpose(2, 0, 1).copy()
 
 
@@ -75,4 +77,4 @@ class Normalize(Step):
         if array.ndim < 3 or channels not in (1, array.shape[-3]):
             raise ValueError(f"Normalize needs shape ({channels}, H, W), not {array.shape}")
         shift, spread = (np.array(v, array.dtype).reshape(-1, 1, 1) for v in (self.mean, self.std))
-        return Planes((array - shift) / spread)
+        return Planes((array - shift) / spread, tensor=is_tensor(value))

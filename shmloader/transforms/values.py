@@ -6,6 +6,7 @@ Picture  --ToTensor-->  Rendering  --any step that cannot join the plan-->  Plan
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,12 @@ class Rendering(Deferred):
 class Planes:
     """An array with Picture's operations. It is kept as (..., H, W) however it came."""
 
-    def __init__(self, array: NDArray[Any], *, channels_last: bool = False) -> None:
+    def __init__(
+        self, array: NDArray[Any], *, channels_last: bool = False, tensor: bool = False
+    ) -> None:
+        self.tensor = tensor  # it came as a torch tensor, and leaves as one
         self.array = np.moveaxis(array, -1, 0) if channels_last else array
-        self._channels_last = channels_last
+        self.channels_last = channels_last
 
     @property
     def size(self) -> tuple[int, int]:
@@ -59,9 +63,9 @@ class Planes:
             resized = resized.round()
         self.array = resized.astype(self.array.dtype).reshape(*source.shape[:-2], height, width)
 
-    def to_array(self) -> NDArray[Any]:
-        array = np.moveaxis(self.array, 0, -1) if self._channels_last else self.array
-        return np.ascontiguousarray(array)
+    def to_array(self) -> Any:
+        array = np.moveaxis(self.array, 0, -1) if self.channels_last else self.array
+        return as_tensor(array) if self.tensor else np.ascontiguousarray(array)
 
 
 Canvas = Picture | Planes
@@ -75,8 +79,10 @@ def as_canvas(value: Any) -> Canvas:
     if isinstance(value, Rendering):
         return Planes(value.compute())
     array = as_array(value)
+    if is_tensor(value):
+        return Planes(array, tensor=True)
     interleaved = array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]
-    return Planes(array, channels_last=interleaved and isinstance(value, np.ndarray))
+    return Planes(array, channels_last=interleaved)
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -84,6 +90,23 @@ def as_array(value: Any) -> NDArray[Any]:
     if array.ndim < 2:
         raise TypeError(f"a transform needs a PIL image or an array, not {type(value).__name__}")
     return array
+
+
+def is_tensor(value: object) -> bool:
+    if isinstance(value, Planes):
+        return value.tensor
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_tensor(array: NDArray[Any]) -> Any:
+    return sys.modules["torch"].from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def for_torchvision(value: Any) -> Any:
+    """Its steps want a tensor where ours have made one, and v2 passes over an array in silence."""
+    if isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last):
+        return as_tensor(as_array(value))
+    return plain(value)
 
 
 def plain(value: Any) -> Any:
