@@ -24,6 +24,6 @@ KERNELS = ["kernels_module", "render", "taps", "rows_plain", "rows_avx2", "unfil
 setup(
     ext_modules=[
         extension("_kernels", KERNELS, ["m"]),
-        extension("_jpeg", ["jpeg_module"], ["jpeg"]),
+        extension("_jpeg", ["jpeg_module", "jpeg_scan", "huffman"], ["jpeg"]),
     ]
 )

@@ -56,7 +56,7 @@ def test_random_resized_crops_have_the_same_distribution():
     np.testing.assert_allclose(*quantiles, atol=4)
 
 
-@pytest.mark.parametrize("ours", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("ours", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_our_steps_and_torchvisions_mix_in_any_way(ours):
     from torchvision.transforms import v2
 

@@ -26,5 +26,5 @@ class Jpeg(Encoded):
     def region(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         rows = np.empty((bottom - top, right - left + engines.jpeg.EXTRA_COLUMNS, 3), np.uint8)
-        first = engines.jpeg.decode(self.data, box, rows)
+        first = engines.jpeg.decode(self.data, box, rows, engines.avx2)
         return None if first is None else rows[:, left - first : right - first]

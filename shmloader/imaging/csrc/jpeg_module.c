@@ -5,10 +5,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <setjmp.h>
-#include <stdbool.h>
-#include <stdio.h>
 
-#include <jpeglib.h>
+#include "jpeg_scan.h"
 
 #if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2001000
 #error "needs libjpeg-turbo 2.1 or later: earlier releases have faults in jpeg_skip_scanlines"
@@ -30,6 +28,7 @@ struct region {
     int left, top, right, bottom;
     unsigned char *out;
     size_t stride;
+    int avx2;
 };
 
 static void on_error(j_common_ptr info) { longjmp(((struct decoder *)info)->give_up, 1); }
@@ -75,6 +74,7 @@ static int read_region(j_decompress_ptr info, const struct region *region) {
     JDIMENSION columns = (region->right + margin < width ? region->right + margin : width) - first;
     jpeg_crop_scanline(info, &first, &columns);
     if (3 * (size_t)info->output_width > region->stride) return -1;
+    take_over_scan(info, first, region->top, first + columns, region->avx2);
     if (region->top) jpeg_skip_scanlines(info, region->top);
     while (info->output_scanline < (JDIMENSION)region->bottom) {
         JSAMPROW rows[16];
@@ -114,7 +114,8 @@ static PyObject *py_header(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer data, out;
     struct region r;
-    if (!PyArg_ParseTuple(args, "y*(iiii)w*", &data, &r.left, &r.top, &r.right, &r.bottom, &out))
+    if (!PyArg_ParseTuple(args, "y*(iiii)w*p", &data, &r.left, &r.top, &r.right, &r.bottom, &out,
+                          &r.avx2))
         return NULL;
     int first = -1;
     if (0 <= r.left && r.left < r.right && 0 <= r.top && r.top < r.bottom) {
