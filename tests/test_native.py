@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFilter
 from reference import (
     FILTERS,
     chunk,
@@ -112,13 +112,15 @@ def test_any_region_of_a_jpeg(
         progressive=progressive,
         exif=exif(orientation),
         restart_marker_blocks=restarts,
+        optimize=seed % 2 == 1 and seed % 81 < 60,  # Pillow's buffer is too small above that
     )
     check_file(file, data)
 
 
 @pytest.mark.parametrize("sampling", ["4:2:2", "4:2:0", "4:4:0", "4:1:1"])
-def test_every_edge_of_a_region_of_a_subsampled_jpeg(without_pillow, sampling):
-    file = jpeg(noise(70, 67), sampling, quality=95)
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_every_edge_of_a_region_of_a_subsampled_jpeg(without_pillow, sampling, restarts):
+    file = jpeg(noise(70, 67), sampling, quality=95, restart_marker_blocks=restarts)
     whole = np.asarray(pillows(file))
     for start in range(67):
         for size in {1, 2, 17, 67 - start}:
@@ -126,6 +128,29 @@ def test_every_edge_of_a_region_of_a_subsampled_jpeg(without_pillow, sampling):
                 picture = Picture.open(file, exif_transpose=True)
                 picture.crop(start, start, size, size)
                 assert np.array_equal(pixels_of(picture), whole[start:, start:][:size, :size])
+
+
+@pytest.mark.parametrize("sampling", ["4:4:4", "4:2:0", "grey"])
+@pytest.mark.parametrize("quality", [10, 75, 95, 100])
+@pytest.mark.parametrize("restarts", [0, 1, 7, 40])
+def test_regions_of_jpegs_with_empty_sparse_and_full_blocks(
+    without_pillow, sampling, quality, restarts
+):
+    """Large enough for our own Huffman stage, with long codes and long runs of zeros."""
+    image = photo(320, 240).filter(ImageFilter.GaussianBlur(2))
+    image.paste(noise(90, 240).point(lambda level: 255 * (level > 127)), (100, 0))
+    image.paste((0, 0, 0), (0, 60, 320, 90))
+    image.paste(Image.fromarray(np.uint8(np.indices((40, 320)).sum(0) % 2 * 30)), (0, 120))
+    rng = np.random.default_rng(quality)
+    for optimize in (False, quality < 90):
+        options = {"quality": quality, "restart_marker_blocks": restarts, "optimize": optimize}
+        file = jpeg(image, sampling, **options)
+        whole = np.asarray(pillows(file))
+        assert np.array_equal(decode_image(file), whole)
+        for left, top, width, height in rng.integers(1, [220, 160, 100, 80], (12, 4)).tolist():
+            picture = Picture.open(file, exif_transpose=True)
+            picture.crop(left, top, width, height)
+            assert np.array_equal(pixels_of(picture), whole[top:, left:][:height, :width])
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -128,6 +128,8 @@ def _aligned(size: int) -> int:
 
 def _stackable(value: object) -> NDArray[Any] | np.generic | Deferred | None:
     """The value as something with a shape and a dtype, if it belongs in the slot."""
+    if number := _NUMBERS.get(type(value)):
+        return number(value)  # type: ignore[no-any-return]
     if isinstance(value, Deferred):
         return value
     if type(value).__name__ == "MaskedArray":

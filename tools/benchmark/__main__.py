@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import tempfile
 from pathlib import Path
@@ -82,6 +83,9 @@ def main() -> None:
     arguments = parse_arguments()
     stem = arguments.out / (arguments.name or arguments.experiments[0])
     arguments.out.mkdir(parents=True, exist_ok=True)
+    # As pip does for an installed package, and has done for the peers.
+    for package in ("shmloader", "tools"):
+        compileall.compile_dir(REPO / package, quiet=1)
     parts = [
         f"# Benchmark\n\n{tables.machine()}. Median (range) of {arguments.rounds} alternating "
         "rounds; docs/performance.md has the method."

@@ -16,6 +16,8 @@ def _side(rng: random.Random) -> int:
 
 def damaged_jpeg(rng: random.Random) -> bytes:
     mode, size = rng.choice(["RGB", "RGB", "RGB", "L"]), (_side(rng), _side(rng))
+    if rng.random() < 0.6:  # large enough for our own Huffman stage
+        size = rng.randint(48, 90), rng.randint(48, 90)
     image = Image.frombytes(mode, size, rng.randbytes(size[0] * size[1] * len(mode)))
     tags = Image.Exif()
     tags[0x0112] = rng.randint(1, 8)
@@ -25,7 +27,8 @@ def damaged_jpeg(rng: random.Random) -> bytes:
         "JPEG",
         quality=rng.randint(5, 100),
         subsampling=rng.randint(0, 2),
-        progressive=rng.random() < 0.3,
+        progressive=rng.random() < 0.15,
+        optimize=rng.random() < 0.5,
         restart_marker_blocks=rng.choice([0, 0, 1, 5]),
         exif=tags.tobytes() if rng.random() < 0.3 else b"",
     )
@@ -35,6 +38,9 @@ def damaged_jpeg(rng: random.Random) -> bytes:
         struct.pack_into(">HH", data, frame + 5, _side(rng), _side(rng))
     elif choice < 0.2:  # sampling factors
         data[frame + 11 + 3 * rng.randrange(len(mode))] = 16 * rng.randint(1, 4) + rng.randint(1, 4)
+    elif choice < 0.35:  # what a Huffman code means
+        table = data.index(b"\xff\xc4", data.index(b"\xff\xc4") + rng.randint(0, 1))
+        data[table + 21 + rng.randrange(8)] = rng.randrange(rng.choice([16, 256]))
     else:
         data = _damage(data, rng)
     # Without the end marker a file goes straight to Pillow, and tests nothing of ours.

@@ -31,21 +31,32 @@ struct symbol long_symbol(const struct huffman *table, uint64_t bits) {
     return NO_SYMBOL;
 }
 
+INLINE struct leap join(struct symbol first, struct leap rest) {
+    struct leap alone = {first.bits, first.advance, 0, 0};
+    bool ends = rest.advance == END_OF_BLOCK;
+    unsigned bits = first.bits + rest.bits, before_last = first.advance + rest.advance_before_last;
+    unsigned advance = ends ? END_OF_BLOCK : first.advance + rest.advance;
+    bool fits = bits <= MOST_BITS && (ends ? before_last : advance) < 63;
+    return fits ? (struct leap){bits, advance, before_last, 0} : alone;
+}
+
+/* A leap is one symbol and then a leap in the narrower window that is left, so the tables for
+   all widths are built in turn. That for width w is kept from entry 2^w of `narrower`. */
 static void build_leaps(struct huffman *table, const uint8_t *code_lengths) {
-    for (unsigned start = 0; start < 1 << WINDOW; start++) {
-        struct leap leap = {0, 0, 0, 0};
-        while (leap.bits < WINDOW && leap.advance != END_OF_BLOCK) {
-            unsigned at = (start << leap.bits) & ((1 << WINDOW) - 1);
-            struct symbol next = table->symbols[at];
-            if (next.advance == TOO_LONG || leap.bits + code_lengths[at] > WINDOW ||
-                leap.bits + next.bits > MOST_BITS || leap.advance >= 40)
-                break;
-            leap.bits += next.bits;
-            leap.advance_before_last = leap.advance;
-            leap.advance = next.advance == END_OF_BLOCK ? END_OF_BLOCK : leap.advance + next.advance;
+    struct leap narrower[1 << WINDOW];
+    for (unsigned width = 0; width <= WINDOW; width++) {
+        struct leap *leaps = width == WINDOW ? table->leaps : narrower + (1 << width);
+        for (unsigned at = 0; at < 1u << width;) {
+            unsigned entry = at << (WINDOW - width);
+            struct symbol first = table->symbols[entry];
+            if (first.advance == TOO_LONG || code_lengths[entry] > width) {
+                leaps[at++] = (struct leap){0, TOO_LONG, 0, 0};
+                continue;
+            }
+            unsigned count = first.bits < width ? 1 << (width - first.bits) : 1;
+            const struct leap *rest = narrower + count;
+            for (unsigned n = 0; n < count; n++) leaps[at++] = join(first, rest[n]);
         }
-        if (!leap.bits) leap.advance = TOO_LONG;
-        table->leaps[start] = leap;
     }
 }
 
