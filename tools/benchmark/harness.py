@@ -66,7 +66,8 @@ def _watch(process: subprocess.Popen[str], throughout: bool, *, in_first_epoch: 
             reading = memory.read(process.pid, rings=throughout)
             timeline.append((time.perf_counter() - started, *reading))
         if finished:
-            return message | {"peak_pss_mb": max(row[1] for row in timeline), "timeline": timeline}
+            peak = max(row[1] for row in timeline) if throughout or in_first_epoch else None
+            return message | {"peak_pss_mb": peak, "timeline": timeline}
         with suppress(queue.Empty):
             message = messages.get(timeout=(0.05 if throughout else 0.2) if sampling else None)
     return None

@@ -23,7 +23,7 @@ _COLUMNS = {
 
 
 def values(runs: Runs, key: str) -> list[float]:
-    return [run[key] for run in runs]
+    return [run[key] for run in runs if run[key] is not None]
 
 
 def median(runs: Runs, key: str) -> float:
@@ -31,7 +31,8 @@ def median(runs: Runs, key: str) -> float:
 
 
 def spread(numbers: Iterable[float], digits: int) -> str:
-    ordered = sorted(numbers)
+    if not (ordered := sorted(numbers)):
+        return "not measured"
     middle, low, high = statistics.median(ordered), ordered[0], ordered[-1]
     return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
