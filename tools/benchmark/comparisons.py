@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import statistics
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from . import plots, tables
 from .harness import alternate, run_trial
@@ -127,8 +128,10 @@ def memory(setting: Setting) -> Outcome:
     }
     rows = []
     for title, timeline in data.items():
-        _, pss, rss, rings = zip(*timeline, strict=True)
-        figures = statistics.mean(pss), max(pss), max(rings), max(rss)
+        seconds, pss, rss, rings = zip(*timeline, strict=True)
+        # Readings come unevenly, as each takes longer when there is more to read.
+        mean = np.interp(np.linspace(0, seconds[-1], 1000), seconds, pss).mean()
+        figures = mean, max(pss), max(rings), max(rss)
         share = f"{max(rings) / max(pss):.0%}"
         rows.append([title, *(f"{figure:.0f}" for figure in figures), share])
     header = ["MB", "Mean PSS", "Peak PSS", "Peak rings", "Peak summed RSS", "Rings' share of PSS"]
