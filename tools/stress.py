@@ -136,7 +136,14 @@ def soak_interrupts(root: Path, count: int, rng: random.Random, limit: float) ->
 
 def footprint() -> tuple[int, int]:
     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(p.memory_full_info().pss for p in tree), sum(p.num_fds() for p in tree)
+    lines = [
+        line for p in tree for line in Path(f"/proc/{p.pid}/smaps_rollup").read_text().splitlines()
+    ]
+    # Not Pss_File: this tree's share of a library changes as other programs start and stop.
+    kibibytes = sum(
+        int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))
+    )
+    return 1024 * kibibytes, sum(p.num_fds() for p in tree)
 
 
 def soak_epochs(root: Path, count: int, persistent: bool) -> str:
@@ -147,10 +154,10 @@ def soak_epochs(root: Path, count: int, persistent: bool) -> str:
             marks.append(footprint())
     (early, early_fds), (late, late_fds) = marks[count // 2 if count < 20 else 9], marks[-1]
     summary = (
-        f"{count} epochs, persistent_workers={persistent}: PSS {early / MIB:.1f} to "
+        f"{count} epochs, persistent_workers={persistent}: memory {early / MIB:.1f} to "
         f"{late / MIB:.1f} MiB, descriptors {early_fds} to {late_fds}"
     )
-    require(late < early + 5 * MIB and late_fds == early_fds, summary)
+    require(0 < late < early + 5 * MIB and late_fds == early_fds, summary)
     return summary
 
 
