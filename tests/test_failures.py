@@ -1,6 +1,7 @@
 """on_error, max_errors and loader.errors."""
 
 import shutil
+import time
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ from support import Numbers, augment, epochs, frozen, labels, workers
 
 from shmloader import DataLoader, ImageFolder, SampleError, SequentialLoader
 from shmloader.order import substitute
+from shmloader.pipeline.readers import Readers
 
 both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
 quiet = pytest.mark.filterwarnings("ignore:In epoch")
@@ -156,3 +158,23 @@ def test_persistent_workers_survive_a_raised_error_and_keep_the_next_epochs_to_t
         before = workers()
         assert labels(batches) == list(range(3, 9))
         assert len(loader.errors) == 1 and set(before) <= set(workers())
+
+
+@quiet
+def test_a_first_read_that_is_reported_after_a_substitute_has_loaded(monkeypatch):
+    """The substitute has caused the read ring to be made by then, and later reads have used it."""
+    report = Readers._report
+
+    def late_report(readers, run):
+        time.sleep(0.5 * isinstance(run.results[0], memoryview))
+        report(readers, run)
+
+    class SlowToStart(Flawed):
+        def decode(self, i, data):
+            time.sleep(0.01)
+            return super().decode(i, data)
+
+    monkeypatch.setattr(Readers, "_report", late_report)  # the forked feeder inherits it
+    dataset = SlowToStart(40, [0])
+    loader = DataLoader(dataset, 4, on_error="replace", batch_slots=2)
+    assert epochs(loader) == epochs(SequentialLoader(dataset, 4, on_error="replace"))

@@ -107,11 +107,12 @@ class _Feeder:
                 if isinstance(result, Failure):
                     self._scheduler.read_failed(task, result)
                     continue
-                if not isinstance(result, int):
-                    result = store(result, self._make_read_ring(len(result)).slot(task.read_slot))
-                assert self._readers.ring
-                fits = result <= self._readers.ring.slot_bytes
-                self._scheduler.was_read(task, result if fits else None)
+                ring = self._readers.ring
+                if not isinstance(result, int):  # read while there was no ring; there may be now
+                    ring = ring or self._make_read_ring(len(result))
+                    result = store(result, ring.slot(task.read_slot))
+                assert ring
+                self._scheduler.was_read(task, result if result <= ring.slot_bytes else None)
 
     def _report_batches(self) -> None:
         if finished := self._scheduler.take_finished():
