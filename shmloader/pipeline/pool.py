@@ -97,15 +97,18 @@ class DecoderPool:
     def in_progress(self) -> Iterator[tuple[Task, float]]:
         """The tasks that are being decoded, and when each began."""
         for seat in self._seats:
-            current = None if seat.verdict else self._board.current(seat.number)
-            if current and (task := seat.task(current[0])):
-                yield task, current[1]
+            if not seat.verdict and (current := self._current(seat)):
+                yield current
 
     def give_up(self, task: Task, failure: Failure) -> None:
         """The task fails once its decoder is dead: until then it could still write its row."""
         seat = next(seat for seat in self._seats if seat.task(task.ticket))
         seat.verdict = task, failure
         self._switchboard.post(self._supervisor, KillDecoder(seat.number))
+
+    def _current(self, seat: _Seat) -> tuple[Task, float] | None:
+        noted = self._board.current(seat.number)
+        return (task, noted[1]) if noted and (task := seat.task(noted[0])) else None
 
     def _start(self, number: int) -> _Seat:
         ours, theirs = Channel.pair()
@@ -159,8 +162,8 @@ class DecoderPool:
         self._seats[seat.number] = self._start(seat.number)
 
     def _blame(self, seat: _Seat, exit_code: int) -> tuple[Task | None, Failure | None]:
-        current = self._board.current(seat.number)
-        if current and (task := seat.task(current[0])):
+        if current := self._current(seat):
+            task, _ = current
             task.crashes += 1
             if task.crashes >= _MOST_CRASHES:
                 fate = describe_exit(exit_code)

@@ -14,7 +14,7 @@ from ..imaging.picture import Picture
 from ..imaging.plan import Form, Output
 from . import arguments
 from .compose import Step
-from .values import Planes, Rendering, as_array, is_tensor
+from .values import Planes, Rendering, as_array, is_channels_first, is_tensor
 
 
 class ToTensor(Step):
@@ -44,8 +44,7 @@ def _join_plan(value: Any, form: Form) -> Rendering | None:
 
 
 def _channels_first(value: Any) -> NDArray[Any]:
-    made = isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last)
-    if is_tensor(value) or (made and len(as_array(value).shape) == 3):
+    if is_tensor(value) or (is_channels_first(value) and as_array(value).ndim == 3):
         raise TypeError("ToTensor and PILToTensor take an image, but this is a tensor already")
     return np.atleast_3d(as_array(value)).transpose(2, 0, 1).copy()
 

@@ -92,6 +92,11 @@ def as_array(value: Any) -> NDArray[Any]:
     return array
 
 
+def is_channels_first(value: object) -> bool:
+    """Whether an earlier known step has left it so."""
+    return isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last)
+
+
 def is_tensor(value: object) -> bool:
     if isinstance(value, Planes):
         return value.tensor
@@ -104,9 +109,7 @@ def as_tensor(array: NDArray[Any]) -> Any:
 
 def for_torchvision(value: Any) -> Any:
     """Its steps want a tensor where ours have made one, and v2 passes over an array in silence."""
-    if isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last):
-        return as_tensor(as_array(value))
-    return plain(value)
+    return as_tensor(as_array(value)) if is_channels_first(value) else plain(value)
 
 
 def plain(value: Any) -> Any:

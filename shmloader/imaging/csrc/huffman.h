@@ -31,7 +31,7 @@ struct huffman {
     bool is_dc;
 };
 
-/* The table must be one that libjpeg has accepted. Leaps are needed only by skip_block. */
+/* The table must be one that libjpeg has accepted. Leaps are needed only by skip_ac. */
 void build_huffman(struct huffman *table, const uint8_t *counts, const uint8_t *values, bool is_dc,
                    bool with_leaps);
 
