@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-lint
 	$(RUN) -m mypy
 
 stress: $(VENV)/.installed
-	$(RUN) -m tools.stress $(ARGS)
+	$(RUN) -m tools.stress $${DATA:+--data="$$DATA"} $(ARGS)
 
 fuzz: $(VENV)/.installed-test
 	$(RUN) -m tools.fuzz $(ARGS)

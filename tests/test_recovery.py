@@ -58,6 +58,25 @@ def test_a_sample_that_always_kills_is_singled_out(named):
     """)
 
 
+def test_while_decoders_are_killed_at_random_a_slow_sample_is_not_blamed_for_it(tmp_path):
+    run_script(
+        """
+        warnings.filterwarnings("ignore", "In epoch")
+        def struck(i):  # most once, sample 20 twelve times, and sample 25 always
+            marks = Path(sys.argv[1], str(i))
+            with marks.open("a") as file:
+                file.write(".")
+            if marks.stat().st_size <= {20: 12, 25: 999}.get(i, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return i, i
+        loader = DataLoader(Computed(30, struck), 4, on_error="skip", n_decoders=1)
+        assert labels(loader) == [i for i in range(30) if i != 25]
+        assert Path(sys.argv[1], "25").stat().st_size <= 50
+        """,
+        tmp_path,
+    )
+
+
 def test_decoders_that_wear_out_blame_no_sample():
     run_script("""
         calls = 0

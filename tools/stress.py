@@ -24,7 +24,7 @@ from tqdm import trange
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
 
-from .synthetic import make_folder
+from .synthetic import make_folder, photo_like
 
 REPO = Path(__file__).parent.parent
 MIB = 1 << 20
@@ -135,19 +135,26 @@ def soak_interrupts(root: Path, count: int, rng: random.Random, limit: float) ->
 
 
 def footprint() -> tuple[int, int]:
+    """Not the share of libraries, which changes as other programs start and stop."""
     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
     lines = [
         line for p in tree for line in Path(f"/proc/{p.pid}/smaps_rollup").read_text().splitlines()
     ]
-    # Not Pss_File: this tree's share of a library changes as other programs start and stop.
-    kibibytes = sum(
-        int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))
-    )
-    return 1024 * kibibytes, sum(p.num_fds() for p in tree)
+    private = sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss_Anon"))
+    # Whole mappings: PSS counts a ring's reserved pages only once they have been touched.
+    shared = {
+        (mapping.path, mapping.size)
+        for p in tree
+        for mapping in p.memory_maps(grouped=False)
+        if mapping.perms.endswith("s")
+    }
+    return private + sum(size for _, size in shared), sum(p.num_fds() for p in tree)
 
 
 def soak_epochs(root: Path, count: int, persistent: bool) -> str:
     marks = []
+    # Otherwise glibc keeps each decoder's largest freed buffer, and a rare crop looks like a leak.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(MIB // 8)
     with DataLoader(dataset(root), 16, True, persistent_workers=persistent) as loader:
         for _ in trange(count, leave=False, disable=None):
             checksums(loader)
@@ -161,16 +168,25 @@ def soak_epochs(root: Path, count: int, persistent: bool) -> str:
     return summary
 
 
+def mixed_sizes(root: Path) -> Path:
+    """As in real sets, a few images take long enough to be struck again and again."""
+    make_folder(root, 120, (240, 180), ".jpg")
+    for number in range(3):
+        photo_like(1600, 1200, number).save(root / f"class{number}" / "large.jpg", quality=95)
+    return root
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a tenth of each, for CI")
+    parser.add_argument("--data", type=Path, help="a folder of images; default: synthetic ones")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     share, rng = 10 if arguments.short else 1, random.Random(arguments.seed)
     warnings.filterwarnings("ignore", "Starting the workers")
     names = set(os.listdir("/dev/shm"))
     with tempfile.TemporaryDirectory() as folder:
-        root = make_folder(Path(folder), 120, (240, 180), ".jpg")
+        root = arguments.data or mixed_sizes(Path(folder))
         print(soak_kills(root, 1000 // share, rng), flush=True)
         # A shared CI machine may stall, so there only a hang fails.
         print(soak_interrupts(root, 200 // share, rng, 20 if arguments.short else 2), flush=True)

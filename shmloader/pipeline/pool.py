@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -34,6 +35,8 @@ RUNS_PER_DECODER = 2  # one in hand and one queued, so that it never waits for t
 
 # The out-of-memory killer may strike twice by chance. Five times on one sample is that sample.
 _MOST_CRASHES = 5
+# Unless something is killing decoders at random: each recent proof of that earns another try.
+_MOST_STRAY_KILLS, _RECENT = 45, 60.0
 _MOST_IDLE_DEATHS = 100
 
 
@@ -66,6 +69,7 @@ class DecoderPool:
         self._pace = sizing.Pace(0.015)
         self._rings: list[ReadRing | BatchRing] = []
         self._idle_deaths = self._restarts = 0
+        self._stray_kills: deque[float] = deque(maxlen=_MOST_STRAY_KILLS)  # when each was proven
         self.count = count
         switchboard.watch(supervisor, self._hear_supervisor)
         self._seats = [self._start(number) for number in range(count)]
@@ -135,6 +139,7 @@ class DecoderPool:
         if isinstance(message, Done):
             run = seat.runs.popleft()
             self._idle_deaths = 0
+            self._stray_kills += [time.monotonic()] * run[0].crashes  # a struck task runs alone
             run[0].batch.fallbacks += message.fallbacks
             self._pace.record(len(run), message.nanoseconds / 1e9)
             self._scheduler.was_decoded(run, messages.unpack_notes(message.notes))
@@ -165,12 +170,15 @@ class DecoderPool:
         if current := self._current(seat):
             task, _ = current
             task.crashes += 1
-            if task.crashes >= _MOST_CRASHES:
+            if task.crashes >= self._tries(exit_code):
                 fate = describe_exit(exit_code)
                 return task, Failure(
                     f"in each of {task.crashes} tries, its decoder died. It {fate}"
                 )
-        elif seat.runs or exit_code != -signal.SIGKILL:
+            return None, None
+        if exit_code == -signal.SIGKILL:
+            self._stray_kills.append(time.monotonic())
+        if seat.runs or exit_code != -signal.SIGKILL:
             self._idle_deaths += 1
             if self._idle_deaths > _MOST_IDLE_DEATHS + len(self._seats):
                 raise WorkerError(
@@ -178,6 +186,11 @@ class DecoderPool:
                     f"{describe_exit(exit_code)}."
                 )
         return None, None
+
+    def _tries(self, exit_code: int) -> int:
+        if exit_code != -signal.SIGKILL:
+            return _MOST_CRASHES
+        return _MOST_CRASHES + sum(time.monotonic() < at + _RECENT for at in self._stray_kills)
 
 
 def _pack(task: Task) -> bytes:
