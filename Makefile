@@ -10,7 +10,7 @@ export DATA
 BENCH_OPTIONS = $${DATA:+--data="$$DATA"} $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: demo test lint stress fuzz clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-cold profile-memory report
 
 demo: $(VENV)/.installed
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -47,6 +47,9 @@ bench-scale: $(VENV)/.installed-bench
 bench-peers: $(PEER_VENV)/.installed
 	$(PEER_VENV)/bin/python -m tools.benchmark peers $(BENCH_OPTIONS)
 
+bench-cold: $(PEER_VENV)/.installed
+	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
+
 profile-memory: $(VENV)/.installed-bench
 	$(RUN) -m tools.benchmark memory $(BENCH_OPTIONS)
 
@@ -69,5 +72,5 @@ $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
 
 $(PEER_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/peers/requirements.txt
 	$(PYTHON) -m venv $(PEER_VENV)
-	$(PEER_VENV)/bin/python -m pip install --quiet --editable ".[bench]" -r tools/benchmark/peers/requirements.txt
+	$(PEER_VENV)/bin/python -m pip install --quiet --editable ".[bench,test]" -r tools/benchmark/peers/requirements.txt
 	touch $@

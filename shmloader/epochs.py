@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from . import interrupts
 from .checks import whole_number
 from .datasets.access import Access
+from .datasets.mixing import warn_if_sorted_by_class
 from .errors import SampleError, ShmLoaderError
 from .failures import FailureLog
 from .options import Options
-from .order import Order, Step
+from .order import Order, Step, block_length
 from .pipeline.messages import Notes
 from .pipeline.tally import Tally
 from .stats import Stats
@@ -25,14 +26,16 @@ _Self = TypeVar("_Self", bound="Loader")
 
 class Loader(ABC):
     def __init__(self, dataset: Any, options: Options) -> None:
-        access = Access(dataset)  # refuses what is no dataset now, rather than at the first epoch
         self._dataset = dataset
+        access = self._access()  # refuses what is no dataset now, rather than at the first epoch
         self._options = options
         self._next_epoch = 0
         self._errors: list[SampleError] = []
         self._tally = Tally(0, self._parameters(access))
         # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
         self._epochs: list[weakref.ref[Epoch]] = []
+        if options.shuffle == "blocks":
+            warn_if_sorted_by_class(access, self._order(access).block)
 
     @property
     def dataset(self) -> Any:
@@ -49,7 +52,7 @@ class Loader(ABC):
 
     def __len__(self) -> int:
         """Batches in an epoch."""
-        return self._order().batches
+        return self._order(self._access()).batches
 
     def stats(self) -> Stats:
         """Where the time went in the epoch that was started last, up to its latest batch."""
@@ -60,7 +63,8 @@ class Loader(ABC):
         self._next_epoch = whole_number("epoch", epoch, least=0)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self._start(Access(self._dataset), self._order(), self._next_epoch)
+        access = self._access()
+        epoch = self._start(access, self._order(access), self._next_epoch)
         self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
         self._errors, self._tally = epoch.failures.errors, epoch.tally
         self._next_epoch += 1
@@ -84,9 +88,15 @@ class Loader(ABC):
     def _parameters(self, access: Access) -> dict[str, Any]:
         return dataclasses.asdict(self._options) | {"engine": access.engine}
 
-    def _order(self) -> Order:
-        o = self._options
-        return Order(len(self._dataset), o.batch_size, o.shuffle, o.drop_last, o.seed)
+    def _order(self, access: Access) -> Order:
+        o, size = self._options, len(self._dataset)
+        block = block_length(access.mean_bytes) if o.shuffle == "blocks" else 0
+        return Order(
+            size, o.batch_size, bool(o.shuffle), o.drop_last, o.seed, block, access.stored_order
+        )
+
+    @abstractmethod
+    def _access(self) -> Access: ...
 
     @abstractmethod
     def _start(self, access: Access, order: Order, epoch: int) -> Epoch: ...
@@ -97,7 +107,7 @@ class Epoch(Iterator[Any]):
 
     def __init__(self, loader: Loader, access: Access, order: Order, epoch: int) -> None:
         self.failures = FailureLog(loader._options, epoch, order.samples, access.path)
-        self.tally = Tally(epoch, loader._parameters(access))
+        self.tally = Tally(epoch, loader._parameters(access), access.storage)
         self._loader = loader  # an iterator keeps its loader alive
         self._access = access
         self._order = order

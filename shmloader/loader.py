@@ -9,13 +9,15 @@ import warnings
 from typing import Any
 
 from . import interrupts, system
-from .datasets.access import Access
+from .datasets.access import Access, PathOf
 from .epochs import Epoch, Loader
+from .errors import OptionError
 from .imaging.settings import PillowSettings, user_plugins
 from .options import Options
 from .order import Order
 from .pipeline import parcel, sizing
 from .pipeline.batcher import Batcher
+from .pipeline.cache_owner import CacheOwner
 from .pipeline.job import Job
 from .pipeline.layout import Layout
 
@@ -32,7 +34,7 @@ class DataLoader(Loader):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         *,
         drop_last: bool = False,
         seed: int = 0,
@@ -45,6 +47,8 @@ class DataLoader(Loader):
         on_error: str = "raise",
         max_errors: float = 0.05,
         sample_timeout: float | None = None,
+        cache: int | str | None = None,
+        path_of: PathOf | None = None,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -60,8 +64,20 @@ class DataLoader(Loader):
             on_error=on_error,
             max_errors=max_errors,
             sample_timeout=sample_timeout,
+            cache=cache,
         )
+        if path_of is not None and not callable(path_of):
+            raise OptionError(
+                "path_of must be a function from an index to a path, as paths.__getitem__ is"
+            )
+        self._path_of = path_of
         super().__init__(dataset, options)
+        if options.cache and not self._access().splits:
+            raise OptionError(
+                "cache= cannot tell which part of a __getitem__ is the same in every epoch. Use "
+                "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."
+            )
+        self._cache = CacheOwner(int(options.cache or 0))
         self._persistent = _Crew()
         self._warn_of_slow_start = not persistent_workers
 
@@ -71,6 +87,10 @@ class DataLoader(Loader):
                 super().close()
             finally:  # its warning may have been turned into an error
                 self._persistent.dismiss()
+                self._cache.drop()
+
+    def _access(self) -> Access:
+        return Access(self._dataset, self._path_of)
 
     def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
         crew = self._persistent if self._options.persistent_workers else _Crew()
@@ -105,13 +125,14 @@ class _Crew:
         return self._lock
 
     def batcher(
-        self, access: Access, options: Options, order: Order, layout: Layout | None
+        self, loader: DataLoader, access: Access, order: Order, layout: Layout | None
     ) -> Batcher:
         if self._batcher is None or self._batcher.closed or self._batcher.order != order:
             self.dismiss()
+            options, cache = loader._options, loader._cache.cache_for(access)
             n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
-            n_readers = sizing.readers(options, n_decoders) if access.splits else 0
-            job = Job(access, options, order.size, n_readers, n_decoders, layout)
+            n_readers = sizing.readers(options, n_decoders) if access.has_readers else 0
+            job = Job(access, options, order.size, n_readers, n_decoders, layout, cache)
             packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
             with interrupts.postponed():
                 self._batcher = Batcher(job, order, packed)
@@ -152,7 +173,7 @@ class _PipelinedEpoch(Epoch):
                 raise
 
     def _batcher(self) -> Batcher:
-        batcher = self._crew.batcher(self._access, self._loader._options, self._order, self._layout)
+        batcher = self._crew.batcher(self._loader, self._access, self._order, self._layout)
         batcher.report_to(self.tally)
         return batcher
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from dataclasses import dataclass
 
 from .checks import flag, one_of, whole_number
@@ -13,7 +14,7 @@ from .errors import OptionError
 @dataclass(frozen=True)
 class Options:
     batch_size: int
-    shuffle: bool
+    shuffle: bool | str
     drop_last: bool
     seed: int
     on_error: str
@@ -25,13 +26,18 @@ class Options:
     batch_slots: int | None = None
     persistent_workers: bool = False
     multiprocessing_context: str | None = None
+    cache: int | str | None = None  # bytes, once checked
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
             "batch_size": whole_number("batch_size", self.batch_size),
             "seed": whole_number("seed", self.seed, least=None),
         }
-        for name in ("shuffle", "drop_last", "persistent_workers"):
+        if not isinstance(self.shuffle, str):
+            checked["shuffle"] = flag("shuffle", self.shuffle)
+        elif self.shuffle != "blocks":
+            raise OptionError(f'shuffle must be True, False or "blocks", not {self.shuffle!r}')
+        for name in ("drop_last", "persistent_workers"):
             checked[name] = flag(name, getattr(self, name))
         for name in ("n_readers", "n_decoders", "read_slots", "batch_slots"):
             if (value := getattr(self, name)) is not None:
@@ -41,6 +47,8 @@ class Options:
         checked["max_errors"] = _share_or_count("max_errors", self.max_errors)
         if self.sample_timeout is not None:
             checked["sample_timeout"] = _seconds("sample_timeout", self.sample_timeout)
+        if self.cache is not None:
+            checked["cache"] = _bytes("cache", self.cache)
         vars(self).update(checked)  # NumPy's integers become Python's, which never overflow
 
 
@@ -50,6 +58,16 @@ def _share_or_count(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and 0 <= float(value) <= 1:
         return float(value)
     raise OptionError(f"{name} must be a share from 0.0 to 1.0 or a whole count, not {value!r}")
+
+
+def _bytes(name: str, value: object) -> int:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if 0 <= float(value) < math.inf:
+            return int(float(value))
+    elif match := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?)B?|B)", str(value).upper()):
+        power = " KMGT".index(match[2] or " ")
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    raise OptionError(f'{name} must be a size such as "8GB" or a number of bytes, not {value!r}')
 
 
 def _seconds(name: str, value: object) -> float:

@@ -6,8 +6,8 @@ under every release of NumPy. Changing any value that this module returns needs 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,12 @@ VERSION = 1
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_SHUFFLE, _SAMPLE, _SUBSTITUTE = 1, 2, 3  # keep the uses of one seed apart
+_SHUFFLE, _SAMPLE, _SUBSTITUTE, _BLOCKS, _DELAYS = 1, 2, 3, 4, 5  # keep the uses of one seed apart
 _MOST_SUBSTITUTES = 32
 _PRIME = 2**61 - 1
+_BLOCK_BYTES = 32 << 20  # a hard disk reads for 25 times as long as it seeks
+_BLOCK_SAMPLES, _MOST_BLOCK_SAMPLES = 256, 4096  # if their size is unknown; if they are tiny
+BLOCKS_MIXED = 8
 
 
 def _scramble(word: Any) -> Any:
@@ -53,12 +56,37 @@ def substitute(
     return (failed + 1 + offset) % size
 
 
-def permutation(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def _keys(size: int, *words: int) -> NDArray[np.uint64]:
     keys = np.arange(size, dtype=np.uint64)
     keys *= np.uint64(_GOLDEN)
-    keys += np.uint64(mix(_SHUFFLE, seed, epoch))
+    keys += np.uint64(mix(*words))
+    return _scramble(keys)  # type: ignore[no-any-return]
+
+
+def permutation(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
     # No two keys are equal, so every sorting algorithm gives the same answer.
-    return np.argsort(_scramble(keys)).astype(np.int64, copy=False)
+    return np.argsort(_keys(size, _SHUFFLE, seed, epoch)).astype(np.int64, copy=False)
+
+
+def block_length(mean_bytes: float | None) -> int:
+    if mean_bytes is None:
+        return _BLOCK_SAMPLES
+    return max(1, min(_MOST_BLOCK_SAMPLES, _BLOCK_BYTES // max(1, int(mean_bytes))))
+
+
+def block_permutation(
+    size: int, block: int, seed: int, epoch: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each position in the epoch: its sample's place in storage, and its turn to be read.
+
+    Blocks are read in random order. Each sample then waits for up to BLOCKS_MIXED blocks to pass.
+    """
+    count = np.arange(size, dtype=np.int64)
+    blocks = (count + mix(_BLOCKS, seed, epoch) % block) // block  # the cuts move every epoch
+    places = np.argsort(_keys(size // block + 2, _BLOCKS, seed, epoch)[blocks], kind="stable")
+    delays = _keys(size, _DELAYS, seed, epoch) % np.uint64(BLOCKS_MIXED * block)
+    turns = np.argsort(count + delays.astype(np.int64), kind="stable").astype(np.int64)
+    return places[turns].astype(np.int64), turns
 
 
 class Step(NamedTuple):
@@ -68,6 +96,8 @@ class Step(NamedTuple):
     number: int
     start: int  # the first sample's position in the epoch
     indices: NDArray[np.int64]
+    turns: NDArray[np.int64] | None = None  # with blocks: when each is read
+    settled: int = 0  # no later batch has a turn below this
 
 
 @dataclass(frozen=True)
@@ -77,6 +107,9 @@ class Order:
     shuffle: bool
     drop_last: bool
     seed: int
+    block: int = 0  # samples in a block, if it is blocks that are shuffled
+    # The indices in the order that their samples are stored, or None if that is ascending.
+    stored: Callable[[], NDArray[np.int64] | None] = field(default=lambda: None, compare=False)
 
     @property
     def samples(self) -> int:
@@ -88,11 +121,26 @@ class Order:
         return -(-self.samples // self.batch_size)
 
     def steps(self, epoch: int, first: int = 0) -> Iterator[Step]:
+        if self.block:
+            yield from self._block_steps(epoch, first)
+            return
         shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
-        for number in range(first, self.batches):
-            start = number * self.batch_size
-            stop = min(start + self.batch_size, self.size)
+        for number, start, stop in self._spans(first):
             if shuffled is None:
                 yield Step(epoch, number, start, np.arange(start, stop, dtype=np.int64))
             else:
                 yield Step(epoch, number, start, shuffled[start:stop])
+
+    def _block_steps(self, epoch: int, first: int) -> Iterator[Step]:
+        indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
+        if (stored := self.stored()) is not None:
+            indices = stored[indices]
+        settled = np.minimum.accumulate(np.append(turns[: self.samples], self.size)[::-1])[::-1]
+        for number, start, stop in self._spans(first):
+            rows = slice(start, stop)
+            yield Step(epoch, number, start, indices[rows], turns[rows], int(settled[stop]))
+
+    def _spans(self, first: int) -> Iterator[tuple[int, int, int]]:
+        for number in range(first, self.batches):
+            start = number * self.batch_size
+            yield number, start, min(start + self.batch_size, self.size)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import fallbacks
+from . import fallbacks, system
 from .datasets.access import Access
 from .epochs import Epoch, Loader
 from .errors import Failure
+from .event_loop import EventLoop
 from .options import Options
 from .order import Order, Step, substitute
 from .pipeline.layout import Columns, Layout, keep_rows
@@ -25,16 +26,27 @@ class SequentialLoader(Loader):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         *,
         drop_last: bool = False,
         seed: int = 0,
         on_error: str = "raise",
         max_errors: float = 0.05,
     ) -> None:
+        # One for all epochs: a dataset may keep a session, which is tied to its loop.
+        self._loop = EventLoop()
         super().__init__(
             dataset, Options(batch_size, shuffle, drop_last, seed, on_error, max_errors)
         )
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._loop.close()
+
+    def _access(self) -> Access:
+        return Access(self._dataset, loop=self._loop)
 
     def _parameters(self, access: Access) -> dict[str, Any]:
         everything = super()._parameters(access)
@@ -53,19 +65,21 @@ class _SequentialEpoch(Epoch):
         self._step: Step | None = None
         self._layout: Layout | None = None
         self._columns: Columns = []
-        self._reading = 0
+        self._reading = self._bytes_read = 0
 
     def _fetch(self) -> Any:
         while self._step is None or self._step.number < self._number:
             self._step = next(self._steps)
         step, notes = self._step, Notes.empty()
         self._columns = []
-        self._reading, started = 0, time.monotonic_ns()
+        self._reading = self._bytes_read = 0
+        started, from_disk = time.monotonic_ns(), system.disk_bytes()
         fallbacks.take()
         with self._maker.leaving_generators_alone():
             loaded = [self._fill(step, row, notes) for row in range(len(step.indices))]
         decoding = time.monotonic_ns() - started - self._reading
-        self.tally.add(Usage(reading=self._reading, decoding=decoding))
+        usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
+        self.tally.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
         self._judge(step, notes)
         others = {row: objects for row, objects in enumerate(loaded) if objects is not None}
         if not others:
@@ -93,11 +107,18 @@ class _SequentialEpoch(Epoch):
         return None
 
     def _read(self, index: int) -> memoryview | None:
+        if not self._access.splits:
+            return None
         started = time.monotonic_ns()
         try:
-            return self._access.read(index) if self._access.splits else None
+            data = self._access.read(index)
         finally:
             self._reading += time.monotonic_ns() - started
+        self._bytes_read += len(data)
+        return data
+
+    def _release(self, *, broken: bool = False) -> None:
+        self._access.disconnect()
 
     def _candidates(self, step: Step, row: int) -> Iterator[int]:
         yield (first := int(step.indices[row]))

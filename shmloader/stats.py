@@ -70,6 +70,11 @@ class Stats:
     restarts: int
     bottleneck: str | None
     advice: str
+    bytes_read: int = 0
+    disk_bytes: int = 0
+    read_from: str | None = None
+    cache_hits: int = 0
+    cache_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"parameters": dict(self.parameters)}
@@ -98,6 +103,13 @@ class Stats:
                     f"  {name} ring: {ring.slots} slots of {ring.slot_bytes / 1e6:.2f} MB; in use: "
                     f"mean {ring.mean_occupancy:.1f}, peak {ring.peak_occupancy}"
                 )
+        if self.read_from:
+            lines.append(
+                f"  read from: {self.read_from}; readers {self.bytes_read / 1e6:.1f} MB, "
+                f"disk {self.disk_bytes / 1e6:.1f} MB"
+            )
+        if self.parameters.get("cache"):
+            lines.append(f"  cache: {self.cache_hits} hits, {self.cache_bytes / 1e6:.1f} MB in use")
         counts = ("copies", "side_path_samples", "pillow_fallbacks", "errors", "restarts")
         lines.append("  " + ", ".join(f"{n.replace('_', ' ')}: {getattr(self, n)}" for n in counts))
         settings = ", ".join(f"{name}={value!r}" for name, value in self.parameters.items())

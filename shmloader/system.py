@@ -7,10 +7,12 @@ import fcntl
 import math
 import mmap
 import os
+import resource
 import signal
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -101,6 +103,30 @@ def unshare_read_positions() -> None:
                 with open(os.open(f"/proc/self/fd/{fd}", flags), "rb", 0) as copy:
                     copy.seek(os.lseek(fd, 0, os.SEEK_CUR))
                     os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
+
+
+def will_read(fd: int) -> None:
+    """Have the kernel start to bring this file into the page cache."""
+    if LINUX:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def disk_bytes() -> int:
+    """What this process has read that was not in the page cache."""
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+class BlockedClock:
+    """Runs while the thread that made it neither has a CPU nor is queueing for one."""
+
+    def __init__(self) -> None:
+        self._fd: int | None = None
+        with suppress(OSError):
+            self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def nanoseconds(self) -> int:
+        queued = 0 if self._fd is None else int(os.pread(self._fd, 100, 0).split()[1])
+        return time.monotonic_ns() - time.thread_time_ns() - queued
 
 
 def nameless_memory() -> int:

@@ -16,13 +16,13 @@ class World:
         self.scheduler = Scheduler(reads=reads)
         self.reading, self.runs, self.wanted, self.filled = [], [], {}, {}
         self.rows = {}
-        self.serial = 0
+        self.serial, self.read_slots = 0, 1
         self.is_open = False
 
     def request(self):
         indices = [self.serial * 10 + row for row in range(self.random.randint(1, 5))]
         self.wanted[self.serial] = indices
-        self.scheduler.request(self.serial, 0, 0, indices)
+        self.scheduler.request(self.serial, 0, 0, indices, cached=range(2, 999, 7))
         self.serial += 1
 
     def cancel(self):
@@ -34,7 +34,11 @@ class World:
     def step(self):
         """Returns whether anything could be done."""
         random, scheduler = self.random, self.scheduler
-        self.reading += scheduler.take_reads(random.randint(1, 3))
+        if random.random() < 0.1:
+            self.read_slots = min(self.read_slots + 1, self.slots[0])
+            scheduler.set_read_slots(self.read_slots)
+        backwards = random.choice([None, lambda index: (0, -index)])
+        self.reading += scheduler.take_reads(random.randint(1, 3), backwards)
         if run := scheduler.take_run(random.randint(1, 3)):
             self.runs.append(run)
         self.check_each_slot_has_one_owner()
@@ -72,7 +76,7 @@ class World:
         failures = {n: Failure("bad") for n, task in enumerate(run) if task.index % 7 in (0, 1)}
         if not self.is_open and not failures:
             self.is_open = True
-            self.scheduler.open(*self.slots)
+            self.scheduler.open(self.slots[1])
         self.rows.update(((task.batch.slot, task.row), task.index) for task in run)
         self.scheduler.was_decoded(run, Notes(failures, set(), {}))
 
@@ -95,5 +99,5 @@ def test_every_request_is_met_and_no_slot_is_shared_or_lost(random, reads, read_
         pass
     assert not world.wanted
     if world.is_open:
-        assert sorted(world.scheduler._free_read_slots) == list(range(read_slots))
+        assert sorted(world.scheduler._free_read_slots) == list(range(world.read_slots))
         assert sorted(world.scheduler._free_batch_slots) == list(range(batch_slots))

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import pickle
+import threading
 import time
 
 import pytest
@@ -15,10 +16,11 @@ both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
 class Slow(Numbers):
     def __init__(self, stage):
         super().__init__(48)
-        self.stage = stage
+        self.stage, self.one_head = stage, threading.Lock()
 
     def read(self, i):
-        time.sleep(0.04 * (self.stage == "storage"))
+        with self.one_head:  # latency alone would be hidden
+            time.sleep(0.02 * (self.stage == "storage"))
         return super().read(i)
 
     def decode(self, i, data):
@@ -66,8 +68,8 @@ def test_a_slow_loop_fills_the_rings_and_blocks_the_workers():
 
 
 def test_slow_storage_starves_the_decoders():
-    stats = run(DataLoader(Slow("storage"), 4))
-    assert stats.readers.busy >= 48 * 0.04
+    stats = run(DataLoader(Slow("storage"), 4, n_readers=2))
+    assert stats.readers.busy >= 48 * 0.02
     assert stats.decoders.blocked_getting > stats.decoders.busy + stats.decoders.blocked_putting
     assert "n_readers" in stats.advice
 
@@ -111,7 +113,10 @@ def test_the_record_is_immutable_and_travels(kind):
 
 def test_parameters_are_those_in_effect(folder):
     parameters = run(DataLoader(ImageFolder(folder, augment(), engine="pillow"), 4)).parameters
-    assert [name for name, value in parameters.items() if value is None] == ["sample_timeout"]
+    assert [name for name, value in parameters.items() if value is None] == [
+        "sample_timeout",
+        "cache",
+    ]
     assert (parameters["multiprocessing_context"], parameters["engine"]) == ("spawn", "pillow")
     stats = run(DataLoader([1, 2]))
     assert (stats.parameters["n_readers"], stats.read_ring) == (0, None)

@@ -159,7 +159,9 @@ def soak_epochs(root: Path, count: int, persistent: bool) -> str:
         for _ in trange(count, leave=False, disable=None):
             checksums(loader)
             marks.append(footprint())
-    (early, early_fds), (late, late_fds) = marks[count // 2 if count < 20 else 9], marks[-1]
+    # The least of a few readings: at any one, prefetching may have a large image in hand.
+    settled = min(10, count // 2)
+    (early, early_fds), (late, late_fds) = min(marks[settled - 3 : settled]), min(marks[-3:])
     summary = (
         f"{count} epochs, persistent_workers={persistent}: memory {early / MIB:.1f} to "
         f"{late / MIB:.1f} MiB, descriptors {early_fds} to {late_fds}"

@@ -8,13 +8,18 @@ import sys
 import warnings
 
 from ..errors import ShmLoaderError
-from . import check, doctor, preview
+from . import check, doctor, pack, preview
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="shmloader", description="Tools for image datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("check", check), ("preview", preview), ("doctor", doctor)):
+    for name, module in (
+        ("check", check),
+        ("preview", preview),
+        ("pack", pack),
+        ("doctor", doctor),
+    ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -13,7 +13,7 @@ from ..loader import DataLoader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a folder of images")
+    parser.add_argument("data", metavar="DATA", help="a folder of images, an archive or a URL")
     parser.add_argument(
         "--timeout", type=float, default=60.0, help="seconds allowed for one file (default: 60)"
     )

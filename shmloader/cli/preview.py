@@ -20,7 +20,7 @@ _MOST_PIXELS = 50_000_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", metavar="DATA", help="a folder of images")
+    add("data", metavar="DATA", help="a folder of images, an archive or a URL")
     add("-o", "--output", default="shmloader-preview.png", help="default: %(default)s")
     add("--count", type=int, default=24, help="samples to show (default: %(default)s)")
     add("--image-size", type=int, default=224, help="default: %(default)s")

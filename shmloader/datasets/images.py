@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,12 @@ from ..imaging import engines
 from ..imaging.picture import Picture
 from ..imaging.pillow import Data
 from ..memory.frozen import freeze
+from ..storage.places import Places
 from ..transforms.compose import Transform, check_transform, transform_picture
-from . import files
 from .index import LazyList, PathTable
-from .scan import LOOSE, Scan
+from .roots import open_paths, open_root
+from .sources import Source
+from .tree import LOOSE, Tree
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -52,6 +55,7 @@ class ImageList:
         engine: str = "auto",
         exif_transpose: bool = True,
         max_file_bytes: int = MAX_FILE_BYTES,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(paths, str | bytes | os.PathLike):
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
@@ -62,9 +66,9 @@ class ImageList:
         self._engine = "native" if engines.HAS_KERNELS and engine != "pillow" else "pillow"
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
-        self._paths = PathTable(os.path.expanduser(os.fsencode(path)) for path in paths)
+        with closing(Places(storage_options)) as places:
+            self._source: Source = open_paths(PathTable(map(_text, paths)), places)
         self._labels = freeze(_label_array(labels, len(self._paths)))
-        self._folder = os.getcwd()  # relative paths outlive a later chdir
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -78,7 +82,7 @@ class ImageList:
             raise
 
     def read(self, index: int) -> bytes:
-        return files.read(self._location(index), self._max_file_bytes)
+        return bytes(self._source.read(index, self._max_file_bytes))
 
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
         image, label = self._decode_deferred(index, data)
@@ -92,8 +96,9 @@ class ImageList:
     def samples(self) -> Sequence[tuple[str, Any]]:
         return LazyList(len(self), lambda index: (self._paths[index], self._label(index)))
 
-    def _location(self, index: int) -> str:
-        return os.path.join(self._folder, self._paths[index])
+    @property
+    def _paths(self) -> PathTable:
+        return self._source.paths
 
     def _label(self, index: int) -> Any:
         label = self._labels[index]
@@ -101,16 +106,16 @@ class ImageList:
             return label.copy()
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
-    def _read_into(self, index: int, buffer: memoryview) -> int:
-        return files.read_into(self._location(index), buffer, self._max_file_bytes)
+    def _open(self, data: Data) -> Picture:
+        return Picture.open(data, exif_transpose=self._exif_transpose)
 
     def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
-        token = engines.native.set(self._engine == "native")
-        try:
-            picture = Picture.open(data, exif_transpose=self._exif_transpose)
-            return transform_picture(picture, self.transform), self._label(index)
-        finally:
-            engines.native.reset(token)
+        with engines.using(self._engine):
+            return transform_picture(self._open(data), self.transform), self._label(index)
+
+
+def _text(path: PathLike) -> str:
+    return os.path.expanduser(os.fsdecode(path))
 
 
 def _label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
@@ -136,53 +141,64 @@ class ImageFolder(ImageList):
 
     def __init__(
         self,
-        root: PathLike,
+        root: PathLike | Sequence[PathLike],
         transform: Transform | None = None,
         *,
         classes: Iterable[str] | None = None,
         engine: str = "auto",
         exif_transpose: bool = True,
         max_file_bytes: int = MAX_FILE_BYTES,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(root, str | bytes | os.PathLike):
-            raise OptionError(f"root must be a path, not {type(root).__name__}; see ImageList")
-        self.root = os.path.expanduser(os.fsdecode(root))
-        scan = Scan(self.root)
-        self.classes = scan.classes if classes is None else _class_list(classes)
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        counts: dict[str, int] = {}
-        paths = self._counted_paths(scan, counts)
         super().__init__(
-            paths,
+            [],
             None,
             transform,
             engine=engine,
             exif_transpose=exif_transpose,
             max_file_bytes=max_file_bytes,
         )
-        if not counts:
-            raise scan.nothing_found()
-        labels = np.array([self.class_to_idx[name] for name in counts], np.int64)
-        self._labels = freeze(np.repeat(labels, list(counts.values())))
-        for omission in scan.omissions():
+        self.root = _root(root)
+        given = None if classes is None else _class_list(classes)
+        with closing(Places(storage_options)) as places:
+            tree, self._source = open_root(self.root, places, given or ())
+        if not len(self._paths):
+            raise tree.nothing_found()
+        self.classes = tree.classes if given is None else given
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self._labels = freeze(self._labels_from(tree))
+        for omission in tree.omissions():
             warnings.warn(omission, stacklevel=2)
-        if LOOSE in counts and len(scan.classes) > 1 and classes is None:
+        if LOOSE in self.classes[1:] and given is None:
             warnings.warn(
-                f"{counts[LOOSE]} images lie directly in {printable(self.root)}, beside the "
-                f'class folders. They form a last class, "{LOOSE}".',
+                f"{len(tree.listings()[-1][2].numbers)} images lie directly in {tree.title}, "
+                f'beside the class folders. They form a last class, "{LOOSE}".',
                 stacklevel=2,
             )
 
-    def _counted_paths(self, scan: Scan, counts: dict[str, int]) -> Iterator[str]:
-        for name in scan.classes:
-            for path in scan.images(name):
-                if name not in self.class_to_idx:
-                    raise DatasetError(
-                        f"{printable(path)} belongs to class {name!r}, which is not in classes=. "
-                        "Add it there, or choose the files yourself with ImageList."
-                    )
-                counts[name] = counts.get(name, 0) + 1
-                yield path
+    def _labels_from(self, tree: Tree) -> NDArray[np.int64]:
+        labels: list[int] = []
+        counts: list[int] = []
+        for name, _, listing in tree.listings():
+            if name not in self.class_to_idx:
+                raise DatasetError(
+                    f"{printable(self._paths[sum(counts)])} belongs to class {name!r}, which is "
+                    "not in classes=. Add it there, or choose the files yourself with ImageList."
+                )
+            labels.append(self.class_to_idx[name])
+            counts.append(len(listing.numbers))
+        return np.repeat(np.array(labels, np.int64), counts)
+
+
+def _root(root: object) -> Any:
+    if isinstance(root, str | bytes | os.PathLike):
+        return _text(root)
+    if isinstance(root, Iterable):
+        with suppress(TypeError):
+            return [_text(archive) for archive in root]
+    raise OptionError(
+        f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
+    )
 
 
 def _class_list(classes: Iterable[str]) -> list[str]:

@@ -6,8 +6,10 @@ own copy of it, page by page.
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
@@ -20,13 +22,14 @@ Item = TypeVar("Item")
 
 
 class PathTable:
-    def __init__(self, paths: Iterable[bytes]) -> None:
-        text, offsets = bytearray(), array("q", [0])
-        for path in paths:
-            text += path
-            offsets.append(len(text))
+    def __init__(self, paths: Iterable[str]) -> None:
+        text, lengths, rest = bytearray(), array("q", [0]), iter(paths)
+        encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+        while some := [path.encode(*encoding) for path in itertools.islice(rest, 10_000)]:
+            text += b"".join(some)
+            lengths.extend(map(len, some))
         self._text = freeze(np.frombuffer(text, np.uint8))
-        self._offsets = freeze(np.frombuffer(offsets, np.int64))
+        self._offsets = freeze(np.frombuffer(lengths, np.int64).cumsum())
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -1,30 +1,41 @@
-"""Finds the images below a folder, and their classes."""
+"""Walks a folder, on this machine or at a URL, listing many of its subfolders at once."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-from PIL import Image
+from typing import Protocol, TypeVar
 
 from ..errors import DatasetError, printable
-from ..imaging.settings import user_plugins
+from ..storage import places
+from ..storage.places import Places
+from .tree import is_visible
 
-LOOSE = "."  # the class of images that lie directly in the root
-
-_SUFFIXES = "jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2"
-# Certainly pictures, so leaving them out without a word would lose data.
-_NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
+_THREADS = 16
+_DEEPEST_URL = 40  # a server that follows a link in a circle has no end
 
 _Identity = tuple[int, int]
+_Folder = TypeVar("_Folder")
 
 
-def _image_suffixes() -> set[str]:
-    plugins = user_plugins()
-    added = {suffix for suffix, name in Image.EXTENSION.items() if name in plugins}
-    return added | {f".{suffix}" for suffix in _SUFFIXES.split()}
+class Finds(Protocol):
+    """Is told of each folder's visible files. A local file's number is its inode."""
+
+    dangling: list[str]
+
+    def is_image(self, name: str) -> bool: ...
+    def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None: ...
+
+
+def _walk(top: _Folder, visit: Callable[[_Folder], list[_Folder]]) -> None:
+    pool, level = ThreadPoolExecutor(_THREADS), visit(top)
+    try:
+        while level:
+            level = [child for children in pool.map(visit, level) for child in children]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _identity(path: str | Path) -> _Identity:
@@ -32,91 +43,60 @@ def _identity(path: str | Path) -> _Identity:
     return status.st_dev, status.st_ino
 
 
-class Scan:
-    def __init__(self, root: str) -> None:
-        self._suffixes = _image_suffixes()
-        self.passed_over: Counter[str] = Counter()
-        self._dangling: list[str] = []
-        if not os.path.isdir(root):
-            problem = "is not a folder" if os.path.exists(root) else "does not exist"
-            raise DatasetError(
-                f"{printable(os.path.abspath(root))} {problem}. Give the folder that holds one "
-                "subfolder of images for each class."
-            )
-        real = Path(root).resolve()
-        self._ancestors = frozenset(map(_identity, (real, *real.parents)))
-        self._root = root
-        self._loose, self._folders = self._list(root, self._ancestors)
-
-    @property
-    def classes(self) -> list[str]:
-        return sorted(self._folders) + ([LOOSE] if self._loose else [])
-
-    def images(self, name: str) -> Iterator[str]:
-        """The paths of one class, sorted by folder and then by file name."""
-        if name == LOOSE:
-            found = {self._root: self._loose}
-        else:
-            found = self._walk(os.path.join(self._root, name), self._folders[name])
-        for folder, files in sorted(found.items()):
-            prefix = os.path.join(folder, "")
-            yield from (prefix + file for file in sorted(files))
-
-    def _walk(self, top: str, identity: _Identity) -> dict[str, list[str]]:
-        found = {}
-        stack = [(top, self._ancestors | {identity})]
-        while stack:
-            folder, ancestors = stack.pop()
-            found[folder], folders = self._list(folder, ancestors)
-            stack += [(os.path.join(folder, n), ancestors | {i}) for n, i in folders.items()]
-        return found
-
-    def _list(
-        self, folder: str, ancestors: frozenset[_Identity]
-    ) -> tuple[list[str], dict[str, _Identity]]:
-        """Visible images and subfolders. A link to a folder above would loop, and is left out."""
-        files, folders = [], {}
+def scan_folder(root: str, finds: Finds) -> None:
+    def visit(found: tuple[str, frozenset[_Identity]]) -> list[tuple[str, frozenset[_Identity]]]:
+        folder, ancestors = found
+        path = os.path.join(root, folder)
         try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    name = entry.name
-                    if name.startswith(".") or name == "__MACOSX":
-                        continue
-                    # is_dir() raises for a link to itself, where isdir() says no.
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                        if (identity := _identity(entry.path)) not in ancestors:
-                            folders[name] = identity
-                    elif (suffix := os.path.splitext(name)[1].lower()) in self._suffixes:
-                        files.append(name)
-                    else:
-                        self.passed_over[suffix] += 1
-                        if folder == self._root and not os.path.exists(entry):
-                            self._dangling.append(entry.path)
+            # A link to a folder above would loop, and is left out.
+            if (identity := _identity(path)) in ancestors:
+                return []
+            files, folders = _list(path, finds, is_root=not folder)
         except OSError as error:
-            raise DatasetError(f"Cannot list {printable(folder)}: {error.strerror}") from error
-        return files, folders
+            raise DatasetError(f"Cannot list {printable(path)}: {error.strerror}") from error
+        finds.add(folder, files)
+        ancestors |= {identity}
+        return [(os.path.join(folder, name), ancestors) for name in folders]
 
-    def omissions(self) -> Iterator[str]:
-        """What was left out, though the user probably meant it to be in."""
-        if counts := [f"{self.passed_over[s]} {s}" for s in _NEEDS_PLUGIN if s in self.passed_over]:
-            yield (
-                f"Images in {printable(self._root)} were left out: {', '.join(counts)}. To include "
-                "them, register a Pillow plugin for the format first."
-            )
-        if self._dangling:
-            yield (
-                f"{printable(min(self._dangling))} is a link to nothing. If it is a class folder, "
-                "its images are missing and the later classes' labels have moved down."
-            )
+    above = frozenset(map(_identity, Path(root).resolve().parents))
+    _walk(("", above - {_identity(root)}), visit)
 
-    def nothing_found(self) -> DatasetError:
-        kinds = ", ".join(
-            f"{count} {printable(suffix) or 'with no extension'}"
-            for suffix, count in self.passed_over.most_common(8)
-        )
-        return DatasetError(
-            f"No images in {printable(os.path.abspath(self._root))}. "
-            + (f"Files found: {kinds}. " if kinds else "It has no visible files. ")
-            + f"Images are known by these extensions: {', '.join(sorted(self._suffixes))}. "
-            "For other names, use ImageList; for other formats, register a Pillow plugin first."
-        )
+
+def _list(path: str, finds: Finds, *, is_root: bool) -> tuple[list[tuple[str, int]], list[str]]:
+    """The listing says what each entry is, so no image costs a `stat`, even if it is a link."""
+    files, folders = [], []
+    with os.scandir(path) as entries:
+        for entry in list(entries):
+            if not is_visible(name := entry.name):
+                continue
+            unknown = entry.is_symlink() and not finds.is_image(name)
+            if os.path.isdir(entry) if unknown else entry.is_dir(follow_symlinks=False):
+                folders.append(name)
+            else:
+                files.append((name, entry.inode()))
+                if unknown and is_root and not os.path.exists(entry):
+                    finds.dangling.append(entry.path)
+    return files, folders
+
+
+def list_url(storage: Places, url: str) -> list[tuple[str, bool]]:
+    try:
+        return [entry for entry in storage.list(url) if is_visible(entry[0])]
+    except DatasetError:
+        raise
+    except Exception as error:
+        raise DatasetError(
+            f"Cannot list {printable(url)}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def scan_url(root: str, finds: Finds, storage: Places) -> None:
+    def visit(folder: str) -> list[str]:
+        url = places.join(root, folder)
+        if folder.count("/") > _DEEPEST_URL:
+            raise DatasetError(f"The folders in {printable(root)} lead in a circle: {url}")
+        entries = list_url(storage, url)
+        finds.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
+        return [os.path.join(folder, name) for name, is_folder in entries if is_folder]
+
+    _walk("", visit)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from PIL import features
@@ -28,6 +30,15 @@ __all__ = ["jpeg", "kernels"]  # the imports that other modules reach through th
 
 # Whether steps that are handed a PIL image may use the kernels.
 native: ContextVar[bool] = ContextVar("native", default=HAS_KERNELS)
+
+
+@contextmanager
+def using(engine: str) -> Iterator[None]:
+    token = native.set(engine == "native")
+    try:
+        yield
+    finally:
+        native.reset(token)
 
 
 def how_to_complete() -> str:

@@ -11,7 +11,8 @@ from PIL import Image
 from .. import fallbacks
 from ..errors import ImageError
 from . import engines, native, pillow
-from .encoded import Encoded
+from .decoded import Decoded
+from .encoded import Encoded, Pixels
 from .plan import Form, Output, Plan
 
 
@@ -29,6 +30,10 @@ class Picture:
         if file := native.recognise(data, exif_transpose):
             return cls(file)
         return cls(_fall_back(data, exif_transpose))
+
+    @classmethod
+    def of_pixels(cls, pixels: Pixels) -> Picture:
+        return cls(Decoded(pixels) if engines.native.get() else Image.fromarray(pixels))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -68,6 +73,15 @@ class Picture:
         if isinstance(source, Image.Image):
             image.info.update(source.info)
         return image
+
+    def undoubted_pixels(self) -> Pixels | None:
+        """None for a damaged file, where a smaller crop might fare differently."""
+        pixels, source = np.empty((*self.size[::-1], 3), np.uint8), self._source
+        if not isinstance(source, Encoded):
+            self.write(pixels, Output(Form.HWC))
+        elif not native.write_encoded(source, self._plan, pixels, Output(Form.HWC)):
+            return None
+        return pixels
 
     def write(self, out: NDArray[Any], output: Output) -> None:
         """Put the pixels of an RGB picture into `out`."""

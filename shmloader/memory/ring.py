@@ -18,6 +18,6 @@ class Ring:
         self.slots = slots
         self.slot_bytes = slot_bytes
 
-    def slot(self, number: int) -> memoryview:
-        start = number * self.slot_bytes
-        return memoryview(self.block.mapping)[start : start + self.slot_bytes]
+    def all_slots(self) -> list[memoryview]:
+        memory, size = memoryview(self.block.mapping), self.slot_bytes
+        return [memory[number * size :][:size] for number in range(self.slots)]

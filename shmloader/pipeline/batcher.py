@@ -15,7 +15,7 @@ from .. import interrupts
 from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit
 from ..memory.leases import Leases
 from ..memory.ring import Ring
-from ..order import Order, Step
+from ..order import BLOCKS_MIXED, Order, Step
 from . import messages
 from .channel import wait_for
 from .job import Job
@@ -25,9 +25,11 @@ from .messages import (
     BatchRing,
     Broken,
     Cancel,
+    Capacity,
     Filled,
     Mark,
     Notes,
+    Notice,
     Release,
     Request,
     Started,
@@ -55,10 +57,9 @@ class Batcher:
         self._upcoming: Iterator[Step] = iter(())
         self._requested: deque[tuple[int, Step]] = deque()
         self._filled: dict[int, Filled] = {}
-        self._lookahead = 1
         self.layout: Layout | None = None
         self._leases: Leases | None = None
-        self._read_ring: RingSize | None = None
+        self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._batch_ring: RingSize | None = None
         self._tally = Tally(0, {})
         self._mark = 0
@@ -110,28 +111,36 @@ class Batcher:
                 self._leases.close()
 
     def _describe_setup(self) -> None:
-        job, tally, reads, batches = self.job, self._tally, self._read_ring, self._batch_ring
-        tally.read_ring, tally.batch_ring = reads, batches
+        tally, capacity, batches = self._tally, self._capacity, self._batch_ring
+        tally.read_ring = RingSize(*capacity[2:]) if capacity.read_slot_bytes else None
+        tally.batch_ring = batches
         tally.parameters |= {
-            "n_readers": job.n_readers,
-            "n_decoders": job.n_decoders,
+            "n_readers": capacity.n_readers,
+            "n_decoders": capacity.n_decoders,
             "multiprocessing_context": self._workers.context,
         }
         if batches:
-            tally.parameters |= {
-                "read_slots": reads.slots if reads else 0,
-                "batch_slots": batches.slots,
-            }
+            tally.parameters |= {"read_slots": capacity.read_slots, "batch_slots": batches.slots}
 
     def _speak(self) -> None:
         feeder = self._workers.feeder
         for slot in self._leases.collect() if self._leases else ():
             feeder.post(Release(slot))
-        for step in itertools.islice(self._upcoming, self._lookahead - len(self._requested)):
+        for step in itertools.islice(self._upcoming, self._lookahead() - len(self._requested)):
             serial = next(self._serials)
             self._requested.append((serial, step))
-            feeder.post(Request(serial, step.epoch, step.start, step.indices.tobytes()))
+            rows = step.indices.tobytes() + (b"" if step.turns is None else step.turns.tobytes())
+            feeder.post(
+                Request(serial, step.epoch, step.start, len(step.indices), step.settled, rows)
+            )
         feeder.flush(wait=False)
+
+    def _lookahead(self) -> int:
+        """Batches to keep requested: enough for both rings, and for the blocks being mixed."""
+        samples = self._capacity.read_slots
+        if self.job.access.has_readers:
+            samples += (BLOCKS_MIXED + 2) * self.order.block
+        return (self._batch_ring.slots if self._batch_ring else 1) + -(-samples // self.job.rows)
 
     def _listen(self, seconds: float) -> None:
         workers = self._workers
@@ -162,11 +171,13 @@ class Batcher:
             finally:
                 os.close(message.fd)
             self.layout = pickle.loads(message.layout)
-            self._lookahead = message.slots + -(-message.read_slots // self.job.rows)
             self._batch_ring = RingSize(message.slots, message.slot_bytes)
-            if message.read_slots:
-                self._read_ring = RingSize(message.read_slots, message.read_slot_bytes)
             self._describe_setup()
+        elif isinstance(message, Capacity):
+            self._capacity = message
+            self._describe_setup()
+        elif isinstance(message, Notice):
+            warnings.warn(message.text.decode(), stacklevel=1)
         elif isinstance(message, Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
         elif isinstance(message, Stuck):
@@ -210,6 +221,8 @@ class Batcher:
         self._tally.images += len(rows)
         self._tally.side_path_samples += len(objects)
         self._tally.pillow_fallbacks += filled.fallbacks
+        self._tally.cache_hits += filled.cache_hits
+        self._tally.cache_bytes = max(self._tally.cache_bytes, filled.cache_bytes)
         batch = self._lend(filled.slot, rows, objects)
         self._speak()
         return batch

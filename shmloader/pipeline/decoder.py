@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import pickle
 import time
@@ -11,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from .. import fallbacks
+from .. import fallbacks, system
 from ..errors import Failure, WorkerError
 from ..memory.ring import Ring
 from . import messages
@@ -19,7 +20,18 @@ from .board import Board
 from .channel import Channel
 from .job import Job
 from .layout import Columns, Layout
-from .messages import NO_SLOT, TASK, BatchRing, Broken, Done, FoundLayout, Notes, ReadRing, Run
+from .messages import (
+    NO_SLOT,
+    TASK,
+    BatchRing,
+    Broken,
+    Done,
+    FoundLayout,
+    Notes,
+    ReadRing,
+    Run,
+    Spill,
+)
 from .samples import SampleMaker
 
 
@@ -43,11 +55,14 @@ class _Decoder:
         self._board = board
         self._seat = seat
         self._feeder = feeder
-        self._maker = SampleMaker(job.access, job.options.seed)
+        self._maker = SampleMaker(job.access, job.options.seed, job.cache)
+        self._blocked = system.BlockedClock()
+        self._spills: dict[int, bytes] = {}
         self._runs: deque[Run] = deque()
         self._read_slots: list[memoryview] = []
         self._batch_slots: list[Columns] = []
         self._layout: Layout | None = None
+        self._started = self._gauges()
 
     def serve(self) -> None:
         while True:
@@ -63,21 +78,25 @@ class _Decoder:
         for message in received:
             if isinstance(message, Run):
                 self._runs.append(message)
+            elif isinstance(message, Spill):
+                self._spills[message.ticket] = message.data
             elif isinstance(message, ReadRing):
-                self._read_slots = _map_slots(message)
+                self._read_slots += _map_slots(message)
             elif isinstance(message, BatchRing):
                 self._layout = layout = pickle.loads(message.layout)
                 slots = [np.frombuffer(slot, np.uint8) for slot in _map_slots(message)]
                 self._batch_slots = [layout.columns(slot, self._rows) for slot in slots]
 
     def _work(self, run: Run) -> Done:
-        started = time.monotonic_ns()
+        self._started = self._gauges()
         notes = Notes.empty()
         fallbacks.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
             ticket, epoch, position, index, read_slot, length, slot, row = task
             self._board.begin(self._seat, ticket)
             data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
+            if ticket in self._spills:
+                data = memoryview(self._spills.pop(ticket))
             try:
                 sample = self._maker.make(epoch, position, index, data)
                 layout = self._layout or self._offer_layout(sample, index, ticket)
@@ -86,7 +105,13 @@ class _Decoder:
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 notes.failures[number] = Failure.of(error)
         self._board.clear(self._seat)
-        return Done(time.monotonic_ns() - started, fallbacks.take(), messages.pack_notes(notes))
+        wall, cpu, blocked, disk, hits = map(operator.sub, self._gauges(), self._started)
+        notes_packed = messages.pack_notes(notes)
+        return Done(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, notes_packed)
+
+    def _gauges(self) -> tuple[int, ...]:
+        clocks = time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
+        return *clocks, system.disk_bytes(), self._maker.cache_hits
 
     def _offer_layout(self, sample: object, index: int, ticket: int) -> Layout:
         given = self._job.layout
@@ -97,6 +122,7 @@ class _Decoder:
         self._board.clear(self._seat)  # allocating the ring is not this sample's time
         while self._layout is None:
             self._listen()
+        self._started = *self._gauges()[:3], *self._started[3:]
         self._board.begin(self._seat, ticket)
         return self._layout
 
@@ -104,4 +130,4 @@ class _Decoder:
 def _map_slots(message: ReadRing | BatchRing) -> list[memoryview]:
     ring = Ring(message.fd, message.slots, message.slot_bytes)
     os.close(message.fd)
-    return [ring.slot(number) for number in range(ring.slots)]
+    return ring.all_slots()

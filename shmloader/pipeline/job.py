@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..datasets.access import Access
+from ..memory.cache import Cache
 from ..options import Options
+from . import sizing
 from .layout import Layout
 
 
@@ -17,6 +19,14 @@ class Job:
     n_readers: int
     n_decoders: int
     layout: Layout | None = None  # given when workers take over in the middle of an epoch
+    cache: Cache | None = None
+
+    @property
+    def most_decoders(self) -> int:
+        """Only `__getitem__` waits on storage in a decoder."""
+        if self.access.splits or self.options.n_decoders:
+            return self.n_decoders
+        return sizing.most_decoders(self.n_decoders, self.size)
 
     @property
     def rows(self) -> int:

@@ -45,7 +45,7 @@ class Workers:
             if parcel is None:
                 self._pid = self._fork(job, their_lifeline, their_feeder)
             else:
-                self._pid = self._spawn(parcel, their_lifeline, their_feeder)
+                self._pid = self._spawn(job, parcel, their_lifeline, their_feeder)
                 self.lifeline.post(Setup(pickle.dumps(parcel)))
             opened = [their_lifeline, their_feeder]
         except OSError as error:
@@ -66,7 +66,7 @@ class Workers:
         self.feeder.close()
         supervisor.main(lambda: job, parent, lifeline, feeder, self._signals)
 
-    def _spawn(self, parcel: Parcel, lifeline: Channel, feeder: Channel) -> int:
+    def _spawn(self, job: Job, parcel: Parcel, lifeline: Channel, feeder: Channel) -> int:
         fds = lifeline.fileno(), feeder.fileno()
         numbers = " ".join(map(str, (os.getpid(), *fds, *self._signals)))
         # A relative entry may no longer lead to this package if the program has changed folder.
@@ -74,7 +74,7 @@ class Workers:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
             stdin=subprocess.DEVNULL,
-            pass_fds=(*fds, *parcel.fds),
+            pass_fds=(*fds, *parcel.fds, *([job.cache.fd] if job.cache else [])),
             env=os.environ | process_setup.ONE_THREAD,
         )
         return self._process.pid

@@ -23,7 +23,9 @@ class Request(NamedTuple):
     serial: int
     epoch: int
     start: int
-    indices: bytes  # int64 each
+    size: int
+    settled: int  # as in Step
+    rows: bytes  # int64 each: `size` indices, and with blocks as many turns
 
 
 class Release(NamedTuple):
@@ -49,7 +51,7 @@ class Usage(NamedTuple):
     restarts: int = 0
     peak_read_slots: int = 0
     peak_batch_slots: int = 0
-    # The rest are nanoseconds, times the number of workers or slots in that state.
+    # These are nanoseconds, times the number of workers or slots in that state.
     elapsed: int = 0
     reading: int = 0
     readers_getting: int = 0
@@ -60,6 +62,19 @@ class Usage(NamedTuple):
     decoders_starved: int = 0  # the part of decoders_getting with a read under way
     read_slots: int = 0
     batch_slots: int = 0
+    # These are plain sums.
+    bytes_read: int = 0
+    disk_bytes: int = 0
+    decoders_blocked: int = 0  # nanoseconds of `decoding` that were spent waiting on something
+
+
+class Capacity(NamedTuple):
+    """Feeder to batcher: whenever one of these changes."""
+
+    n_readers: int
+    n_decoders: int
+    read_slots: int
+    read_slot_bytes: int
 
 
 class Filled(NamedTuple):
@@ -68,6 +83,8 @@ class Filled(NamedTuple):
     serial: int
     slot: int
     fallbacks: int
+    cache_hits: int
+    cache_bytes: int
     notes: bytes  # empty, or a pickled Notes
 
 
@@ -84,7 +101,7 @@ class Notes(NamedTuple):
 
 
 class ReadRing(NamedTuple):
-    """Feeder to decoders."""
+    """Feeder to decoders: these slots follow any that were announced before."""
 
     fd: int
     slots: int
@@ -97,8 +114,6 @@ class BatchRing(NamedTuple):
     fd: int
     slots: int
     slot_bytes: int
-    read_slots: int
-    read_slot_bytes: int
     layout: bytes
 
 
@@ -106,6 +121,13 @@ class Run(NamedTuple):
     """Feeder to a decoder: load these samples."""
 
     tasks: bytes  # TASK each
+
+
+class Spill(NamedTuple):
+    """Feeder to a decoder, ahead of a Run: a sample's bytes that do not fit its read slot."""
+
+    ticket: int
+    data: bytes
 
 
 # ticket, epoch, position, index, read slot, length, batch slot, row
@@ -123,7 +145,11 @@ class Done(NamedTuple):
     """Decoder to feeder: its oldest run is finished."""
 
     nanoseconds: int
+    cpu: int  # of those nanoseconds
+    blocked: int  # of those nanoseconds
+    disk_bytes: int
     fallbacks: int
+    cache_hits: int
     notes: bytes  # empty, or a pickled Notes whose rows count from the start of the run
 
 
@@ -167,6 +193,12 @@ class Stuck(NamedTuple):
     seconds: int
 
 
+class Notice(NamedTuple):
+    """Feeder to batcher: a warning for the user."""
+
+    text: bytes
+
+
 class Broken(NamedTuple):
     """Towards the batcher: the pipeline cannot go on."""
 
@@ -179,10 +211,12 @@ Message = (
     | Cancel
     | Mark
     | Usage
+    | Capacity
     | Filled
     | ReadRing
     | BatchRing
     | Run
+    | Spill
     | FoundLayout
     | Done
     | StartDecoder
@@ -191,6 +225,7 @@ Message = (
     | Setup
     | Started
     | Stuck
+    | Notice
     | Broken
 )
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 import time
 
+from .. import system
+from .intake import Intake
 from .messages import Usage
 from .pool import DecoderPool
-from .readers import Readers
 from .scheduler import Scheduler
 
 
 class Meter:
-    def __init__(self, scheduler: Scheduler, readers: Readers, decoders: DecoderPool) -> None:
+    def __init__(self, scheduler: Scheduler, intake: Intake, decoders: DecoderPool) -> None:
         self._scheduler = scheduler
-        self._readers = readers
+        self._intake = intake
         self._decoders = decoders
         self._levels: tuple[int, ...] = (0,) * 10
         self.restart(0)
@@ -23,11 +25,12 @@ class Meter:
         self._since = time.monotonic_ns()
         self._totals = [0] * len(self._levels)
         self._peaks = self._levels[-2:]
+        self._counted = self._counters()
 
     def observe(self) -> None:
         """Note the state that will hold until the next call. The order is that of Usage."""
         self._advance()
-        scheduler, readers, decoders = self._scheduler, self._readers, self._decoders
+        scheduler, readers, decoders = self._scheduler, self._intake.readers, self._decoders
         idle_readers, idle_decoders = readers.idle, decoders.idle
         blocked_readers = idle_readers if scheduler.has_unread else 0
         starved = bool(idle_decoders) and scheduler.a_batch_slot_awaits_reads
@@ -49,9 +52,15 @@ class Meter:
 
     def take(self) -> Usage:
         self._advance()
-        usage = Usage(self._mark, self._decoders.take_restarts(), *self._peaks, *self._totals)
+        counts = map(operator.sub, self._counters(), self._counted)
+        restarts = self._decoders.take_restarts()
+        usage = Usage(self._mark, restarts, *self._peaks, *self._totals, *counts)
         self.restart(self._mark)
         return usage
+
+    def _counters(self) -> tuple[int, int, int]:
+        from_disk = system.disk_bytes() + self._decoders.disk_bytes
+        return self._intake.bytes_read, from_disk, self._decoders.blocked
 
     def _advance(self) -> None:
         now = time.monotonic_ns()

@@ -15,6 +15,8 @@ from ..errors import Failure, WorkerError, describe_exit
 from . import messages, sizing
 from .board import Board
 from .channel import Channel
+from .climber import Climber
+from .job import Job
 from .messages import (
     TASK,
     BatchRing,
@@ -26,6 +28,7 @@ from .messages import (
     Message,
     ReadRing,
     Run,
+    Spill,
     StartDecoder,
 )
 from .scheduler import Scheduler, Task
@@ -54,7 +57,7 @@ class _Seat:
 class DecoderPool:
     def __init__(
         self,
-        count: int,
+        job: Job,
         scheduler: Scheduler,
         board: Board,
         switchboard: Switchboard,
@@ -70,13 +73,16 @@ class DecoderPool:
         self._rings: list[ReadRing | BatchRing] = []
         self._idle_deaths = self._restarts = 0
         self._stray_kills: deque[float] = deque(maxlen=_MOST_STRAY_KILLS)  # when each was proven
-        self.count = count
+        self.count = self._cpus = job.n_decoders  # of the seats, those that get work
+        self.disk_bytes = self.blocked = 0
+        self._climber = Climber(job.n_decoders, job.most_decoders, time.monotonic())
+        self._recent_cpu, self._recent_blocked = 1.0, 0.0
         switchboard.watch(supervisor, self._hear_supervisor)
-        self._seats = [self._start(number) for number in range(count)]
+        self._seats = [self._start(number) for number in range(self.count)]
 
     @property
     def idle(self) -> int:
-        return [bool(seat.runs) for seat in self._seats].count(False)
+        return [bool(seat.runs) for seat in self._seats[: self.count]].count(False)
 
     def take_restarts(self) -> int:
         restarts, self._restarts = self._restarts, 0
@@ -88,15 +94,30 @@ class DecoderPool:
             self._switchboard.post(seat.channel, ring)
 
     def hand_out(self, longest: int) -> None:
-        fair_share = -(-self._scheduler.ready // len(self._seats))
+        fair_share = -(-self._scheduler.ready // self.count)
         length = self._pace.run_length(min(longest, fair_share))
         for depth in range(RUNS_PER_DECODER):
-            for seat in self._seats:
+            for seat in self._seats[: self.count]:
                 if len(seat.runs) == depth:
                     if not (run := self._scheduler.take_run(length)):
                         return
-                    seat.runs.append(run)
-                    self._switchboard.post(seat.channel, Run(b"".join(map(_pack, run))))
+                    self._give(seat, run)
+
+    def adapt(self) -> None:
+        """Add decoders while they wait on storage, until they would keep the CPUs busy."""
+        if self._climber.most == self._cpus:
+            return
+        needed = 0.8 * self._cpus * (1 + self._recent_blocked / self._recent_cpu)
+        wanted = needed > self.count and not self.idle
+        self.count = self._climber.observe(time.monotonic(), wanted=wanted, needed=needed)
+        self._seats += map(self._start, range(len(self._seats), self.count))
+
+    def _give(self, seat: _Seat, run: list[Task]) -> None:
+        seat.runs.append(run)
+        for task in run:
+            if task.spill is not None:
+                self._switchboard.post(seat.channel, Spill(task.ticket, bytes(task.spill)))
+        self._switchboard.post(seat.channel, Run(b"".join(map(_pack, run))))
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
         """The tasks that are being decoded, and when each began."""
@@ -140,13 +161,23 @@ class DecoderPool:
             run = seat.runs.popleft()
             self._idle_deaths = 0
             self._stray_kills += [time.monotonic()] * run[0].crashes  # a struck task runs alone
-            run[0].batch.fallbacks += message.fallbacks
-            self._pace.record(len(run), message.nanoseconds / 1e9)
+            self._account(run, message)
             self._scheduler.was_decoded(run, messages.unpack_notes(message.notes))
         elif isinstance(message, FoundLayout):
             self._on_layout(message)
         elif isinstance(message, Broken):
             raise pickle.loads(message.error)
+
+    def _account(self, run: list[Task], done: Done) -> None:
+        run[0].batch.fallbacks += done.fallbacks
+        run[0].batch.cache_hits += done.cache_hits
+        self.disk_bytes += done.disk_bytes
+        self.blocked += done.blocked
+        seconds = done.nanoseconds / 1e9
+        self._pace.record(len(run), seconds)
+        self._climber.record(time.monotonic() - seconds, len(run), seconds)
+        self._recent_cpu = 0.9 * self._recent_cpu + done.cpu + 1
+        self._recent_blocked = 0.9 * self._recent_blocked + done.blocked
 
     def _hear_supervisor(self) -> None:
         for message in self._supervisor.receive():

@@ -1,4 +1,4 @@
-"""The threads that fill the read ring."""
+"""The threads that fill the read ring, or the coroutines if the dataset's `read` is one."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ..datasets.access import Access, store
+from ..datasets.access import Access
 from ..errors import Failure, WorkerError
-from ..memory.ring import Ring
+from .messages import NO_SLOT
 from .scheduler import Task
 
-# A sample's length, or its bytes while there is no ring yet, or why it could not be read.
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+# A sample's length; or its bytes, if they are not in its slot; or why it could not be read.
 Result = int | memoryview | Failure
 
 
@@ -23,37 +28,52 @@ Result = int | memoryview | Failure
 class ReadRun:
     tasks: list[Task]
     results: list[Result] = field(default_factory=list)
+    submitted: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
     current: tuple[Task, float] | None = None  # and when it began
     abandoned: bool = False
+    coroutine: Future[None] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Readers:
     def __init__(self, access: Access, count: int, *, may_give_up: bool) -> None:
-        self.ring: Ring | None = None
+        self.slots: list[memoryview] = []
         self._access = access
-        self.count = count
         self._may_give_up = may_give_up
         self._under_way: set[ReadRun] = set()
         self._queue: queue.SimpleQueue[ReadRun] = queue.SimpleQueue()
         self._finished: deque[ReadRun] = deque()
         self._bell, self._ringer = os.pipe()
-        for _ in range(count):
-            self._start_thread()
+        self._threads = self.count = 0
+        self.resize(count)
 
     def fileno(self) -> int:
         """Readable when there are runs to collect."""
         return self._bell
 
     @property
+    def busy(self) -> int:
+        return len(self._under_way)
+
+    @property
     def idle(self) -> int:
         return max(0, self.count - len(self._under_way))
+
+    def resize(self, count: int) -> None:
+        """Spare threads stay, asleep."""
+        while self._threads < count and not self._access.is_async:
+            self._start_thread()
+            self._threads += 1
+        self.count = count
 
     def submit(self, tasks: list[Task]) -> None:
         run = ReadRun(tasks)
         self._under_way.add(run)
-        self._queue.put(run)
+        if self._access.is_async:
+            run.coroutine = self._access.loop.submit(self._await(run))
+        else:
+            self._queue.put(run)
 
     def collect(self) -> list[ReadRun]:
         runs = [self._finished.popleft() for _ in os.read(self._bell, 4096)]
@@ -73,7 +93,10 @@ class Readers:
         run.results.append(failure)
         run.tasks, rest = run.tasks[: len(run.results)], run.tasks[len(run.results) :]
         self._report(run)
-        self._start_thread()
+        if run.coroutine:
+            run.coroutine.cancel()
+        else:
+            self._start_thread()
         if rest:
             self.submit(rest)
 
@@ -86,27 +109,71 @@ class Readers:
     def _work(self) -> None:
         while True:
             run = self._queue.get()
+            results = self._read(run.tasks)
             for task in run.tasks:
-                run.current = task, (started := time.monotonic())
-                result = self._read(task)
-                with run.lock:
-                    if run.abandoned:
-                        return
-                    if isinstance(result, memoryview) and self.ring:
-                        result = store(result, self.ring.slot(task.read_slot))
-                    run.results.append(result)
-                    run.current = None
-                run.seconds += time.monotonic() - started
+                run.current = task, time.monotonic()
+                if not self._note(run, next(results)):
+                    return
             self._report(run)
 
-    def _read(self, task: Task) -> Result:
+    async def _await(self, run: ReadRun) -> None:
+        for task in run.tasks:
+            run.current = task, time.monotonic()
+            result: Result
+            try:
+                result = await self._access.read_async(task.index)
+            except BaseException as error:
+                result = Failure.of(error)
+            if not self._note(run, result):
+                return
+        self._report(run)
+
+    def _read(self, tasks: list[Task]) -> Iterator[Result]:
+        done = 0
+        while done < len(tasks):
+            before = done
+            if tasks[done].read_slot == NO_SLOT:  # they are read ahead, as they are stored
+                with suppress(Exception):  # read alone, the sample at fault raises it again
+                    for data in self._access.read_together([task.index for task in tasks[done:]]):
+                        done += 1
+                        yield data
+            if done == before:
+                done += 1
+                yield self._read_one(tasks[before])
+
+    def _read_one(self, task: Task) -> Result:
         try:
+            if not self._access.splits:
+                return self._access.pull(task.index)
             # A read that may be given up must not be aimed at the slot, which would be reused.
-            if self.ring is None or self._may_give_up:
+            if self._may_give_up or (slot := self._slot(task)) is None:
                 return self._access.read(task.index)
-            return self._access.read_into(task.index, self.ring.slot(task.read_slot))
+            return self._access.read_into(task.index, slot)
         except BaseException as error:  # even SystemExit, which would end this thread unseen
             return Failure.of(error)
+
+    def _note(self, run: ReadRun, result: Result) -> bool:
+        """False if the run has been given up."""
+        with run.lock:
+            if run.abandoned:
+                return False
+            assert run.current
+            task, started = run.current
+            run.results.append(self.store(task, result))
+            run.seconds += time.monotonic() - started
+            run.current = None
+        return True
+
+    def store(self, task: Task, result: Result) -> Result:
+        """Put bytes into the task's slot, if it has one that they fit."""
+        slot = self._slot(task)
+        if not isinstance(result, memoryview) or slot is None or len(result) > len(slot):
+            return result
+        slot[: len(result)] = result
+        return len(result)
+
+    def _slot(self, task: Task) -> memoryview | None:
+        return self.slots[task.read_slot] if 0 <= task.read_slot < len(self.slots) else None
 
     def _report(self, run: ReadRun) -> None:
         self._finished.append(run)

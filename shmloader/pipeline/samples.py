@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..datasets.access import Access
+from ..datasets.keeping import keeper
+from ..memory.cache import Cache
 from ..order import sample_seed
 from ..randomness import ForeignGenerators, set_sample_seed
 
 
 class SampleMaker:
-    def __init__(self, access: Access, seed: int) -> None:
+    def __init__(self, access: Access, seed: int, cache: Cache | None = None) -> None:
+        self.cache_hits = 0
+        self._keeper = keeper(access, cache) if cache else None
         self._access = access
         self._seed = seed
         self._foreign = None if access.is_builtin else ForeignGenerators(access.dataset)
 
     def make(self, epoch: int, position: int, index: int, data: memoryview | None = None) -> Any:
         """The sample, from `data` if that has been read already."""
+        decode: Callable[[int, Any], Any] = self._access.decode
+        if self._keeper and (kept := self._keeper.cache.get(index)) is not None:
+            decode, data = self._keeper.decode_kept, kept
+            self.cache_hits += 1
+        elif self._keeper:
+            decode = self._keeper.decode_and_keep
         if data is None and self._access.splits:
             data = self._access.read(index)
         seed = sample_seed(self._seed, epoch, position, index)
@@ -30,7 +40,7 @@ class SampleMaker:
             else:
                 set_sample_seed(seed)
             try:
-                sample = self._access.decode(index, data)
+                sample = decode(index, data)
             finally:
                 set_sample_seed(None)
             # A sample that itself imported torch drew from an unseeded generator: do it again.

@@ -3,15 +3,15 @@
 Both kinds of slot are given out strictly in the order of the requests. So the oldest batch never
 waits for a slot that a later one holds, and the pipeline cannot deadlock at any ring size.
 
-The rings are sized from the first sample that loads. Until `open` announces them, each has only
-slot 0 and one sample is under way at a time.
+Each ring is sized from the first sample that reaches it. Until then it has only slot 0, and one
+sample is under way at a time.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import Failure
@@ -26,6 +26,7 @@ class Batch:
     unfinished: int
     unread: int
     fallbacks: int = 0
+    cache_hits: int = 0
     slot: int = NO_SLOT
     cancelled: bool = False
     notes: Notes = field(default_factory=Notes.empty)
@@ -39,6 +40,7 @@ class Task:
     index: int
     read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
     length: int = 0
+    spill: memoryview | None = None  # its bytes, if the slot is too small for them
     redone: bool = False
     crashes: int = 0
     failed_index: int | None = None  # the sample that `index` stands in for
@@ -61,7 +63,7 @@ class Scheduler:
     def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
         self._substitute = substitute
         self._reads = reads
-        self._is_open = False
+        self.is_open = False
         self._slots = 1, 1
         self._tickets = 0
         self._decoding = 0
@@ -69,31 +71,47 @@ class Scheduler:
         self._slotless: deque[Batch] = deque()
         self._finished: list[Batch] = []
         self._unread: deque[Task] = deque()
+        self._claimed: deque[Task] = deque()  # unread too, but with their slots
         self._ready: list[tuple[int, Task]] = []  # a heap
         self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
         self._free_batch_slots = [0]
 
-    def open(self, read_slots: int, batch_slots: int) -> None:
-        self._is_open = True
-        self._slots = max(1, read_slots), batch_slots
-        self._free_read_slots[:0] = range(read_slots - 1, 0, -1)
+    def open(self, batch_slots: int) -> None:
+        self.is_open = True
+        self._slots = self._slots[0], batch_slots
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
+    def set_read_slots(self, slots: int) -> None:
+        """Never fewer than before."""
+        self._free_read_slots[:0] = range(slots - 1, self._slots[0] - 1, -1)
+        self._slots = slots, self._slots[1]
+
     # What the batcher says
 
-    def request(self, serial: int, epoch: int, start: int, indices: Sequence[int]) -> None:
-        batch = self._batches[serial] = Batch(
-            serial, epoch, start, len(indices), len(indices) * self._reads
-        )
-        tasks = [Task(self._tickets + row, batch, row, i) for row, i in enumerate(indices)]
-        self._tickets += len(tasks)
-        if self._reads:
-            self._unread += tasks
-        else:
-            self._ready += [(task.ticket, task) for task in tasks]  # the largest yet: still a heap
+    def request(
+        self,
+        serial: int,
+        epoch: int,
+        start: int,
+        indices: Sequence[int],
+        cached: Container[int] = (),
+    ) -> list[Task]:
+        """Returns the tasks that need reading."""
+        batch = self._batches[serial] = Batch(serial, epoch, start, len(indices), 0)
+        unread = []
+        for row, index in enumerate(indices):
+            task = Task(self._tickets + row, batch, row, index)
+            if self._reads and index not in cached:
+                unread.append(task)
+            else:
+                self._ready.append((task.ticket, task))  # the largest yet: still a heap
+        self._tickets += len(indices)
+        self._unread += unread
+        batch.unread = len(unread)
         self._slotless.append(batch)
         self._assign_batch_slots()
+        return unread
 
     def release(self, slot: int) -> None:
         self._free_batch_slots.append(slot)
@@ -105,8 +123,9 @@ class Scheduler:
             batch.cancelled = True
         self._batches.clear()
         self._slotless.clear()
-        waiting = [*self._unread, *(task for _, task in self._ready)]
+        waiting = [*self._unread, *self._claimed, *(task for _, task in self._ready)]
         self._unread.clear()
+        self._claimed.clear()
         self._ready.clear()
         for task in waiting:
             self._finish(task)
@@ -121,13 +140,25 @@ class Scheduler:
     def readable(self) -> int:
         return min(len(self._unread), len(self._free_read_slots))
 
-    def take_reads(self, most: int) -> list[Task]:
+    @property
+    def next_unread(self) -> Task | None:
+        return self._unread[0] if self._unread else None
+
+    def take_reads(
+        self, most: int, position: Callable[[int], tuple[int, int]] | None = None
+    ) -> list[Task]:
+        """With `position`, the disk is swept in that order for half a ring of samples at a time."""
+        if not self._claimed:
+            count = min(self.readable, max(most, self._slots[0] // 2) if position else most)
+            sweep = [self._unread.popleft() for _ in range(count)]
+            for task in sweep:
+                task.read_slot = self._free_read_slots.pop()
+            self._claimed += sorted(sweep, key=lambda t: position(t.index)) if position else sweep
         run: list[Task] = []
-        for _ in range(min(most, self.readable)):
-            if run and not _may_share_a_run(run[0], self._unread[0]):
+        while self._claimed and len(run) < most:
+            if run and not _may_share_a_run(run[0], self._claimed[0]):
                 break
-            run.append(self._unread.popleft())
-            run[-1].read_slot = self._free_read_slots.pop()
+            run.append(self._claimed.popleft())
         return run
 
     def was_read(self, task: Task, length: int | None) -> None:
@@ -149,7 +180,7 @@ class Scheduler:
         return len(self._ready)
 
     def take_run(self, most: int) -> list[Task]:
-        if not self._is_open:
+        if not self.is_open:
             most = 1 - self._decoding
         run: list[Task] = []
         while len(run) < most and self._ready and self._ready[0][1].batch.slot != NO_SLOT:
@@ -184,11 +215,11 @@ class Scheduler:
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._unread)
+        return bool(self._unread or self._claimed)
 
     @property
     def lacks_a_batch_slot(self) -> bool:
-        return self._is_open and bool(self._slotless)
+        return self.is_open and bool(self._slotless)
 
     @property
     def a_batch_slot_awaits_reads(self) -> bool:
@@ -235,7 +266,7 @@ class Scheduler:
     def _free_read_slot(self, task: Task) -> None:
         if task.read_slot != NO_SLOT:
             self._free_read_slots.append(task.read_slot)
-            task.read_slot = NO_SLOT
+            task.read_slot, task.spill = NO_SLOT, None
 
     def _hand_over(self, batch: Batch) -> None:
         # A batch whose reads all failed waits for its slot too: that keeps the reports bounded.

@@ -11,7 +11,10 @@ from ..options import Options
 _KIB, _MIB = 1 << 10, 1 << 20
 _MAX_DECODERS = 64
 _ROWS_PER_DECODER = 8  # rows under way that keep a decoder busy: a run, and the next one queued
-_READ_RING_BYTES = 32 * _MIB
+_READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
+_MAX_READERS = 512
+_PIECE_BYTES = 4 * _MIB
+_PULLED_AHEAD = 256  # files, with path_of
 
 
 class RingSize(NamedTuple):
@@ -27,12 +30,36 @@ def decoders(options: Options, cpus: int, samples: int) -> int:
     return options.n_decoders or max(1, min(cpus, _MAX_DECODERS, samples))
 
 
+def most_decoders(n_decoders: int, samples: int) -> int:
+    return min(16 * n_decoders, _MAX_DECODERS, samples)
+
+
 def readers(options: Options, n_decoders: int) -> int:
     return options.n_readers or max(4, min(n_decoders, 32))
 
 
-def read_ring(options: Options, n_decoders: int, n_readers: int, first_length: int) -> RingSize:
+def most_readers(options: Options, n_readers: int) -> int:
+    return options.n_readers or max(
+        n_readers, min(_MAX_READERS, options.read_slots or _MAX_READERS)
+    )
+
+
+def piece(mean_bytes: float | None) -> int | None:
+    """How many neighbours in an archive to fetch with one request."""
+    return None if mean_bytes is None else max(1, min(1024, int(_PIECE_BYTES / max(1, mean_bytes))))
+
+
+def extra_read_slots(extra_readers: int, slot_bytes: int) -> int:
+    """One for each read in flight, and one for what arrives while an earlier read is late."""
+    return min(2 * extra_readers, _MOST_EXTRA_READ_BYTES // max(1, slot_bytes))
+
+
+def read_ring(
+    options: Options, n_decoders: int, n_readers: int, first_length: int | None
+) -> RingSize:
     """Sized from one file, which may be among the smallest of its set: hence the generous floor."""
+    if first_length is None:
+        return RingSize(options.read_slots or _PULLED_AHEAD + 2 * n_readers, 0)
     floor = min(512 * _KIB, max(64 * _KIB, 64 * first_length))
     slot_bytes = whole_pages(min(max(floor, 2 * first_length), 32 * _MIB))
     per_decoder = 3 if slot_bytes > _MIB else 2 * _ROWS_PER_DECODER
@@ -65,10 +92,10 @@ class Pace:
 
     def __init__(self, target: float) -> None:
         self._target = target
-        self._seconds_each = target
+        self.seconds_each = target
 
     def record(self, samples: int, seconds: float) -> None:
-        self._seconds_each += (seconds / samples - self._seconds_each) / 2
+        self.seconds_each += (seconds / samples - self.seconds_each) / 2
 
     def run_length(self, most: int) -> int:
-        return max(1, min(most, int(self._target / max(self._seconds_each, 1e-7))))
+        return max(1, min(most, int(self._target / max(self.seconds_each, 1e-7))))

@@ -70,7 +70,7 @@ def _receive_job(lifeline: Channel) -> Job:
 class _Supervisor:
     def __init__(self, job: Job, parent: int, lifeline: Channel) -> None:
         self._job = job
-        self._board = Board(job.n_decoders)
+        self._board = Board(job.most_decoders)
         self._parent = parent
         self._lifeline = lifeline
         self._own_channels = [lifeline]

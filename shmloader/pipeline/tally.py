@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..stats import Parameters, RingStats, StageStats, Stats
+from . import storage_advice
 from .messages import Usage
 from .sizing import RingSize
 
@@ -16,12 +17,17 @@ _STARVED = 0.25  # decoders that wait for reads this much of the time have outru
 
 
 class Tally:
-    def __init__(self, epoch: int, parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self, epoch: int, parameters: Mapping[str, Any], storage: str | None = None
+    ) -> None:
+        self.storage = storage  # as Access names it
         self.parameters = dict(parameters)
+        self._given = parameters  # with None for what the loader chooses
         self.usage = Usage()
         self.read_ring: RingSize | None = None
         self.batch_ring: RingSize | None = None
         self.images = self.copies = self.side_path_samples = self.pillow_fallbacks = 0
+        self.cache_hits = self.cache_bytes = 0
         self._epoch = epoch
         self._batches = 0
         self._started = self._latest = time.perf_counter()
@@ -68,6 +74,11 @@ class Tally:
             restarts=usage.restarts,
             bottleneck=bottleneck,
             advice=advice,
+            bytes_read=usage.bytes_read,
+            disk_bytes=usage.disk_bytes,
+            read_from=storage_advice.read_from(usage, self.storage),
+            cache_hits=self.cache_hits,
+            cache_bytes=self.cache_bytes,
         )
 
     def _stage(self, count: str, *nanoseconds: int) -> StageStats:
@@ -92,11 +103,17 @@ class Tally:
             return max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
         if waited < _KEEPS_UP * steady:
             return "consumer", "The loader keeps up: only a faster training step will help."
-        if usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding):
-            full = usage.readers_putting > usage.reading
-            option = "read_slots" if full else "n_readers"
-            return "storage", f"The decoders wait for reads: raise {option}, or use a faster disk."
+        starved = usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding)
+        if starved or self._getitem_waits_for_the_disk():
+            return "storage", storage_advice.advice(
+                usage, self.storage, self._given, splits=bool(self.read_ring)
+            )
         return "decode", self._decode_advice()
+
+    def _getitem_waits_for_the_disk(self) -> bool:
+        usage = self.usage
+        waits = usage.decoders_blocked > _STARVED * usage.decoding
+        return waits and not self.read_ring and storage_advice.read_from(usage, None) == "disk"
 
     def _decode_advice(self) -> str:
         usage = self.usage
@@ -112,6 +129,8 @@ class Tally:
             )
         if self.parameters["engine"] == "pillow":
             return "The native engine is not in use: `shmloader doctor` says whether it is built."
-        if not self.read_ring:
+        if not self.read_ring and not self.cache_hits:
             return "__getitem__ is the slow part: raise n_decoders if it waits, or make it cheaper."
+        if self.parameters["engine"] and not self.parameters["cache"]:
+            return "The decoders are the slow part: give them more CPUs, or memory with cache=."
         return "The decoders are the slow part: give them more CPUs, or make the transform cheaper."

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from ..synthetic import make_folder
-from . import comparisons, overheads, tables
+from . import cold, comparisons, overheads, tables
 from .comparisons import Setting
 from .harness import REPO
 from .jobs import JOBS, list_images, stage
@@ -22,6 +22,11 @@ EXPERIMENTS = {
     "memory": comparisons.memory,
     "overhead": overheads.overhead,
     "scale": overheads.scale,
+    "latency": cold.latency,
+    "evicted": cold.evicted,
+    "hard-disk": cold.hard_disk,
+    "s3": cold.s3,
+    "cache": cold.cache,
 }
 DOWNLOADS = {
     "jpeg": ("imagenette2*/train", "tools/download_imagenette.sh"),

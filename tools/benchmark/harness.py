@@ -45,7 +45,9 @@ def run_trial(trial: Trial, *, profile_memory: bool = False) -> dict[str, Any]:
         ) as process,
     ):
         try:
-            result = _watch(process, profile_memory, in_first_epoch=trial.epochs > 1)
+            result = _watch(
+                process, profile_memory, in_first_epoch=trial.epochs > 1 and not trial.cold
+            )
         finally:
             _end(process)
         if result is None:

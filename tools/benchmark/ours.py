@@ -15,11 +15,14 @@ from .jobs import MEAN, STD, Job
 from .peers import Epochs
 
 
-def _dataset(root: str, job: Job) -> ImageFolder:
+def steps(job: Job) -> T.Compose:
     size = job.image_size
     first = T.RandomResizedCrop(size) if job.random_crop else T.Resize((size, size))
-    steps = T.Compose([first, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
-    return ImageFolder(root, steps, engine="native")
+    return T.Compose([first, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+
+
+def _dataset(root: str, job: Job) -> ImageFolder:
+    return ImageFolder(root, steps(job), engine="native")
 
 
 def concurrent(root: str, job: Job, **options: Any) -> DataLoader:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
 import time
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class Trial(NamedTuple):
     epochs: int = 3
     spin_seconds: float = 0.0  # a training step that holds the GIL
     imports: tuple[str, ...] = ()  # what the rest of a user's script would bring in
+    cold: bool = False  # the first epoch finds the files evicted, and simulated storage slow
 
 
 def say(message: object) -> None:
@@ -33,6 +35,19 @@ def tree_cpu_seconds() -> float:
 
     me = psutil.Process()
     return sum(sum(process.cpu_times()[:4]) for process in [me, *me.children(recursive=True)])
+
+
+def machine_disk_bytes() -> int:
+    with open("/proc/vmstat") as lines:
+        return next(1024 * int(line.split()[1]) for line in lines if line.startswith("pgpgin"))
+
+
+def evict(root: str) -> None:
+    os.sync()  # pages that are not written yet cannot be dropped
+    inside = [os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names]
+    for path in inside or [root]:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def spin(seconds: float) -> None:
@@ -51,12 +66,23 @@ def make_loader(trial: Trial) -> Any:
 
 def run(trial: Trial) -> None:
     """Speed and CPU are of the epochs after the first, unless there is only one."""
+    if trial.cold:
+        evict(trial.root)
     started = measured_from = asked = time.perf_counter()
     loader = make_loader(trial)
     first_batch = waited = cpu_before = own_cpu_before = 0.0
-    counts = []
+    counts: list[int] = []
+    first_epoch: dict[str, float] = {}
+    disk_before = machine_disk_bytes() if trial.cold else 0
+    first_epoch_started = time.perf_counter()
     for epoch in range(trial.epochs):
         if epoch == 1:
+            first_epoch["first_epoch_speed"] = counts[0] / (
+                time.perf_counter() - first_epoch_started
+            )
+            if trial.cold:
+                first_epoch["first_epoch_disk_mb"] = (machine_disk_bytes() - disk_before) / 1e6
+                importlib.import_module(f"{__package__}.simulated").warm_up()
             say("warm")
             cpu_before, own_cpu_before = tree_cpu_seconds(), time.process_time()
             measured_from = asked = time.perf_counter()
@@ -78,6 +104,7 @@ def run(trial: Trial) -> None:
     measured = sum(counts[1:] or counts)
     say(
         {
+            **first_epoch,
             "seconds": ended - started,
             "images_per_second": measured / (ended - measured_from),
             "cpu_ms_per_image": 1e3 * (tree_cpu_seconds() - cpu_before) / measured,

@@ -9,9 +9,9 @@ from ..jobs import MEAN, STD, Job
 from . import CPUS
 
 
-def _loader(dataset: Any, job: Job) -> Any:
+def loader(dataset: Any, job: Job, workers: int = CPUS) -> Any:
     return torch.utils.data.DataLoader(
-        dataset, job.batch_size, shuffle=True, num_workers=CPUS, persistent_workers=True
+        dataset, job.batch_size, shuffle=True, num_workers=workers, persistent_workers=True
     )
 
 
@@ -21,9 +21,13 @@ def _geometry(module: Any, job: Job) -> list[Any]:
     return [first, module.RandomHorizontalFlip()]
 
 
-def stock(root: str, job: Job) -> Any:
+def stock_dataset(root: str, job: Job, **options: Any) -> Any:
     steps = [*_geometry(transforms, job), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
-    return _loader(datasets.ImageFolder(root, transforms.Compose(steps)), job)
+    return datasets.ImageFolder(root, transforms.Compose(steps), **options)
+
+
+def stock(root: str, job: Job) -> Any:
+    return loader(stock_dataset(root, job), job)
 
 
 def tuned(root: str, job: Job) -> Any:
@@ -32,7 +36,7 @@ def tuned(root: str, job: Job) -> Any:
 
     floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
     steps = v2.Compose([*_geometry(v2, job), *floats])
-    return _loader(datasets.ImageFolder(root, steps, loader=_decode), job)
+    return loader(datasets.ImageFolder(root, steps, loader=_decode), job)
 
 
 def _decode(path: str) -> Any:

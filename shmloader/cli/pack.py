@@ -1,0 +1,91 @@
+"""Turn a folder, tar or zip into one uncompressed zip, with the classes mixed."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from tqdm import tqdm
+
+from ..datasets.originals import Originals
+from ..errors import DatasetError, OptionError, printable
+from ..storage import archives
+from ..storage.pack_writer import PackWriter
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a folder, a zip, or any tar")
+    parser.add_argument("out", metavar="OUT.zip")
+    parser.add_argument("--force", action="store_true", help="replace OUT.zip if it exists")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source, out = map(os.path.expanduser, (arguments.source, arguments.out))
+    _check(source, out, force=arguments.force)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the unfinished file is removed
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    originals = Originals(source)
+    with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
+        _gather(source, originals, writer, out)
+        total = sum(held.size for held in writer.files.values())
+        comment = archives.UNWRAPPED if originals.is_unwrapped else b""
+        with (
+            _atomically(out, force=arguments.force) as file,
+            tqdm(desc="Writing", total=total, unit="B", unit_scale=True, leave=False) as progress,
+        ):
+            writer.write(file, originals.folders - {""}, comment, progress.update)
+    print(f"Packed {len(writer.files)} files, {total / 1e6:.1f} MB, into {printable(out)}")
+    return 0
+
+
+def _check(source: str, out: str, *, force: bool) -> None:
+    if not os.path.exists(source):
+        raise DatasetError(f"{printable(source)} does not exist on this machine")
+    if not out.lower().endswith(".zip") or os.path.isdir(out):
+        raise OptionError(f"The output must be a file whose name ends in .zip: {printable(out)}")
+    if not os.path.isdir(folder := os.path.dirname(os.path.abspath(out))):
+        raise OptionError(f"There is no folder {printable(folder)} for the output")
+    if os.path.exists(out) and os.path.samefile(source, out):
+        raise OptionError("The output must not be the source")
+    _refuse_to_replace(out, force=force)
+
+
+def _refuse_to_replace(out: str, *, force: bool) -> None:
+    if os.path.lexists(out) and not force:
+        raise OptionError(f"{printable(out)} exists. Pass --force to replace it.")
+
+
+def _gather(source: str, originals: Originals, writer: PackWriter, out: str) -> None:
+    own_name = os.path.relpath(out, source)  # an earlier pack, inside the folder
+    with originals.explaining_damage():
+        for name, file in tqdm(originals, "Reading", originals.count, leave=False, unit="file"):
+            if name != own_name:
+                writer.add(name, file)
+    for name in originals.links:
+        if held := writer.files.get(archives.final_target(name, originals.links)):
+            writer.files[name] = held
+        else:
+            originals.refuse_or_leave_out(name, archives.DANGLING)
+    if not any(map(originals.is_image, writer.files)):
+        raise DatasetError(f"No images in {printable(source)}")
+
+
+@contextmanager
+def _atomically(out: str, *, force: bool) -> Iterator[IO[bytes]]:
+    unfinished = os.path.join(os.path.dirname(out), f".shmloader-{os.urandom(8).hex()}.partial")
+    try:
+        with open(unfinished, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        _refuse_to_replace(out, force=force)  # it may have appeared in the meantime
+        os.replace(unfinished, out)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(unfinished)

@@ -1,0 +1,97 @@
+"""Every visible file of a folder, tar or zip, in the order that they lie on the disk."""
+
+from __future__ import annotations
+
+import os
+import tarfile
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO
+
+from ..errors import DatasetError, printable
+from ..storage import archives
+from .scan import scan_folder
+from .tree import Tree, is_visible_path
+
+Original = tuple[str, IO[bytes]]
+
+
+class Originals:
+    """`folders` and `links` are complete once it has been iterated."""
+
+    def __init__(self, source: str) -> None:
+        self.folders: set[str] = set()
+        self.links: dict[str, str] = {}
+        self.dangling: list[str] = []
+        self.is_unwrapped = os.path.isdir(source)
+        self.is_image = Tree(source).is_image
+        self._source = source
+        self._by_inode: list[tuple[int, str]] = []
+        if self.is_unwrapped:
+            scan_folder(source, self)
+
+    @property
+    def count(self) -> int | None:
+        return len(self._by_inode) or None
+
+    def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None:
+        self.folders.add(folder)
+        self._by_inode += [(inode, os.path.join(folder, name)) for name, inode in files]
+
+    def __iter__(self) -> Iterator[Original]:
+        if os.path.isdir(self._source):
+            yield from self._in_folder()
+            return
+        with open(self._source, "rb") as file:
+            is_zip = archives.is_zip(file.peek(4))
+            yield from self._in_zip(file) if is_zip else self._in_tar(file)
+
+    def explaining_damage(self) -> AbstractContextManager[None]:
+        if os.path.isdir(self._source):
+            return nullcontext()
+        with open(self._source, "rb") as file:
+            return archives.explaining_damage(self._source, file.read(tarfile.BLOCKSIZE))
+
+    def refuse_or_leave_out(self, name: str, problem: str) -> None:
+        message = f"In {printable(self._source)}, {printable(name)} {problem}"
+        if archives.matters(name, problem, self.is_image):
+            raise DatasetError(message)
+        warnings.warn(f"{message}. It is left out.", stacklevel=1)
+
+    def _in_folder(self) -> Iterator[Original]:
+        for _, name in sorted(self._by_inode):
+            if os.path.isfile(path := os.path.join(self._source, name)):
+                with open(path, "rb") as file:
+                    yield name, file
+            else:
+                self.refuse_or_leave_out(name, "is a link to nothing, or no ordinary file")
+
+    def _in_tar(self, file: IO[bytes]) -> Iterator[Original]:
+        with tarfile.open(fileobj=file, mode="r:*") as archive:
+            for member in archives.tar_members(archive):
+                if not is_visible_path(name := archives.clean_name(member.name)):
+                    continue
+                if member.isdir():
+                    self.folders.add(name)
+                elif target := archives.link_target(member):
+                    self.links[name] = target
+                elif member.isreg() and (data := archive.extractfile(member)):
+                    yield name, data
+                else:
+                    self.refuse_or_leave_out(name, "is no ordinary file")
+
+    def _in_zip(self, file: IO[bytes]) -> Iterator[Original]:
+        with zipfile.ZipFile(file) as archive:
+            self.is_unwrapped = archive.comment == archives.UNWRAPPED
+            for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
+                if not is_visible_path(name := archives.zip_name(member)):
+                    continue
+                if archives.is_zip_folder(member):
+                    self.folders.add(name)
+                elif problem := archives.zip_problem(member):
+                    self.refuse_or_leave_out(name, problem)
+                else:
+                    with archive.open(member) as data:
+                        yield name, data

@@ -1,0 +1,113 @@
+"""The bytes of a dataset's files, by index: files of their own, or parts of archives."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory.frozen import freeze
+from ..storage import files
+from ..storage.places import Places, is_url
+from .index import PathTable
+
+_GAP = 64 << 10  # between files that are read as one piece: far cheaper to read than to skip
+
+
+class Source(ABC):
+    mean_bytes: float | None = None
+
+    def __init__(self, places: Places, paths: PathTable) -> None:
+        self.places = places
+        self.paths = paths
+
+    @property
+    def kind(self) -> str:
+        if len(self.paths) and is_url(self.paths[0]):
+            return "URLs"
+        return "archives" if isinstance(self, Members) else "files"
+
+    @abstractmethod
+    def read(self, index: int, limit: int) -> bytes | memoryview: ...
+
+    def read_into(self, index: int, buffer: memoryview, limit: int) -> int | bytes | memoryview:
+        """The file's length, if it is in `buffer` now or too long for it. Or else the file."""
+        return self.read(index, limit)
+
+    def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes | memoryview]:
+        """The files in turn. It may stop early, at one that is better read by itself."""
+        return iter(())
+
+    def position(self, index: int) -> tuple[int, int]:
+        """A disk reads fastest in ascending order of these."""
+        return 0, index
+
+    def stored_order(self) -> NDArray[np.int64] | None:
+        """The indices as their files lie, if that is the same on every machine."""
+        return None
+
+
+class Files(Source):
+    def __init__(
+        self, places: Places, paths: PathTable, inodes: NDArray[Any] | None = None
+    ) -> None:
+        super().__init__(places, paths)
+        self._inodes = None if inodes is None else freeze(inodes)
+
+    def read(self, index: int, limit: int) -> bytes:
+        return self.places.read(self.paths[index], limit)
+
+    def read_into(self, index: int, buffer: memoryview, limit: int) -> int | bytes:
+        if is_url(path := self.paths[index]):
+            return self.places.read(path, limit)
+        return files.read_into(self.places.local(path), buffer, limit)
+
+    def position(self, index: int) -> tuple[int, int]:
+        # File systems put files that were made in turn near each other, and number them so.
+        return 0, index if self._inodes is None else int(self._inodes[index])
+
+
+class Members(Source):
+    """Each row of `table` is an archive's number, and then an Extent."""
+
+    def __init__(
+        self, places: Places, paths: PathTable, archives: list[str], table: NDArray[np.int64]
+    ) -> None:
+        super().__init__(places, paths)
+        self._archives = archives
+        self._table = freeze(table)
+        self.mean_bytes = float((table[:, 2] - table[:, 1]).mean()) if len(table) else None
+
+    def read(self, index: int, limit: int) -> memoryview:
+        _, start, stop, size, *_ = self._table[index].tolist()
+        files.checked(max(size, stop - start - 2 * _GAP), limit)
+        return next(self._read_rows([self._table[index].tolist()]))
+
+    def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
+        rows: list[list[int]] = []
+        for row in self._table[list(indices)].tolist():
+            number, start, stop, size, *_ = row
+            apart = rows and (number != rows[-1][0] or not 0 <= start - rows[-1][2] <= _GAP)
+            if apart or max(size, stop - start) > limit:
+                break
+            rows.append(row)
+        # Copies, or the last file to be used would keep the whole piece in memory.
+        return map(bytes, self._read_rows(rows) if rows else ())
+
+    def position(self, index: int) -> tuple[int, int]:
+        return int(self._table[index, 0]), int(self._table[index, 1])
+
+    def stored_order(self) -> NDArray[np.int64]:
+        return np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
+
+    def _read_rows(self, rows: list[list[int]]) -> Iterator[memoryview]:
+        from ..storage.archives import Extent, extract  # its imports would slow every start
+
+        archive, first, last = self._archives[rows[0][0]], rows[0][1], rows[-1][2]
+        data = memoryview(self.places.read_range(archive, first, last) if last > first else b"")
+        for _, *row in rows:
+            extent = Extent(*row)
+            yield extract(extent, data[extent.start - first : extent.stop - first])

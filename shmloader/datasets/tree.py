@@ -1,0 +1,131 @@
+"""Which files are images, in which order, and of which class: the same wherever they lie."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from PIL import Image
+
+from ..errors import DatasetError, printable
+from ..imaging.settings import user_plugins
+
+LOOSE = "."  # the class of images that lie directly in the root
+
+_SUFFIXES = "jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2"
+# Certainly pictures, so leaving them out without a word would lose data.
+_NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
+
+
+def is_visible(name: str) -> bool:
+    return name[:1] != "." and name != "__MACOSX"
+
+
+def is_visible_path(path: str) -> bool:
+    return all(map(is_visible, path.split("/")))
+
+
+class Listing(NamedTuple):
+    """One folder's images in order. It is flat, as there may be millions."""
+
+    joined_names: str
+    numbers: array[int]  # whatever the finder wants to know of each later
+
+    @property
+    def names(self) -> list[str]:
+        return self.joined_names.split("/") if self.numbers else []
+
+
+class Tree:
+    """Folders are named relative to the root, which is "". Threads may add them at once."""
+
+    def __init__(self, title: str) -> None:
+        plugins = user_plugins()
+        added = (suffix for suffix, name in Image.EXTENSION.items() if name in plugins)
+        self._suffixes = (*(f".{suffix}" for suffix in _SUFFIXES.split()), *added)
+        self.title = printable(title)
+        self._folders: dict[str, Listing] = {}
+        self._passed_over: list[Counter[str]] = []
+        self.dangling: list[str] = []
+
+    def is_image(self, name: str) -> bool:
+        return name.lower().endswith(self._suffixes)
+
+    def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None:
+        """`files` are the folder's visible ones, each a name and a number."""
+        names, numbers, others = [], array("Q"), Counter[str]()
+        for name, number in sorted(files):
+            if self.is_image(name):
+                names.append(name)
+                numbers.append(number)
+            else:
+                others[os.path.splitext(name)[1].lower()] += 1
+        self._folders[folder] = Listing("/".join(names), numbers)
+        if others:
+            self._passed_over.append(others)
+
+    def unwrap(self, known_classes: Collection[str]) -> None:
+        """Make the root the first folder that is more than a wrapper around one other."""
+        while len(self.classes) == 1 and (wrapper := self.classes[0]) not in (
+            LOOSE,
+            *known_classes,
+        ):
+            inside = {
+                folder[len(wrapper) + 1 :]: listing
+                for folder, listing in self._folders.items()
+                if folder
+            }
+            if not any(inside) and LOOSE not in known_classes:
+                return  # one class
+            self._folders = inside
+
+    @property
+    def classes(self) -> list[str]:
+        names = sorted({folder.partition("/")[0] for folder in self._folders} - {""})
+        return [*names, LOOSE] if "" in self._folders and self._folders[""].numbers else names
+
+    def listings(self) -> list[tuple[str, str, Listing]]:
+        """Class, folder and images, for each folder that has some, in the samples' order."""
+        filled = (folder for folder, listing in self._folders.items() if listing.numbers)
+        ordered = sorted(filled, key=lambda folder: (not folder, folder.partition("/")[0], folder))
+        return [(f.partition("/")[0] or LOOSE, f, self._folders[f]) for f in ordered]
+
+    def omissions(self) -> Iterator[str]:
+        """What was left out, though the user probably meant it to be in."""
+        others = self._other_files()
+        if counts := [f"{others[suffix]} {suffix}" for suffix in _NEEDS_PLUGIN if suffix in others]:
+            yield (
+                f"Images in {self.title} were left out: {', '.join(counts)}. To include "
+                "them, register a Pillow plugin for the format first."
+            )
+        if ".cls" in others and len(self.classes) == 1:
+            yield (
+                f"The .cls files in {self.title} are not read: labels come from folders, so all "
+                "are the same. Give your own to ImageList."
+            )
+        if self.dangling:
+            yield (
+                f"{printable(min(self.dangling))} is a link to nothing. If it is a class folder, "
+                "its images are missing and the later classes' labels have moved down."
+            )
+
+    def nothing_found(self) -> DatasetError:
+        kinds = ", ".join(
+            f"{count} {printable(suffix) or 'with no extension'}"
+            for suffix, count in self._other_files().most_common(8)
+        )
+        return DatasetError(
+            f"No images in {self.title}. "
+            + (f"Files found: {kinds}. " if kinds else "It has no visible files. ")
+            + f"Images are known by these extensions: {', '.join(sorted(set(self._suffixes)))}. "
+            "For other names, use ImageList; for other formats, register a Pillow plugin first."
+        )
+
+    def _other_files(self) -> Counter[str]:
+        total = Counter[str]()
+        for counts in self._passed_over:
+            total.update(counts)
+        return total

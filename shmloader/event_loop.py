@@ -1,0 +1,104 @@
+"""Lets plain code run coroutines, even in a thread that has a loop running, as a notebook's has."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import interrupts
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Result = TypeVar("Result")
+
+_MOST_THREADS = 1024  # behind asyncio.to_thread, whose own limit is a few more than the CPUs
+_PATIENCE = 1.0  # seconds for the loop to end
+
+
+class EventLoop:
+    """Starts when first used, and ends when closed or dropped. A fork or copy gets its own."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, _Running] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EventLoop, ()
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """For things that belong to this run of the loop, such as connections."""
+        return self._running().state
+
+    def on_close(self, cleanup: Callable[[], Awaitable[object]]) -> None:
+        self._running().cleanups.append(cleanup)
+
+    def submit(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        import asyncio  # slow to import, and most loaders have no need of it
+
+        return asyncio.run_coroutine_threadsafe(coroutine, self._running().loop)
+
+    def run(self, start: Callable[[], Awaitable[Result]]) -> Result:
+        future = self.submit(_without_exits(start))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def close(self) -> None:
+        if running := self._by_process.pop(os.getpid(), None):
+            running.finalizer.run()
+
+    def _running(self) -> _Running:
+        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
+            if pid not in self._by_process:
+                with interrupts.postponed():
+                    self._by_process[pid] = _Running(self)
+            return self._by_process[pid]
+
+
+async def _without_exits(start: Callable[[], Awaitable[Result]]) -> Result:
+    try:
+        return await start()
+    except (SystemExit, KeyboardInterrupt) as error:  # asyncio lets these two end the loop
+        raise RuntimeError(f"the coroutine raised {error!r}") from error
+
+
+class _Running:
+    def __init__(self, owner: EventLoop) -> None:
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.state: dict[str, Any] = {}
+        self.cleanups: list[Callable[[], Awaitable[object]]] = []
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
+        self._thread = threading.Thread(target=self._serve, name="shmloader-loop", daemon=True)
+        self._thread.start()
+        self.finalizer = interrupts.Finalizer(owner, self._stop, at_exit=True)
+
+    def _serve(self) -> None:
+        self.loop.run_forever()
+        self.loop.run_until_complete(self._wind_up())
+        self.loop.close()
+
+    async def _wind_up(self) -> None:
+        import asyncio
+
+        unfinished = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in unfinished:
+            task.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        await asyncio.gather(*(cleanup() for cleanup in self.cleanups), return_exceptions=True)
+        await self.loop.shutdown_asyncgens()
+        with suppress(RuntimeError):  # it needs a new thread, which an exiting Python refuses
+            await self.loop.shutdown_default_executor()
+
+    def _stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        if threading.current_thread() is not self._thread:  # the collector may run in any
+            self._thread.join(_PATIENCE)

@@ -1,0 +1,150 @@
+"""The reading half of the feeder: what is read next, how much at once, and into which ring."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from .. import system
+from ..errors import Failure, ShmLoaderError
+from ..memory.ring import Ring
+from . import sizing
+from .allocation import allocate_ring
+from .climber import SLOW, Climber
+from .job import Job
+from .messages import Notice, ReadRing, Request
+from .read_ahead import ReadAhead
+from .readers import Readers, Result
+from .scheduler import Scheduler, Task
+
+_SPILL = 8  # bytes of up to this many slots go to the decoder by its socket; it re-reads more
+
+
+class Intake:
+    def __init__(
+        self,
+        job: Job,
+        scheduler: Scheduler,
+        announce: Callable[[ReadRing], None],
+        warn: Callable[[Notice], None],
+    ) -> None:
+        options = job.options
+        self.readers = Readers(
+            job.access, job.n_readers, may_give_up=options.sample_timeout is not None
+        )
+        self.ring = sizing.RingSize(0, 0)
+        self.bytes_read = 0
+        self._job = job
+        self._scheduler = scheduler
+        self._announce = announce
+        self._warn: Callable[[Notice], None] | None = warn
+        self._pace = sizing.Pace(0.002)
+        self._ahead = ReadAhead() if options.shuffle == "blocks" else None
+        most = sizing.most_readers(options, job.n_readers)
+        self._climber = Climber(job.n_readers, most, time.monotonic())
+        self._first_slots = 0
+
+    def request(self, message: Request, unread: list[Task]) -> None:
+        if self._ahead:
+            turns = memoryview(message.rows).cast("q")[message.size :]
+            self._ahead.add(unread, message.epoch, turns, message.settled)
+
+    def cancel(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+
+    def hear_readers(self) -> None:
+        for run in self.readers.collect():
+            self._pace.record(len(run.tasks), run.seconds)
+            # A piece of an archive is one request, however many samples it holds.
+            requests = 1 if self._ahead and self._job.access.mean_bytes else len(run.tasks)
+            self._climber.record(run.submitted, requests, run.seconds)
+            for task, result in zip(run.tasks, run.results, strict=True):
+                if not isinstance(result, Failure):
+                    self.bytes_read += result if isinstance(result, int) else len(result)
+                if self._ahead:
+                    self._ahead.hold(task, result)
+                else:
+                    self._pass_on(task, result)
+
+    def pass_on_what_is_due(self) -> None:
+        scheduler, ahead = self._scheduler, self._ahead
+        while ahead and scheduler.readable and (due := scheduler.next_unread) and ahead.has(due):
+            scheduler.take_reads(1)
+            self._pass_on(due, ahead.release(due))
+
+    def hand_out(self, longest: int) -> None:
+        while self.readers.idle and (run := self._next_run(longest)):
+            self.readers.submit(run)
+
+    def adapt(self, *, decoders_starve: bool) -> None:
+        busy, climber = self.readers.busy, self._climber
+        count = climber.observe(
+            time.monotonic(), wanted=decoders_starve and busy > 0, needed=2 * busy
+        )
+        if count != self.readers.count:
+            try:
+                self._extend_ring(count)
+                self.readers.resize(count)
+            except ShmLoaderError:  # out of threads or memory: those there are will have to do
+                climber.most = self.readers.count
+
+    def _next_run(self, longest: int) -> list[Task]:
+        access, length = self._job.access, self._pace.run_length(longest)
+        if not self._ahead:
+            slow = self._pace.seconds_each > SLOW and self._scheduler.is_open
+            return self._scheduler.take_reads(length, access.position if slow else None)
+        due = self._scheduler.next_unread
+        return self._ahead.take_reads(sizing.piece(access.mean_bytes) or length, due) if due else []
+
+    def _pass_on(self, task: Task, result: Result) -> None:
+        if not self._job.access.splits:
+            self._was_pulled(task, result)
+            return
+        if isinstance(result, memoryview) and not self.ring.slots:
+            self._make_ring(len(result))
+        result = self.readers.store(task, result)
+        if isinstance(result, Failure):
+            self._scheduler.read_failed(task, result)
+        elif isinstance(result, int):
+            self._scheduler.was_read(task, result if result <= self.ring.slot_bytes else None)
+        elif len(result) <= _SPILL * self.ring.slot_bytes:
+            task.spill = result
+            self._scheduler.was_read(task, 0)
+        else:
+            self._scheduler.was_read(task, None)
+
+    def _was_pulled(self, task: Task, result: Result) -> None:
+        """The dataset reads the file itself, so it is for the dataset to fail."""
+        if isinstance(result, Failure) and self._warn:
+            text = f"path_of({task.index}) gives no file that can be read ahead: {result.reason}"
+            self._warn(Notice(text.encode(errors="backslashreplace")))
+            self._warn = None
+        if not self.ring.slots:
+            self._make_ring(None)
+        self._scheduler.was_read(task, None)
+
+    def _make_ring(self, first_length: int | None) -> None:
+        """With no length the slots are only a count, which bounds the look-ahead."""
+        job = self._job
+        size = sizing.read_ring(job.options, job.n_decoders, job.n_readers, first_length)
+        self.ring, self._first_slots = size._replace(slots=0), size.slots
+        self._add_slots(size.slots)
+        self._extend_ring(self.readers.count)
+
+    def _extend_ring(self, readers: int) -> None:
+        if self._job.options.read_slots or not self.ring.slots:
+            return
+        more = readers - self._job.n_readers
+        wanted = self._first_slots + sizing.extra_read_slots(more, self.ring.slot_bytes)
+        if wanted > self.ring.slots:
+            self._add_slots(wanted - self.ring.slots, share=4)
+
+    def _add_slots(self, slots: int, share: int = 1) -> None:
+        size = self.ring._replace(slots=slots)
+        if size.slot_bytes:
+            fd = allocate_ring("read", size, system.available_memory() // share, "read_slots")
+            self._announce(ReadRing(fd, *size))
+            self.readers.slots += Ring(fd, *size).all_slots()
+        self.ring = self.ring._replace(slots=self.ring.slots + slots)
+        self._scheduler.set_read_slots(self.ring.slots)

@@ -1,0 +1,54 @@
+"""With shuffle="blocks": reads samples in the order they are stored, and holds them until due.
+
+It does no I/O. The batcher's look-ahead bounds what it holds.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+from .readers import Result
+from .scheduler import Task
+
+_Turn = tuple[int, int]  # an epoch, and a place in its order of reading
+
+
+class ReadAhead:
+    def __init__(self) -> None:
+        self._unread: list[tuple[_Turn, int, Task]] = []  # a heap
+        self._turns: dict[Task, _Turn] = {}
+        self._held: dict[Task, Result] = {}
+        self._horizon: _Turn = 0, 0  # reading past it would leave gaps, and each gap is a seek
+
+    def add(self, tasks: list[Task], epoch: int, turns: Sequence[int], settled: int) -> None:
+        """`turns` are by row. Every turn below `settled` has now been asked for."""
+        for task in tasks:
+            self._turns[task] = turn = epoch, turns[task.row]
+            heapq.heappush(self._unread, (turn, task.ticket, task))
+        self._horizon = max(self._horizon, (epoch, settled))
+
+    def cancel(self) -> None:
+        self._unread, self._turns, self._held, self._horizon = [], {}, {}, (0, 0)
+
+    def take_reads(self, most: int, due: Task) -> list[Task]:
+        """`due` is the task that the decoders want next: it is read whatever the horizon."""
+        run: list[Task] = []
+        while len(run) < most and self._unread:
+            turn, _, task = self._unread[0]
+            if turn >= self._horizon and turn > self._turns[due]:
+                break
+            heapq.heappop(self._unread)
+            run.append(task)
+        return run
+
+    def hold(self, task: Task, result: Result) -> None:
+        if task in self._turns:
+            self._held[task] = result
+
+    def has(self, task: Task) -> bool:
+        return task in self._held
+
+    def release(self, task: Task) -> Result:
+        del self._turns[task]
+        return self._held.pop(task)

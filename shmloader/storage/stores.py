@@ -1,0 +1,146 @@
+"""Single requests to an fsspec file system, with the checks that fsspec leaves out."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import unquote
+
+import fsspec
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+from ..errors import DatasetError
+from .files import checked
+from .retry import status_of
+
+_FIRST_PART = 16 << 20  # a file that ends within this takes one request
+_CONNECTIONS = 1024  # the readers set the real limit
+
+Entries = list[tuple[str, bool]]  # each name, and whether it is a folder's
+
+
+def open_store(protocol: str, options: Mapping[str, Any]) -> Store:
+    """Call it in the event loop that will use the store."""
+    kind = fsspec.get_filesystem_class(protocol)
+    # A cached instance might be another loop's, or a parent process's.
+    options = {**options, "skip_instance_cache": True}
+    if not kind.async_impl:
+        return Store(AsyncFileSystemWrapper(kind(**options)))
+    options |= {"asynchronous": True, "use_listings_cache": False}
+    if protocol in ("http", "https"):
+        return _Http(kind(**{"get_client": _http_client, "simple_links": False} | options))
+    if protocol in ("s3", "s3a"):
+        ours = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        filesystem = kind(**options | {"config_kwargs": ours | options.get("config_kwargs", {})})
+        filesystem.retries = 1  # or three layers of retries would multiply
+        return Store(filesystem)
+    return Store(kind(**options))
+
+
+class Store:
+    def __init__(self, filesystem: Any) -> None:
+        self._filesystem = filesystem
+        self._session: Any = None
+
+    async def connect(self) -> None:
+        if not self._session and hasattr(self._filesystem, "set_session"):
+            self._session = await self._filesystem.set_session()
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def size(self, url: str) -> int:
+        return int(await self._filesystem._size(url))
+
+    async def read(self, url: str, limit: int) -> bytes:
+        try:
+            data = bytes(await self._filesystem._cat_file(url, start=0, end=_FIRST_PART))
+        except OSError as error:
+            if status_of(error) == 416:  # an empty object has no first byte
+                return b""
+            raise
+        if len(data) == _FIRST_PART and (size := await self.size(url)) > _FIRST_PART:
+            data += await self.read_range(url, _FIRST_PART, checked(size, limit))
+        checked(len(data), limit)
+        return data
+
+    async def read_range(self, url: str, start: int, stop: int) -> bytes:
+        return _whole(await self._filesystem._cat_file(url, start=start, end=stop), stop - start)
+
+    async def list(self, url: str) -> Entries:
+        folder = self._filesystem._strip_protocol(url).rstrip("/") + "/"
+        return [
+            (entry["name"].removeprefix(folder).rstrip("/"), entry["type"] == "directory")
+            for entry in await self._filesystem._ls(url, detail=True)
+            if entry["name"].startswith(folder) and entry["name"].removeprefix(folder).strip("/")
+        ]
+
+
+class _Http(Store):
+    """Goes to fsspec's session itself, since its methods hide the status and the headers."""
+
+    async def size(self, url: str) -> int:
+        async with self._get_range(url, 0, 1) as (_, size):  # a signed URL may allow no HEAD
+            return size
+
+    async def read(self, url: str, limit: int) -> bytes:
+        async with self._get(url, {}) as reply:
+            checked(reply.content_length or 0, limit)
+            data = bytearray()
+            async for part in reply.content.iter_any():
+                data += part
+                checked(len(data), limit)
+            return bytes(data)
+
+    async def read_range(self, url: str, start: int, stop: int) -> bytes:
+        async with self._get_range(url, start, stop) as (reply, _):
+            return _whole(await reply.read(), stop - start)
+
+    async def list(self, url: str) -> Entries:
+        folder = url.rstrip("/") + "/"
+        links = await self._filesystem._ls(folder, detail=False)
+        # An index page also links to its parent, and to itself sorted in other ways.
+        relative = (html.unescape(link[len(folder) :]) for link in links)
+        children = (re.fullmatch(r"(?:\./)?([^/?#]+)(/?)", link) for link in relative)
+        names = {(unquote(m[1], errors="surrogateescape"), bool(m[2])) for m in children if m}
+        return sorted(names)
+
+    @asynccontextmanager
+    async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+        options = self._filesystem.kwargs
+        headers = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
+        address = self._filesystem.encode_url(url)
+        async with self._session.get(address, **options | {"headers": headers}) as reply:
+            if reply.status == 404:
+                raise FileNotFoundError("the server has no such file (404)")
+            reply.raise_for_status()
+            yield reply
+
+    @asynccontextmanager
+    async def _get_range(self, url: str, start: int, stop: int) -> AsyncIterator[tuple[Any, int]]:
+        async with self._get(url, {"Range": f"bytes={start}-{stop - 1}"}) as reply:
+            sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+            if reply.status != 206 or not sent:
+                raise DatasetError(
+                    "the server does not send parts of files (Range), which an archive needs. "
+                    "Download it first."
+                )
+            yield reply, int(sent[1])
+
+
+async def _http_client(**options: Any) -> Any:
+    import aiohttp
+
+    if "connector" not in options:
+        options["connector"] = aiohttp.TCPConnector(limit=_CONNECTIONS)
+    return aiohttp.ClientSession(**options)
+
+
+def _whole(data: bytes, length: int) -> bytes:
+    if len(data) != length:
+        raise ConnectionError(f"asked for {length:,} bytes, and got {len(data):,}")
+    return data

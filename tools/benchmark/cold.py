@@ -1,0 +1,173 @@
+"""The experiments on slow storage and the cache: a first epoch against a later one."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shmloader import DataLoader, ImageFolder
+
+from ..s3_server import serving
+from . import simulated
+from .comparisons import Outcome, Setting
+from .harness import REPO, Runs, alternate
+from .jobs import JOBS, stage
+from .ours import steps
+from .tables import SPEED, ratio, spread, table, values
+from .trial import Trial
+
+# In multiples of the job's usual epoch, which lasts about a second here.
+_LONG_EPOCH, _PACK_EPOCH = 4, 25
+
+
+def _jpeg_trial(setting: Setting) -> Trial:
+    if JOBS["jpeg"].title not in setting.trials:
+        raise SystemExit("The experiments on storage need JPEG files.")
+    return setting.trials[JOBS["jpeg"].title]._replace(options={}, epochs=2, cold=True)
+
+
+@contextmanager
+def _lengthened(trial: Trial, times: int) -> Iterator[Trial]:
+    """Copies beside the results, since a temporary folder may be in memory."""
+    (REPO / "results").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=REPO / "results") as scratch:
+        files = trial.files * (times if trial.files <= trial.job.files else 1)
+        stage(Path(trial.root), trial.job, root := Path(scratch, "images"), files)
+        yield trial._replace(root=str(root), files=files)
+
+
+def _row(trial: Trial, factory: str, batch_size: int = 0, **options: Any) -> Trial:
+    job = trial.job._replace(batch_size=batch_size or trial.job.batch_size)
+    return trial._replace(factory=f"cold_loaders.{factory}", options=options, job=job)
+
+
+def _report(results: dict[str, Runs]) -> str:
+    rows = [
+        [
+            name,
+            spread(values(runs, "first_epoch_speed"), 0),
+            spread(values(runs, SPEED), 0),
+            spread((100 * run["first_epoch_speed"] / run[SPEED] for run in runs), 0),
+            spread(values(runs, "first_epoch_disk_mb"), 0),
+        ]
+        for name, runs in results.items()
+    ]
+    header = ["", "First epoch, images/s", "Later epoch, images/s", "% kept", "MB from real disk"]
+    return table(header, rows)
+
+
+def latency(setting: Setting) -> Outcome:
+    """Simulated: 30 ms added to every read"""
+    with _lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
+        trials = {}
+        for size in (64, 8):
+            trials[f"`def read`, batch {size}"] = _row(trial, "delayed", size, asynchronous=False)
+            trials[f"`async def read`, batch {size}"] = _row(
+                trial, "delayed", size, asynchronous=True
+            )
+        trials["PyTorch, 16 workers, batch 64"] = _row(trial, "torch_simulated", storage="latency")
+        data = alternate(trials, setting.rounds)
+    return f"{trial.files} JPEGs, evicted before the first epoch.\n\n{_report(data)}", data
+
+
+def evicted(setting: Setting) -> Outcome:
+    """This machine's disk"""
+    with _lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
+        trials = {
+            "`ImageFolder`": _row(trial, "plain"),
+            "`cv2.imread` in `__getitem__`": _row(trial, "imread", path_of=False),
+            "The same with `path_of`": _row(trial, "imread", path_of=True),
+            "The same in PyTorch": _row(trial, "torch_imread"),
+        }
+        data = alternate(trials, setting.rounds)
+    return f"{trial.files} JPEGs, evicted before the first epoch.\n\n{_report(data)}", data
+
+
+def hard_disk(setting: Setting) -> Outcome:
+    """Simulated: a hard disk"""
+    short = _jpeg_trial(setting)
+    with _lengthened(short, _PACK_EPOCH) as long:
+        long_pack, short_pack = f"{long.root}.zip", f"{long.root}-short.zip"
+        for source, pack in ((long.root, long_pack), (short.root, short_pack)):
+            command = [sys.executable, "-m", "shmloader", "pack", source, pack]
+            subprocess.run(command, cwd=REPO, check=True, capture_output=True)
+        trials = {
+            f'A pack of {long.files}, `shuffle="blocks"`': _row(
+                long._replace(root=long_pack), "on_hard_disk", shuffle="blocks"
+            ),
+            f"A pack of {short.files}, `shuffle=True`": _row(
+                short._replace(root=short_pack), "on_hard_disk"
+            ),
+            f"PyTorch, 16 workers, {short.files} files": _row(
+                short, "torch_simulated", storage="hard disk"
+            ),
+        }
+        data = alternate(trials, setting.rounds)
+        ceiling = simulated.BYTES_PER_SECOND * long.files / os.path.getsize(long_pack)
+    text = (
+        "One request at a time, 8 ms a seek, 150 MB/s: with no seek at all, that is "
+        f"{ceiling:.0f} of these images a second."
+    )
+    return f"{text}\n\n{_report(data)}", data
+
+
+def _checksums(dataset: ImageFolder, batch_size: int) -> list[int]:
+    batches = DataLoader(dataset, batch_size, shuffle=True)
+    return [zlib.crc32(images, zlib.crc32(labels)) for images, labels in batches]
+
+
+def s3(setting: Setting) -> Outcome:
+    """A loopback S3 server that cuts 5% of its replies short"""
+    trial = _jpeg_trial(setting)
+    job = trial.job
+    local = _checksums(ImageFolder(trial.root, steps(job)), job.batch_size)
+    with serving(Path(trial.root), cut_share=0.05) as server:
+        started = time.perf_counter()
+        dataset = ImageFolder(server.url, steps(job), storage_options=server.storage_options)
+        if _checksums(dataset, job.batch_size) != local:
+            raise SystemExit("The batches from S3 differ from the local ones.")
+        speed, (sent, cut) = trial.files / (time.perf_counter() - started), server.replies()
+    text = (
+        f"All {len(local)} batches equal the local ones, with {cut} of {sent} replies cut short. "
+        f"With the server on the same cores, it loaded {speed:.0f} images/s."
+    )
+    return text, {"batches": len(local), "sent": sent, "cut": cut, SPEED: speed}
+
+
+def cache(setting: Setting) -> Outcome:
+    """The cache, with persistent workers"""
+    rows, data = [], {}
+    for title, trial in setting.trials.items():
+        cached = trial._replace(options=trial.options | {"cache": "8GB"})
+        # As many as make the cached epochs last long enough to time.
+        trials = {"uncached": trial, "cached": cached._replace(epochs=9)}
+        data[title] = results = alternate(trials, setting.rounds)
+        stats = results["cached"][0]["stats"]
+        rows.append(
+            [
+                title,
+                *(spread(values(runs, SPEED), 0) for runs in results.values()),
+                ratio(results["cached"], results["uncached"]),
+                spread(values(results["cached"], "first_epoch_speed"), 0),
+                spread(values(results["uncached"], "first_epoch_speed"), 0),
+                f"{stats['cache_hits']} in {stats['cache_bytes'] / 1e6:.0f} MB",
+            ]
+        )
+    header = [
+        "Images/s",
+        "Uncached",
+        "Cached",
+        "Ratio",
+        "First epoch, filling",
+        "First epoch, uncached",
+        "Held",
+    ]
+    return table(header, rows), data
