@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from . import interrupts
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 Result = TypeVar("Result")
 
@@ -37,13 +34,15 @@ class EventLoop:
     def on_close(self, cleanup: Callable[[], Awaitable[object]]) -> None:
         self._running().cleanups.append(cleanup)
 
-    def submit(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-        import asyncio  # slow to import, and most loaders have no need of it
-
-        return asyncio.run_coroutine_threadsafe(coroutine, self._running().loop)
+    def call(self, function: Callable[[], object]) -> None:
+        """Have the loop's thread call it soon."""
+        self._running().loop.call_soon_threadsafe(function)
 
     def run(self, start: Callable[[], Awaitable[Result]]) -> Result:
-        future = self.submit(_without_exits(start))
+        import asyncio  # slow to import, and most loaders have no need of it
+
+        loop = self._running().loop
+        future = asyncio.run_coroutine_threadsafe(_without_exits(start), loop)
         try:
             return future.result()
         finally:

@@ -131,7 +131,10 @@ class _Crew:
             self.dismiss()
             options, cache = loader._options, loader._cache.cache_for(access)
             n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
-            n_readers = sizing.readers(options, n_decoders) if access.has_readers else 0
+            in_pieces = bool(order.block) and access.storage == "archives"
+            n_readers = (
+                sizing.readers(options, n_decoders, in_pieces=in_pieces) * access.has_readers
+            )
             job = Job(access, options, order.size, n_readers, n_decoders, layout, cache)
             packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
             with interrupts.postponed():

@@ -111,6 +111,13 @@ def will_read(fd: int) -> None:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
 
 
+def wake_gently() -> None:
+    """When this thread wakes, let it wait its turn rather than interrupt a decoder."""
+    with suppress(OSError):
+        if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def disk_bytes() -> int:
     """What this process has read that was not in the page cache."""
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock

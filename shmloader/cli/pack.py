@@ -37,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
         comment = archives.UNWRAPPED if originals.is_unwrapped else b""
         with (
             _atomically(out, force=arguments.force) as file,
-            tqdm(desc="Writing", total=total, unit="B", unit_scale=True, leave=False) as progress,
+            tqdm(
+                desc="Writing", total=total, unit="B", unit_scale=True, leave=False, mininterval=0.5
+            ) as progress,
         ):
             writer.write(file, originals.folders - {""}, comment, progress.update)
     print(f"Packed {len(writer.files)} files, {total / 1e6:.1f} MB, into {printable(out)}")
@@ -64,7 +66,9 @@ def _refuse_to_replace(out: str, *, force: bool) -> None:
 def _gather(source: str, originals: Originals, writer: PackWriter, out: str) -> None:
     own_name = os.path.relpath(out, source)  # an earlier pack, inside the folder
     with originals.explaining_damage():
-        for name, file in tqdm(originals, "Reading", originals.count, leave=False, unit="file"):
+        for name, file in tqdm(
+            originals, "Reading", originals.count, leave=False, mininterval=0.5, unit="file"
+        ):
             if name != own_name:
                 writer.add(name, file)
     for name in originals.links:

@@ -64,6 +64,9 @@ class Access:
     def position(self, index: int) -> tuple[int, int]:
         return self.source.position(index) if self.source else (0, index)
 
+    def neighbours(self, indices: Sequence[int]) -> int:
+        return self.source.neighbours(indices) if self.source else len(indices)
+
     def stored_order(self) -> NDArray[np.int64] | None:
         return self.source.stored_order() if self.source else None
 
@@ -94,7 +97,6 @@ class Access:
         return result if isinstance(result, int) else memoryview(result)
 
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
-        """As many of the first as one request can fetch, which may be none."""
         if not self._stock_read:
             return iter(())
         dataset = self.dataset

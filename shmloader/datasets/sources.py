@@ -37,8 +37,12 @@ class Source(ABC):
         """The file's length, if it is in `buffer` now or too long for it. Or else the file."""
         return self.read(index, limit)
 
-    def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes | memoryview]:
-        """The files in turn. It may stop early, at one that is better read by itself."""
+    def neighbours(self, indices: Sequence[int]) -> int:
+        """How many of the first belong in one run of reads."""
+        return len(indices)
+
+    def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
+        """As many of the first as one request can fetch, which may be none."""
         return iter(())
 
     def position(self, index: int) -> tuple[int, int]:
@@ -82,20 +86,18 @@ class Members(Source):
         self.mean_bytes = float((table[:, 2] - table[:, 1]).mean()) if len(table) else None
 
     def read(self, index: int, limit: int) -> memoryview:
-        _, start, stop, size, *_ = self._table[index].tolist()
-        files.checked(max(size, stop - start - 2 * _GAP), limit)
-        return next(self._read_rows([self._table[index].tolist()]))
+        return next(self._read_rows([self._table[index].tolist()], limit))
+
+    def neighbours(self, indices: Sequence[int]) -> int:
+        rows = self._table[list(indices)]
+        gaps = rows[1:, 1] - rows[:-1, 2]
+        near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= _GAP)
+        return 1 + int(np.argmin(np.append(near, False)))
 
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
-        rows: list[list[int]] = []
-        for row in self._table[list(indices)].tolist():
-            number, start, stop, size, *_ = row
-            apart = rows and (number != rows[-1][0] or not 0 <= start - rows[-1][2] <= _GAP)
-            if apart or max(size, stop - start) > limit:
-                break
-            rows.append(row)
+        rows = self._table[list(indices[: self.neighbours(indices)])].tolist()
         # Copies, or the last file to be used would keep the whole piece in memory.
-        return map(bytes, self._read_rows(rows) if rows else ())
+        return map(bytes, self._read_rows(rows, limit))
 
     def position(self, index: int) -> tuple[int, int]:
         return int(self._table[index, 0]), int(self._table[index, 1])
@@ -103,9 +105,11 @@ class Members(Source):
     def stored_order(self) -> NDArray[np.int64]:
         return np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
 
-    def _read_rows(self, rows: list[list[int]]) -> Iterator[memoryview]:
+    def _read_rows(self, rows: list[list[int]], limit: int) -> Iterator[memoryview]:
         from ..storage.archives import Extent, extract  # its imports would slow every start
 
+        for _, _, _, size, _, stored_size, _ in rows:
+            files.checked(max(size, stored_size), limit)
         archive, first, last = self._archives[rows[0][0]], rows[0][1], rows[-1][2]
         data = memoryview(self.places.read_range(archive, first, last) if last > first else b"")
         for _, *row in rows:

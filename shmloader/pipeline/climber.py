@@ -1,17 +1,15 @@
 """Finds how many workers should wait on storage at once. It is pure: the caller tells the time.
 
-While more are wanted it doubles their number. They get through `count / latency` samples a second,
-so if the latency doubles too, as on a disk with one head, the step is taken back.
+While more are wanted it multiplies their number. They get through `count / latency` samples a
+second, so if the latency rises as much, as on a disk with one head, the step is taken back.
 """
 
 from __future__ import annotations
 
-SLOW = 0.0005  # seconds; anything quicker is not waiting on storage
-
 _SHORTEST_WINDOW, _FEWEST_SAMPLES = 0.02, 8
-_WANTED = 0.05  # share of a window
+_WANTED, _DESPERATE = 0.05, 0.75  # shares of a window
 _GAIN = 1.2  # the least that twice the workers must bring
-_FIRST_REST, _LONGEST_REST = 0.25, 30.0  # seconds after a step that was taken back
+_FIRST_REST, _LONGEST_REST = 0.05, 30.0  # seconds after a step that was taken back
 _IDLE_PATIENCE = 0.5
 
 
@@ -51,21 +49,24 @@ class Climber:
 
     def _decide(self, now: float, elapsed: float, latency: float) -> None:
         throughput = self.count / latency
+        first_try = self._rest == _FIRST_REST
         if self._before and not self._was_worth_it(now, throughput):
             return
-        if self._wanted_time > _WANTED * elapsed and latency > SLOW:
+        if self._wanted_time > _WANTED * elapsed:
             self._needed_at = now
             if now >= self._rest_until:
-                self._try(throughput)
+                self._try(
+                    throughput, 4 if self._wanted_time > _DESPERATE * elapsed and first_try else 2
+                )
         elif self._needed_time > elapsed * self.count / 2:
             self._needed_at = now
         elif now > self._needed_at + _IDLE_PATIENCE:
             self.count, self._needed_at = max(self._least, self.count // 2), now
             self._try_fewer, self._rest = False, _FIRST_REST
 
-    def _try(self, throughput: float) -> None:
+    def _try(self, throughput: float, factor: int) -> None:
         self._try_fewer = self.count > self._least and (self._try_fewer or self.count >= self.most)
-        count = max(self._least, self.count // 2) if self._try_fewer else 2 * self.count
+        count = max(self._least, self.count // 2) if self._try_fewer else factor * self.count
         if (count := min(count, self.most)) != self.count:
             self._before, self.count = (self.count, throughput), count
 
@@ -74,6 +75,7 @@ class Climber:
         (count, earlier), self._before = self._before, None
         fewer = self.count < count
         if throughput * _GAIN > earlier if fewer else throughput > _GAIN * earlier:
+            self._rest = _FIRST_REST
             return True
         self.count, self._try_fewer = count, not fewer
         self._rest_until, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_REST)

@@ -75,19 +75,19 @@ class _Feeder:
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._batch_rows = 0
         self._switchboard.watch(batcher, self._hear_batcher)
-        self._switchboard.watch(intake.readers, intake.hear_readers)
+        self._switchboard.watch(intake.readers, intake.readers.silence)
 
     def serve(self) -> None:
         self._tell_batcher(Started(time.monotonic_ns()))
         while True:
             self._watchdog.check()
-            self._intake.pass_on_what_is_due()
+            self._intake.pass_on_what_is_read()
             self._report_batches()
             longest_run = self._longest_run()
             self._decoders.hand_out(longest_run)
             self._adapt()
             self._switchboard.flush()
-            self._intake.hand_out(longest_run)
+            self._intake.hand_out(longest_run, decoders_have_room=self._decoders.has_room)
             self._meter.observe()
             self._switchboard.wait(self._watchdog.interval)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -10,13 +11,14 @@ from ..errors import Failure, ShmLoaderError
 from ..memory.ring import Ring
 from . import sizing
 from .allocation import allocate_ring
-from .climber import SLOW, Climber
+from .climber import Climber
 from .job import Job
 from .messages import Notice, ReadRing, Request
 from .read_ahead import ReadAhead
 from .readers import Readers, Result
 from .scheduler import Scheduler, Task
 
+_SLOW = 0.0005  # seconds; a quicker read has not waited on storage
 _SPILL = 8  # bytes of up to this many slots go to the decoder by its socket; it re-reads more
 
 
@@ -39,7 +41,9 @@ class Intake:
         self._announce = announce
         self._warn: Callable[[Notice], None] | None = warn
         self._pace = sizing.Pace(0.002)
-        self._ahead = ReadAhead() if options.shuffle == "blocks" else None
+        self._ahead = ReadAhead(job.access.neighbours) if options.shuffle == "blocks" else None
+        whole_pieces = self._ahead and job.access.storage is not None
+        self._piece = sizing.piece(job.access.mean_bytes) if whole_pieces else None
         most = sizing.most_readers(options, job.n_readers)
         self._climber = Climber(job.n_readers, most, time.monotonic())
         self._first_slots = 0
@@ -53,12 +57,12 @@ class Intake:
         if self._ahead:
             self._ahead.cancel()
 
-    def hear_readers(self) -> None:
+    def _collect(self) -> None:
         for run in self.readers.collect():
             self._pace.record(len(run.tasks), run.seconds)
             # A piece of an archive is one request, however many samples it holds.
-            requests = 1 if self._ahead and self._job.access.mean_bytes else len(run.tasks)
-            self._climber.record(run.submitted, requests, run.seconds)
+            requests = 1 if self._piece else len(run.tasks)
+            self._climber.record(run.submitted, requests, run.ended - run.submitted)
             for task, result in zip(run.tasks, run.results, strict=True):
                 if not isinstance(result, Failure):
                     self.bytes_read += result if isinstance(result, int) else len(result)
@@ -67,21 +71,24 @@ class Intake:
                 else:
                     self._pass_on(task, result)
 
-    def pass_on_what_is_due(self) -> None:
+    def pass_on_what_is_read(self) -> None:
+        self._collect()
         scheduler, ahead = self._scheduler, self._ahead
         while ahead and scheduler.readable and (due := scheduler.next_unread) and ahead.has(due):
             scheduler.take_reads(1)
             self._pass_on(due, ahead.release(due))
 
-    def hand_out(self, longest: int) -> None:
-        while self.readers.idle and (run := self._next_run(longest)):
-            self.readers.submit(run)
+    def hand_out(self, longest: int, *, decoders_have_room: bool) -> None:
+        runs = (self._next_run(longest) for _ in range(self.readers.idle))
+        self.readers.submit(list(itertools.takewhile(bool, runs)))
+        # Otherwise a decoder's next report wakes the feeder soon enough.
+        if decoders_have_room or not self.readers.idle:
+            self.readers.expect()
 
     def adapt(self, *, decoders_starve: bool) -> None:
         busy, climber = self.readers.busy, self._climber
-        count = climber.observe(
-            time.monotonic(), wanted=decoders_starve and busy > 0, needed=2 * busy
-        )
+        wanted = decoders_starve and busy > 0 and self._is_slow
+        count = climber.observe(time.monotonic(), wanted=wanted, needed=2 * busy)
         if count != self.readers.count:
             try:
                 self._extend_ring(count)
@@ -89,13 +96,17 @@ class Intake:
             except ShmLoaderError:  # out of threads or memory: those there are will have to do
                 climber.most = self.readers.count
 
+    @property
+    def _is_slow(self) -> bool:
+        return self._pace.seconds_each > _SLOW
+
     def _next_run(self, longest: int) -> list[Task]:
         access, length = self._job.access, self._pace.run_length(longest)
         if not self._ahead:
-            slow = self._pace.seconds_each > SLOW and self._scheduler.is_open
+            slow = self._is_slow and self._scheduler.is_open
             return self._scheduler.take_reads(length, access.position if slow else None)
         due = self._scheduler.next_unread
-        return self._ahead.take_reads(sizing.piece(access.mean_bytes) or length, due) if due else []
+        return self._ahead.take_reads(self._piece or length, due) if due else []
 
     def _pass_on(self, task: Task, result: Result) -> None:
         if not self._job.access.splits:

@@ -84,6 +84,10 @@ class DecoderPool:
     def idle(self) -> int:
         return [bool(seat.runs) for seat in self._seats[: self.count]].count(False)
 
+    @property
+    def has_room(self) -> bool:
+        return any(len(seat.runs) < RUNS_PER_DECODER for seat in self._seats[: self.count])
+
     def take_restarts(self) -> int:
         restarts, self._restarts = self._restarts, 0
         return restarts

@@ -6,7 +6,7 @@ It does no I/O. The batcher's look-ahead bounds what it holds.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .readers import Result
 from .scheduler import Task
@@ -15,7 +15,8 @@ _Turn = tuple[int, int]  # an epoch, and a place in its order of reading
 
 
 class ReadAhead:
-    def __init__(self) -> None:
+    def __init__(self, neighbours: Callable[[Sequence[int]], int]) -> None:
+        self._neighbours = neighbours
         self._unread: list[tuple[_Turn, int, Task]] = []  # a heap
         self._turns: dict[Task, _Turn] = {}
         self._held: dict[Task, Result] = {}
@@ -33,14 +34,17 @@ class ReadAhead:
 
     def take_reads(self, most: int, due: Task) -> list[Task]:
         """`due` is the task that the decoders want next: it is read whatever the horizon."""
-        run: list[Task] = []
-        while len(run) < most and self._unread:
-            turn, _, task = self._unread[0]
+        taken: list[tuple[_Turn, int, Task]] = []
+        while len(taken) < most and self._unread:
+            turn = self._unread[0][0]
             if turn >= self._horizon and turn > self._turns[due]:
                 break
-            heapq.heappop(self._unread)
-            run.append(task)
-        return run
+            taken.append(heapq.heappop(self._unread))
+        # A run that crossed into the next block would be overtaken there by the run after it.
+        length = len(taken) and self._neighbours([task.index for *_, task in taken])
+        for entry in taken[length:]:
+            heapq.heappush(self._unread, entry)
+        return [task for *_, task in taken[:length]]
 
     def hold(self, task: Task, result: Result) -> None:
         if task in self._turns:

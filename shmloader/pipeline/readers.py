@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import queue
 import threading
@@ -12,13 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .. import system
 from ..datasets.access import Access
 from ..errors import Failure, WorkerError
 from .messages import NO_SLOT
 from .scheduler import Task
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
+    import asyncio
 
 # A sample's length; or its bytes, if they are not in its slot; or why it could not be read.
 Result = int | memoryview | Failure
@@ -29,10 +31,11 @@ class ReadRun:
     tasks: list[Task]
     results: list[Result] = field(default_factory=list)
     submitted: float = field(default_factory=time.monotonic)
-    seconds: float = 0.0
+    ended: float = 0.0
+    seconds: float = 0.0  # of reading, without any wait for a thread or the event loop
     current: tuple[Task, float] | None = None  # and when it began
     abandoned: bool = False
-    coroutine: Future[None] | None = None
+    coroutine: asyncio.Task[None] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -45,11 +48,12 @@ class Readers:
         self._queue: queue.SimpleQueue[ReadRun] = queue.SimpleQueue()
         self._finished: deque[ReadRun] = deque()
         self._bell, self._ringer = os.pipe()
+        self._awaited = False
         self._threads = self.count = 0
         self.resize(count)
 
     def fileno(self) -> int:
-        """Readable when there are runs to collect."""
+        """Readable when there are runs to collect, if they are awaited."""
         return self._bell
 
     @property
@@ -67,16 +71,27 @@ class Readers:
             self._threads += 1
         self.count = count
 
-    def submit(self, tasks: list[Task]) -> None:
-        run = ReadRun(tasks)
-        self._under_way.add(run)
-        if self._access.is_async:
-            run.coroutine = self._access.loop.submit(self._await(run))
-        else:
-            self._queue.put(run)
+    def submit(self, groups: list[list[Task]]) -> None:
+        runs = list(map(ReadRun, groups))
+        self._under_way.update(runs)
+        if not self._access.is_async:
+            for run in runs:
+                self._queue.put(run)
+        elif runs:
+            self._access.loop.call(functools.partial(self._start_coroutines, runs))
+
+    def expect(self) -> None:
+        """Ring for the next run to finish. Waking the feeder costs more than a small read does."""
+        self._awaited = True
+        if self._finished:
+            self._ring()
+
+    def silence(self) -> None:
+        os.read(self._bell, 4096)
 
     def collect(self) -> list[ReadRun]:
-        runs = [self._finished.popleft() for _ in os.read(self._bell, 4096)]
+        self._awaited = False
+        runs = [self._finished.popleft() for _ in range(len(self._finished))]
         self._under_way.difference_update(runs)
         return runs
 
@@ -94,19 +109,22 @@ class Readers:
         run.tasks, rest = run.tasks[: len(run.results)], run.tasks[len(run.results) :]
         self._report(run)
         if run.coroutine:
-            run.coroutine.cancel()
+            self._access.loop.call(run.coroutine.cancel)
         else:
             self._start_thread()
         if rest:
-            self.submit(rest)
+            self.submit([rest])
 
     def _start_thread(self) -> None:
         try:
-            threading.Thread(target=self._work, name="shmloader-reader", daemon=True).start()
+            added = [self.count > 0]  # to those that it started with
+            threading.Thread(None, self._work, "shmloader-reader", added, daemon=True).start()
         except RuntimeError as error:
             raise WorkerError(f"Cannot start a reader thread ({error}). Lower n_readers.") from None
 
-    def _work(self) -> None:
+    def _work(self, one_of_many: bool) -> None:
+        if one_of_many:
+            system.wake_gently()
         while True:
             run = self._queue.get()
             results = self._read(run.tasks)
@@ -115,6 +133,12 @@ class Readers:
                 if not self._note(run, next(results)):
                     return
             self._report(run)
+
+    def _start_coroutines(self, runs: list[ReadRun]) -> None:
+        import asyncio
+
+        for run in runs:
+            run.coroutine = asyncio.create_task(self._await(run))
 
     async def _await(self, run: ReadRun) -> None:
         for task in run.tasks:
@@ -130,16 +154,12 @@ class Readers:
 
     def _read(self, tasks: list[Task]) -> Iterator[Result]:
         done = 0
-        while done < len(tasks):
-            before = done
-            if tasks[done].read_slot == NO_SLOT:  # they are read ahead, as they are stored
-                with suppress(Exception):  # read alone, the sample at fault raises it again
-                    for data in self._access.read_together([task.index for task in tasks[done:]]):
-                        done += 1
-                        yield data
-            if done == before:
-                done += 1
-                yield self._read_one(tasks[before])
+        if tasks[0].read_slot == NO_SLOT:  # they are read ahead, as they are stored
+            with suppress(Exception):  # read alone, the sample at fault raises it again
+                for data in self._access.read_together([task.index for task in tasks]):
+                    done += 1
+                    yield data
+        yield from map(self._read_one, tasks[done:])
 
     def _read_one(self, task: Task) -> Result:
         try:
@@ -176,5 +196,11 @@ class Readers:
         return self.slots[task.read_slot] if 0 <= task.read_slot < len(self.slots) else None
 
     def _report(self, run: ReadRun) -> None:
+        run.ended = time.monotonic()
         self._finished.append(run)
+        if self._awaited:
+            self._ring()
+
+    def _ring(self) -> None:
+        self._awaited = False
         os.write(self._ringer, b".")

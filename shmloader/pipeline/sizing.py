@@ -34,7 +34,9 @@ def most_decoders(n_decoders: int, samples: int) -> int:
     return min(16 * n_decoders, _MAX_DECODERS, samples)
 
 
-def readers(options: Options, n_decoders: int) -> int:
+def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
+    if in_pieces:  # one at the disk and one queued: more would overtake each other
+        return options.n_readers or 2
     return options.n_readers or max(4, min(n_decoders, 32))
 
 

@@ -13,11 +13,18 @@ _discarded = bytearray(1 << 18)  # never looked at, so threads may share it
 
 
 def read(path: str, limit: int) -> bytes:
-    with open(path, "rb") as file:
-        size = checked(os.fstat(file.fileno()).st_size, limit)
-        data = file.read() if size else file.read(limit + 1)  # pipes and devices state no size
-    checked(len(data), limit)
-    return data
+    # Few system calls: after each, a reader thread has to win the GIL back.
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        size = checked(os.fstat(fd).st_size, limit)
+        data = os.read(fd, size + 1)
+        if len(data) != size:  # it is growing, or huge, or a pipe, which states no size
+            with open(fd, "rb", closefd=False) as file:
+                data += file.read(limit + 1 - len(data))
+        checked(len(data), limit)
+        return data
+    finally:
+        os.close(fd)
 
 
 def read_into(path: str, buffer: memoryview, limit: int) -> int:
@@ -27,7 +34,8 @@ def read_into(path: str, buffer: memoryview, limit: int) -> int:
         if (size := checked(os.fstat(fd).st_size, limit)) > len(buffer):
             system.will_read(fd)
             return size
-        length = 0
+        if (length := os.readv(fd, [buffer])) == size < len(buffer):
+            return size
         while length < len(buffer) and (count := os.readv(fd, [buffer[length:]])):
             length += count
         return checked(length + len(os.read(fd, 1) if length == len(buffer) else b""), limit)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,10 +48,12 @@ def on_hard_disk(root: str, job: Job, **options: Any) -> DataLoader:
     pread = os.pread
 
     def modelled(fd: int, length: int, start: int) -> bytes:
-        data = pread(fd, length, start)
-        if os.path.samestat(os.fstat(fd), pack):
+        with (
             simulated.hard_disk(start, length)
-        return data
+            if os.path.samestat(os.fstat(fd), pack)
+            else nullcontext()
+        ):
+            return pread(fd, length, start)
 
     pack, os.pread = os.stat(root), modelled
     return plain(root, job, multiprocessing_context="fork", **options)  # forks inherit the model
@@ -97,7 +101,8 @@ def torch_simulated(root: str, job: Job, storage: str) -> Any:
 
     def load(path: str) -> Any:
         if storage == "hard disk":
-            simulated.hard_disk(None, os.path.getsize(path))
+            with simulated.hard_disk(None, os.path.getsize(path)):
+                Path(path).read_bytes()
         elif seconds := simulated.latency():
             time.sleep(seconds)
         return pil_loader(path)
