@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .event_loop import EventLoop
 from .order import mix
 
 # The search for private generators must stay quick on datasets that hold millions of objects.
@@ -145,10 +146,11 @@ def _children(value: Any) -> Iterator[object]:
         yield from _function_children(value) if _may_keep_generators(value) else ()
     elif issubclass(kind, type):
         yield from (*value.__bases__, *vars(value).values()) if _may_keep_generators(value) else ()
-    elif not issubclass(kind, types.ModuleType):
+    elif not issubclass(kind, types.ModuleType | EventLoop):
         yield kind
         if kind.__dictoffset__:
-            yield from vars(value).values()
+            with suppress(TypeError):  # some C types keep their dict to themselves
+                yield from vars(value).values()
         yield from _slot_values(value)
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import photo, resources
+from support import awkward_folder, photo, resources
 
 settings.register_profile(
     "seeded",
@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the tests talk to loopback only
     global STDERR
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
 
@@ -43,3 +44,8 @@ def folder(tmp_path_factory):
         path.parent.mkdir(exist_ok=True)
         photo(40 + 3 * number, 90 - 2 * number, seed=number).save(path)
     return root
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    return awkward_folder(tmp_path_factory.mktemp("awkward") / "train")

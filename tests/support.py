@@ -16,6 +16,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from shmloader import ImageFolder, SequentialLoader
 from shmloader import transforms as T
 
 REPO = Path(__file__).parent.parent
@@ -192,3 +193,32 @@ def run_script(source, *arguments, prefix=()):
         out, err = process.communicate(timeout=90)
     assert (process.returncode, err) == (0, ""), err
     return out
+
+
+def shmloader(*arguments, cwd=None):
+    return subprocess.run(
+        [sys.executable, "-m", "shmloader", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(REPO)},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+
+
+def awkward_folder(root):
+    """Classes as people have them: nested, empty, oddly named, and among clutter."""
+    names = ["cat/1.jpg", "cat/10.PNG", "cat/deep/0.jpg", "cat-2/a b%20&#.jpg", "été/日本.jpg"]
+    names += [f"zebra/{number}.jpg" for number in range(9)] + ["zebra/" + "long" * 40 + ".jpg"]
+    for seed, name in enumerate([*names, "cat/.hidden.jpg", "__MACOSX/cat/1.jpg"]):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        photo(30 + seed, 40, seed).save(root / name)
+    (root / "dog").mkdir()
+    (root / "labels.csv").write_text("a,b")
+    return root
+
+
+def seen(root, kind=SequentialLoader, **options):
+    """All that training would see of a root."""
+    dataset = ImageFolder(root, augment(), **options)
+    return dataset.classes, epochs(kind(dataset, 4, shuffle=True))

@@ -7,20 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import REPO
+from support import REPO, shmloader
 
 from shmloader.imaging import engines
-
-
-def shmloader(*arguments, cwd=None):
-    return subprocess.run(
-        [sys.executable, "-m", "shmloader", *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(REPO)},
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
 
 
 def test_check_passes_a_good_folder(folder):

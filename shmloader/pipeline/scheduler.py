@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from ..errors import Failure
 from .messages import NO_SLOT, Notes
 
+_LONGEST_SWEEP = 128  # samples: a batch may have to wait for them all
+
 
 @dataclass(slots=True, eq=False)
 class Batch:
@@ -147,12 +149,10 @@ class Scheduler:
     def take_reads(
         self, most: int, position: Callable[[int], tuple[int, int]] | None = None
     ) -> list[Task]:
-        """With `position`, the disk is swept in that order for half a ring of samples at a time."""
+        """With `position`, the next few samples are read in that order: one sweep of the disk."""
         if not self._claimed:
-            count = min(self.readable, max(most, self._slots[0] // 2) if position else most)
-            sweep = [self._unread.popleft() for _ in range(count)]
-            for task in sweep:
-                task.read_slot = self._free_read_slots.pop()
+            # The decoders need the other half of the ring in the meantime.
+            sweep = self._claim(min(self._slots[0] // 2, _LONGEST_SWEEP) if position else most)
             self._claimed += sorted(sweep, key=lambda t: position(t.index)) if position else sweep
         run: list[Task] = []
         while self._claimed and len(run) < most:
@@ -160,6 +160,15 @@ class Scheduler:
                 break
             run.append(self._claimed.popleft())
         return run
+
+    def _claim(self, most: int) -> list[Task]:
+        tasks: list[Task] = []
+        for _ in range(min(max(1, most), self.readable)):
+            if tasks and self._unread[0].batch.epoch != tasks[0].batch.epoch:
+                break
+            tasks.append(self._unread.popleft())
+            tasks[-1].read_slot = self._free_read_slots.pop()
+        return tasks
 
     def was_read(self, task: Task, length: int | None) -> None:
         """`length` is None for a sample that is larger than its slot."""
