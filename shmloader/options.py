@@ -62,7 +62,7 @@ def _share_or_count(name: str, value: object) -> float:
 
 def _bytes(name: str, value: object) -> int:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if 0 <= float(value) < math.inf:
+        if value == 0 or 1 <= float(value) < math.inf:
             return int(float(value))
     elif match := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?)B?|B)", str(value).upper()):
         power = " KMGT".index(match[2] or " ")

@@ -208,7 +208,7 @@ def shmloader(*arguments, cwd=None):
 
 def awkward_folder(root):
     """Classes as people have them: nested, empty, oddly named, and among clutter."""
-    names = ["cat/1.jpg", "cat/10.PNG", "cat/deep/0.jpg", "cat-2/a b%20&#.jpg", "été/日本.jpg"]
+    names = ["cat/1.jpg", "cat/10.PNG", "cat/deep/0.jpg", "cat-2/a's b%20&#.jpg", "été/日本.jpg"]
     names += [f"zebra/{number}.jpg" for number in range(9)] + ["zebra/" + "long" * 40 + ".jpg"]
     for seed, name in enumerate([*names, "cat/.hidden.jpg", "__MACOSX/cat/1.jpg"]):
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -3,9 +3,11 @@
 import os
 import shlex
 import shutil
+import struct
 import subprocess
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 from hypothesis import given, settings
@@ -75,7 +77,7 @@ def test_the_tar_programs_links_and_undecodable_names_load(awkward, tmp_path):
     assert seen(tmp_path / "a.tar") == seen(root)
 
 
-@pytest.mark.parametrize(("name", "target"), [("dog/1.jpg", "/elsewhere.jpg"), ("eel", "cat")])
+@pytest.mark.parametrize(("name", "target"), [("dog/1.jpg", "/elsewhere.jpg"), ("1.eel", "cat")])
 def test_a_link_that_the_tar_cannot_follow_is_an_error(awkward, tmp_path, name, target):
     root = shutil.copytree(awkward, tmp_path / "train")
     (root / name).symlink_to(target)
@@ -189,3 +191,38 @@ def test_other_zip_methods_point_to_pack(awkward, tmp_path):
 def test_webdataset_labels_are_not_ignored_in_silence(tmp_path):
     with pytest.warns(UserWarning, match=r"\.cls files"):
         ImageFolder(zip_with(tmp_path / "a.zip", "1.png", "1.cls"))
+
+
+def test_a_tar_that_is_rewritten_later_gives_errors_and_not_other_images(tmp_path):
+    def write(*names):
+        subprocess.run(["tar", "cf", "a.tar", *names], cwd=tmp_path, check=True)
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.png").write_bytes(PNG)
+    write("a", "b")
+    dataset = ImageFolder(tmp_path / "a.tar")
+    write("b", "a")
+    with pytest.raises(SampleError, match="has changed"):
+        list(SequentialLoader(dataset))
+    write("--listed-incremental=snapshot", "a", "b")
+    with pytest.raises(DatasetError, match="incremental"):
+        ImageFolder(tmp_path / "a.tar")
+
+
+def test_archives_that_may_each_have_their_own_wrapper_draw_a_warning(tmp_path):
+    parts = [zip_with(tmp_path / f"{n}.zip", f"{n}/cat/1.png", f"{n}/dog/1.png") for n in "ab"]
+    with pytest.warns(UserWarning, match="wrapper"):
+        ImageFolder(parts)
+    assert ImageFolder([parts[0] / "a", parts[1] / "b"]).targets == [0, 0, 1, 1]
+
+
+def test_names_in_a_windows_code_page(tmp_path):
+    entries = [zipfile.ZipInfo(name) for name in ("AA/1.png", "BB/1.png")]
+    russian, japanese = "яб/1.png".encode("cp866"), "表/1.png".encode("cp932")
+    field = struct.pack("<BI", 1, zlib.crc32(russian)) + "яб/1.png".encode()
+    entries[0].extra = struct.pack("<HH", 0x7075, len(field)) + field
+    entries[0].create_system = entries[1].create_system = 0
+    data = (archive := zip_with(tmp_path / "a.zip", *entries)).read_bytes()
+    archive.write_bytes(data.replace(b"AA/1.png", russian).replace(b"BB/1.png", japanese))
+    assert ImageFolder(archive).classes == [japanese[:2].decode("cp437"), "яб"]

@@ -134,3 +134,22 @@ def test_storage_that_is_sorted_by_class_draws_a_warning():
     DataLoader(ImageList(paths), shuffle="blocks")
     with pytest.raises(OptionError, match='"blocks"'):
         DataLoader([1], shuffle="block")
+
+
+def test_large_files_fill_the_buffer_only_to_its_limit(tmp_path):
+    run_script(
+        """
+        import shmloader.pipeline.read_ahead
+        shmloader.pipeline.read_ahead.MOST_HELD = 1_000_000
+        class Large(Numbers):
+            def read(self, i):
+                Path(sys.argv[1], str(i)).touch()
+                return super().read(i).ljust(10_000)
+        loader = DataLoader(Large(3000), 8, "blocks", read_slots=4, n_readers=2)
+        first = next(batches := iter(loader))
+        time.sleep(0.5)
+        assert len(os.listdir(sys.argv[1])) < 250
+        assert labels([first, *batches]) == labels(SequentialLoader(Numbers(3000), 8, "blocks"))
+        """,
+        tmp_path,
+    )

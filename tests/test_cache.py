@@ -172,7 +172,7 @@ def test_sizes_as_people_write_them(size, expected):
     assert DataLoader(Numbers(1), cache=size).stats().parameters["cache"] == expected
 
 
-@pytest.mark.parametrize("size", [True, "8", "lots", "-1GB", -1, "1,5GB", float("inf")])
+@pytest.mark.parametrize("size", [True, "8", "lots", "-1GB", -1, 0.5, "1,5GB", float("inf")])
 def test_other_sizes_are_refused(size):
     with pytest.raises(OptionError, match="8GB"):
         DataLoader(Numbers(1), cache=size)

@@ -126,6 +126,14 @@ def test_async_reads_work_where_a_loop_is_running_and_may_keep_a_session():
     assert asyncio.run(cell()) == [epochs(SequentialLoader(Numbers(9), 4), 2)] * 2
 
 
+def test_an_async_read_behind_a_plain_decorator_is_awaited():
+    class Decorated(Numbers):
+        def read(self, i):
+            return asyncio.sleep(0, super().read(i))
+
+    assert labels(DataLoader(Decorated(9), 4)) == list(range(9))
+
+
 def test_a_slow_loop_holds_async_reads_back(tmp_path):
     class Counted(Numbers):
         async def read(self, i):

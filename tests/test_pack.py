@@ -35,6 +35,7 @@ def test_any_tar_or_zip_can_be_packed(awkward, tmp_path, kind):
     root = shutil.copytree(awkward, tmp_path / "train")
     os.link(root / "cat/1.jpg", root / "dog/hard.jpg")
     (root / "dog/soft.jpg").symlink_to("../zebra/3.jpg")
+    os.link(root / "cat/.hidden.jpg", root / "dog/unhidden.jpg")
     if kind == "zip":
         source = zip_of(root, tmp_path / "source", "train/", zipfile.ZIP_BZIP2)
     else:

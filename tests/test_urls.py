@@ -1,6 +1,7 @@
 """HTTP and S3, against servers on loopback."""
 
 import http.server
+import io
 import os
 import shutil
 import threading
@@ -51,6 +52,10 @@ def http_server(folder, fault=lambda path, attempt: None):
             with suppress(ConnectionError):
                 attempts[key := (self.path, self.headers["Range"])] += 1
                 self.answer(fault(self.path, attempts[key]), self.translate_path(self.path))
+
+        def list_directory(self, path):
+            page = super().list_directory(path).read()
+            return io.BytesIO(page.replace(b"%27", b"'").ljust(len(page)))  # some servers leave it
 
         def answer(self, how, path):
             if how in ("drop", "stall"):
@@ -192,3 +197,22 @@ def test_without_the_extra_the_message_names_it():
             print(error)
     """)
     assert "shmloader[urls]" in out
+
+
+def test_a_signed_url_is_sent_as_it_is(site):
+    path = "/train/cat/1.jpg?Signature=ab%2Fcd%2B%3D%7E"
+    with http_server(site) as (url, attempts):
+        epochs(
+            SequentialLoader(ImageList([url + path, f"{url}/train/été/日本.jpg"], None, augment()))
+        )
+    assert attempts[path, None] == 1
+
+
+def test_listings_with_no_end_are_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / name).symlink_to(".")
+    with http_server(tmp_path) as (url, _):
+        with pytest.raises(DatasetError, match="circle"):
+            ImageFolder(url)
+        with pytest.raises(DatasetError, match="query"):
+            ImageFolder(f"{url}/?token=1")

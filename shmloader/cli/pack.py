@@ -13,6 +13,7 @@ from typing import IO
 from tqdm import tqdm
 
 from ..datasets.originals import Originals
+from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable
 from ..storage import archives
 from ..storage.pack_writer import PackWriter
@@ -41,14 +42,16 @@ def run(arguments: argparse.Namespace) -> int:
                 desc="Writing", total=total, unit="B", unit_scale=True, leave=False, mininterval=0.5
             ) as progress,
         ):
-            writer.write(file, originals.folders - {""}, comment, progress.update)
+            writer.write(
+                file, filter(is_visible_path, originals.folders - {""}), comment, progress.update
+            )
     print(f"Packed {len(writer.files)} files, {total / 1e6:.1f} MB, into {printable(out)}")
     return 0
 
 
 def _check(source: str, out: str, *, force: bool) -> None:
-    if not os.path.exists(source):
-        raise DatasetError(f"{printable(source)} does not exist on this machine")
+    if not os.path.isdir(source) and not os.path.isfile(source):
+        raise DatasetError(f"{printable(source)} is no folder or ordinary file on this machine")
     if not out.lower().endswith(".zip") or os.path.isdir(out):
         raise OptionError(f"The output must be a file whose name ends in .zip: {printable(out)}")
     if not os.path.isdir(folder := os.path.dirname(os.path.abspath(out))):
@@ -76,6 +79,7 @@ def _gather(source: str, originals: Originals, writer: PackWriter, out: str) -> 
             writer.files[name] = held
         else:
             originals.refuse_or_leave_out(name, archives.DANGLING)
+    writer.files = {name: held for name, held in writer.files.items() if is_visible_path(name)}
     if not any(map(originals.is_image, writer.files)):
         raise DatasetError(f"No images in {printable(source)}")
 

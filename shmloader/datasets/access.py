@@ -84,7 +84,9 @@ class Access:
             return self.loop.run(lambda: self.read_async(index))
         if self._stock_read:
             return memoryview(self.dataset._source.read(index, self.dataset._max_file_bytes))
-        return _as_bytes(self.dataset.read(index))
+        data = self.dataset.read(index)
+        # A decorator may hide that it is async.
+        return _as_bytes(self.loop.run(lambda: data) if inspect.isawaitable(data) else data)
 
     async def read_async(self, index: int) -> memoryview:
         return _as_bytes(await self.dataset.read(index))

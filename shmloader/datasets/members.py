@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -78,6 +79,13 @@ def scan_archives(
         tree.add(folder, files)
     if may_be_wrapped:
         tree.unwrap(known_classes)
+        if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
+            warnings.warn(
+                f"The classes are taken to be {', '.join(map(printable, tree.classes[:3]))} and so "
+                "on, but those have subfolders of the same names. If these are the classes, name "
+                'each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].',
+                stacklevel=4,
+            )
     return rows.source([number for *_, listing in tree.listings() for number in listing.numbers])
 
 
@@ -97,7 +105,8 @@ def _collect(
     if inner and inner not in contents.folders and not any(within(contents.files)):
         raise DatasetError(f"{printable(archive)} has no folder {printable(inner)}")
     for name, relative in within(contents.unusable):
-        if is_visible_path(relative) and archives.matters(name, contents.unusable[name], is_image):
+        may_be_a_folder = contents.unusable[name] in (archives.DANGLING, archives.ZIP_LINK)
+        if is_visible_path(relative) and (is_image(name) or may_be_a_folder):
             raise _unusable(archive, name, contents)
     for _, relative in within(contents.folders):
         if is_visible_path(relative):

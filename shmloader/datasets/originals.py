@@ -19,7 +19,10 @@ Original = tuple[str, IO[bytes]]
 
 
 class Originals:
-    """`folders` and `links` are complete once it has been iterated."""
+    """`folders` and `links` are complete once it has been iterated.
+
+    A tar's hidden files are included, since links may lead to them.
+    """
 
     def __init__(self, source: str) -> None:
         self.folders: set[str] = set()
@@ -55,10 +58,14 @@ class Originals:
             return archives.explaining_damage(self._source, file.read(tarfile.BLOCKSIZE))
 
     def refuse_or_leave_out(self, name: str, problem: str) -> None:
+        if not is_visible_path(name):
+            return
         message = f"In {printable(self._source)}, {printable(name)} {problem}"
-        if archives.matters(name, problem, self.is_image):
+        if self.is_image(name):
             raise DatasetError(message)
-        warnings.warn(f"{message}. It is left out.", stacklevel=1)
+        warnings.warn(
+            f"{message}. It is left out; if it is a folder, so are its images.", stacklevel=1
+        )
 
     def _in_folder(self) -> Iterator[Original]:
         for _, name in sorted(self._by_inode):
@@ -71,8 +78,7 @@ class Originals:
     def _in_tar(self, file: IO[bytes]) -> Iterator[Original]:
         with tarfile.open(fileobj=file, mode="r:*") as archive:
             for member in archives.tar_members(archive):
-                if not is_visible_path(name := archives.clean_name(member.name)):
-                    continue
+                name = archives.clean_name(member.name)
                 if member.isdir():
                     self.folders.add(name)
                 elif target := archives.link_target(member):

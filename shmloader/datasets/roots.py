@@ -18,7 +18,7 @@ from .scan import list_url, scan_folder, scan_url
 from .sources import Files, Source
 from .tree import Tree
 
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/|$)", re.IGNORECASE)
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/.|$)", re.IGNORECASE)
 
 
 def open_root(

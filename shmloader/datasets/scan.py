@@ -14,7 +14,6 @@ from ..storage.places import Places
 from .tree import is_visible
 
 _THREADS = 16
-_DEEPEST_URL = 40  # a server that follows a link in a circle has no end
 
 _Identity = tuple[int, int]
 _Folder = TypeVar("_Folder")
@@ -91,12 +90,19 @@ def list_url(storage: Places, url: str) -> list[tuple[str, bool]]:
 
 
 def scan_url(root: str, finds: Finds, storage: Places) -> None:
-    def visit(folder: str) -> list[str]:
-        url = places.join(root, folder)
-        if folder.count("/") > _DEEPEST_URL:
-            raise DatasetError(f"The folders in {printable(root)} lead in a circle: {url}")
-        entries = list_url(storage, url)
+    def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
+        folder, above = found
+        entries = list_url(storage, url := places.join(root, folder))
+        # A web server follows links, and only its repeating itself shows that they form a loop.
+        if places.is_http(root) and above.count(hash(tuple(entries))) > 2:
+            raise DatasetError(f"The folders on this server lead in a circle: {printable(url)}")
         finds.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
-        return [os.path.join(folder, name) for name, is_folder in entries if is_folder]
+        above = [*above, hash(tuple(entries))]
+        return [(os.path.join(folder, name), above) for name, is_folder in entries if is_folder]
 
-    _walk("", visit)
+    if places.is_http(root) and "?" in root:
+        raise DatasetError(
+            "A folder's URL cannot have a query, and an archive's path must end in .zip or .tar. "
+            f"For any other archive, pass a list of its one URL: {printable(root)}"
+        )
+    _walk(("", list[int]()), visit)

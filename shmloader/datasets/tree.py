@@ -87,6 +87,10 @@ class Tree:
         names = sorted({folder.partition("/")[0] for folder in self._folders} - {""})
         return [*names, LOOSE] if "" in self._folders and self._folders[""].numbers else names
 
+    def classes_look_alike(self) -> bool:
+        inside = {tuple(folder.split("/")[:2]) for folder in self._folders if "/" in folder}
+        return len({subfolder for _, subfolder in inside}) < len(inside)
+
     def listings(self) -> list[tuple[str, str, Listing]]:
         """Class, folder and images, for each folder that has some, in the samples' order."""
         filled = (folder for folder, listing in self._folders.items() if listing.numbers)

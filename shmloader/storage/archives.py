@@ -12,7 +12,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
@@ -23,6 +23,8 @@ from ..errors import DatasetError, ImageError, printable
 TAR = -1  # beside zip's compression methods
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _ZSTD = b"\x28\xb5\x2f\xfd"
+_TAR_CHECKSUM = slice(148, 156)
+_UNICODE_NAME = 0x7075  # an extra field
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and the extra field
 _LONGEST_ZIP_EXTRAS = 2 * 0xFFFF + _ZIP_HEADER.size
 _DAMAGE = (
@@ -36,6 +38,7 @@ _DAMAGE = (
     NotImplementedError,
 )
 DANGLING = "is a link to no file in the archive: make it with tar --dereference"
+ZIP_LINK = "is a link: make the zip without --symlinks"
 _ENCRYPTED, UTF8_NAME = 0x1, 0x800
 
 # A zip with this comment has no wrapper folder, whatever it looks like. Stored packs have it.
@@ -48,9 +51,9 @@ class Extent(NamedTuple):
     start: int
     stop: int
     size: int
-    method: int = TAR
-    stored_size: int = 0
-    crc: int = 0
+    method: int
+    stored_size: int
+    checksum: int  # of a zip's file, or of a tar's header
 
 
 class Contents(NamedTuple):
@@ -65,7 +68,7 @@ class Contents(NamedTuple):
 def contents(file: IO[bytes], place: str) -> Contents:
     start = file.read(tarfile.BLOCKSIZE)
     file.seek(0)
-    if start[257:262] != b"ustar" and start.startswith(_COMPRESSED):
+    if not _is_tar(start) and start.startswith(_COMPRESSED):
         raise DatasetError(
             f"{printable(place)} is compressed as a whole, so its files cannot be read one by one. "
             f"Convert it once: shmloader pack {printable(shlex.quote(place))} OUT.zip"
@@ -74,8 +77,12 @@ def contents(file: IO[bytes], place: str) -> Contents:
         return _zip_contents(file) if is_zip(start) else _tar_contents(file)
 
 
+def _is_tar(start: bytes) -> bool:
+    return start[257:262] == b"ustar"
+
+
 def is_zip(start: bytes) -> bool:
-    return start.startswith((b"PK\3\4", b"PK\5\6"))
+    return start.startswith((b"PK\3\4", b"PK\5\6", b"PK00", b"PK\7\b"))
 
 
 @contextmanager
@@ -83,7 +90,7 @@ def explaining_damage(place: str, start: bytes) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        if is_zip(start) or start[257:262] == b"ustar" or start.startswith(_COMPRESSED):
+        if is_zip(start) or _is_tar(start) or start.startswith(_COMPRESSED):
             problem = f"is cut off or damaged ({error})"
         elif start.startswith(_ZSTD):
             quoted = printable(shlex.quote(place))
@@ -100,10 +107,24 @@ def clean_name(name: str) -> str:
 
 def zip_name(member: zipfile.ZipInfo) -> str:
     name = member.orig_filename.partition("\0")[0]
-    # zipfile takes unmarked names for DOS's, but Unix and macOS store their own bytes.
-    if member.create_system == 0:
-        return clean_name(name.replace("\\", "/"))
-    return clean_name(name if member.flag_bits & UTF8_NAME else os.fsdecode(name.encode("cp437")))
+    if not member.flag_bits & UTF8_NAME:
+        # zipfile takes unmarked names for DOS's, but Unix and macOS store their own bytes.
+        stored = name.encode("cp437")
+        name = _unicode_name(member.extra, stored) or (
+            os.fsdecode(stored) if member.create_system else name
+        )
+    # PowerShell writes backslashes. Beside slashes, they are halves of Japanese characters.
+    windows = member.create_system == 0 and "/" not in name
+    return clean_name(name.replace("\\", "/") if windows else name)
+
+
+def _unicode_name(extra: bytes, stored: bytes) -> str | None:
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + length], extra[4 + length :]
+        if kind == _UNICODE_NAME and field[:5] == struct.pack("<BI", 1, zlib.crc32(stored)):
+            return field[5:].decode()
+    return None
 
 
 def is_zip_folder(member: zipfile.ZipInfo) -> bool:
@@ -114,7 +135,7 @@ def zip_problem(member: zipfile.ZipInfo) -> str | None:
     if member.flag_bits & _ENCRYPTED:
         return "is encrypted"
     if stat.S_ISLNK(member.external_attr >> 16):
-        return "is a link: make the zip without --symlinks"
+        return ZIP_LINK
     return None
 
 
@@ -153,8 +174,9 @@ def _tar_contents(file: IO[bytes]) -> Contents:
             elif target := link_target(member):
                 links[name] = target
             elif member.isreg() and not member.issparse():
-                start = member.offset_data
-                found.files[name] = Extent(start, start + member.size, member.size)
+                start, size = member.offset_data, member.size
+                header = start - tarfile.BLOCKSIZE
+                found.files[name] = Extent(header, start + size, size, TAR, size, member.chksum)
             else:
                 found.unusable[name] = "is a sparse or special file"
     for name in links:
@@ -165,14 +187,11 @@ def _tar_contents(file: IO[bytes]) -> Contents:
     return found
 
 
-def matters(name: str, problem: str, is_image: Callable[[str], bool]) -> bool:
-    """Whether leaving this out would lose an image, or what may be a folder of them."""
-    return is_image(name) or ("a link" in problem and "." not in posixpath.basename(name))
-
-
 def tar_members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """tarfile ends in silence at a missing or damaged header. This raises."""
     while member := archive.next():
+        if member.type == b"D":  # tarfile takes the times in such headers for folders
+            raise tarfile.ReadError("or it is an incremental backup, which cannot be read")
         yield member
         archive.members.clear()  # type: ignore[attr-defined]
     assert archive.fileobj
@@ -204,15 +223,17 @@ def extract(extent: Extent, data: memoryview) -> memoryview:
     """The file, from the bytes of its extent."""
     if len(data) < extent.stop - extent.start:
         raise ImageError("the archive ends before this file does: it has changed or been cut off")
-    if extent.method == TAR:
-        return data
     try:
+        if extent.method == TAR:
+            if int(bytes(data[_TAR_CHECKSUM]).strip(b"\0 "), 8) != extent.checksum:
+                raise ValueError
+            return data[tarfile.BLOCKSIZE :]
         signature, *lengths = _ZIP_HEADER.unpack_from(data)
         data = data[_ZIP_HEADER.size + sum(lengths) :][: extent.stored_size]
         if extent.method == zipfile.ZIP_DEFLATED and extent.size:
             data = memoryview(deflate.deflate_decompress(data, extent.size))
-        if signature == b"PK\3\4" and deflate.crc32(data[: extent.size]) == extent.crc:
+        if signature == b"PK\3\4" and deflate.crc32(data[: extent.size]) == extent.checksum:
             return data[: extent.size]
-    except (struct.error, deflate.DeflateError):
+    except (ValueError, struct.error, deflate.DeflateError):
         pass
     raise ImageError("the archive is damaged here, or has changed: this file fails its checksum")

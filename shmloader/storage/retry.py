@@ -26,7 +26,7 @@ _FINAL = (
     ValueError,
     ShmLoaderError,
 )
-_FINAL_NAMES = ("CredentialsError", "ValidationError", "ProfileNotFound")  # botocore's
+_FINAL_NAMES = ("CredentialsError", "ValidationError", "ProfileNotFound", "TooManyRedirects")
 _jitter = random.SystemRandom()  # the global generator belongs to the sample
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from html.parser import HTMLParser
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
@@ -18,6 +18,7 @@ from .retry import status_of
 
 _FIRST_PART = 16 << 20  # a file that ends within this takes one request
 _CONNECTIONS = 1024  # the readers set the real limit
+_FULLY_QUOTED = re.compile(r"([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+", re.ASCII)
 
 Entries = list[tuple[str, bool]]  # each name, and whether it is a folder's
 
@@ -31,7 +32,7 @@ def open_store(protocol: str, options: Mapping[str, Any]) -> Store:
         return Store(AsyncFileSystemWrapper(kind(**options)))
     options |= {"asynchronous": True, "use_listings_cache": False}
     if protocol in ("http", "https"):
-        return _Http(kind(**{"get_client": _http_client, "simple_links": False} | options))
+        return _Http(kind(**{"get_client": _http_client} | options))
     if protocol in ("s3", "s3a"):
         ours = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}}
         filesystem = kind(**options | {"config_kwargs": ours | options.get("config_kwargs", {})})
@@ -101,19 +102,24 @@ class _Http(Store):
             return _whole(await reply.read(), stop - start)
 
     async def list(self, url: str) -> Entries:
-        folder = url.rstrip("/") + "/"
-        links = await self._filesystem._ls(folder, detail=False)
+        async with self._get(url.rstrip("/") + "/", {}) as reply:
+            page, folder = await reply.text(errors="surrogateescape"), str(reply.url)
+        (links := _Links()).feed(page)  # fsspec's own search ends a link at an apostrophe
+        prefix, names = _unquoted(urljoin(folder, ".")), set()
         # An index page also links to its parent, and to itself sorted in other ways.
-        relative = (html.unescape(link[len(folder) :]) for link in links)
-        children = (re.fullmatch(r"(?:\./)?([^/?#]+)(/?)", link) for link in relative)
-        names = {(unquote(m[1], errors="surrogateescape"), bool(m[2])) for m in children if m}
+        for link in (urljoin(folder, link) for link in links.found if not re.search("[?#]", link)):
+            if child := re.fullmatch(re.escape(prefix) + "([^/]+)(/?)", _unquoted(link)):
+                names.add((child[1], bool(child[2])))
         return sorted(names)
 
     @asynccontextmanager
     async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+        import yarl
+
         options = self._filesystem.kwargs
         headers = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
-        address = self._filesystem.encode_url(url)
+        # Quoting a signed URL afresh would break its signature.
+        address = yarl.URL(url, encoded=_FULLY_QUOTED.fullmatch(url) is not None)
         async with self._session.get(address, **options | {"headers": headers}) as reply:
             if reply.status == 404:
                 raise FileNotFoundError("the server has no such file (404)")
@@ -130,6 +136,19 @@ class _Http(Store):
                     "Download it first."
                 )
             yield reply, int(sent[1])
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.found += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
+
+
+def _unquoted(url: str) -> str:
+    return unquote(url, errors="surrogateescape")
 
 
 async def _http_client(**options: Any) -> Any:

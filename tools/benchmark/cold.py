@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import subprocess
 import sys
@@ -31,7 +32,9 @@ _LONG_EPOCH, _PACK_EPOCH = 4, 25
 def _jpeg_trial(setting: Setting) -> Trial:
     if JOBS["jpeg"].title not in setting.trials:
         raise SystemExit("The experiments on storage need JPEG files.")
-    return setting.trials[JOBS["jpeg"].title]._replace(options={}, epochs=2, cold=True)
+    return setting.trials[JOBS["jpeg"].title]._replace(
+        options={}, epochs=2, cold=True, evicted=True
+    )
 
 
 @contextmanager
@@ -68,14 +71,17 @@ def latency(setting: Setting) -> Outcome:
     """Simulated: 30 ms added to every read"""
     with _lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
         trials = {}
-        for size in (64, 8):
-            trials[f"`def read`, batch {size}"] = _row(trial, "delayed", size, asynchronous=False)
-            trials[f"`async def read`, batch {size}"] = _row(
-                trial, "delayed", size, asynchronous=True
+        for size, kind, is_evicted in itertools.product(
+            (64, 8), ("def", "async def"), (False, True)
+        ):
+            trials[f"`{kind} read`, batch {size}" + ", evicted too" * is_evicted] = _row(
+                trial._replace(evicted=is_evicted), "delayed", size, asynchronous=kind != "def"
             )
-        trials["PyTorch, 16 workers, batch 64"] = _row(trial, "torch_simulated", storage="latency")
+        trials["PyTorch, 16 workers, batch 64"] = _row(
+            trial._replace(evicted=False), "torch_simulated", storage="latency"
+        )
         data = alternate(trials, setting.rounds)
-    return f"{trial.files} JPEGs, evicted before the first epoch.\n\n{_report(data)}", data
+    return f"{trial.files} JPEGs.\n\n{_report(data)}", data
 
 
 def evicted(setting: Setting) -> Outcome:

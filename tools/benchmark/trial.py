@@ -23,7 +23,8 @@ class Trial(NamedTuple):
     epochs: int = 3
     spin_seconds: float = 0.0  # a training step that holds the GIL
     imports: tuple[str, ...] = ()  # what the rest of a user's script would bring in
-    cold: bool = False  # the first epoch finds the files evicted, and simulated storage slow
+    cold: bool = False  # simulated storage is slow in the first epoch
+    evicted: bool = False
 
 
 def say(message: object) -> None:
@@ -66,7 +67,7 @@ def make_loader(trial: Trial) -> Any:
 
 def run(trial: Trial) -> None:
     """Speed and CPU are of the epochs after the first, unless there is only one."""
-    if trial.cold:
+    if trial.evicted:
         evict(trial.root)
     started = measured_from = asked = time.perf_counter()
     loader = make_loader(trial)
