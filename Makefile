@@ -45,7 +45,7 @@ bench-scale: $(VENV)/.installed-bench
 	$(RUN) -m tools.benchmark scale $(BENCH_OPTIONS)
 
 bench-peers: $(PEER_VENV)/.installed
-	$(PEER_VENV)/bin/python -m tools.benchmark peers $(BENCH_OPTIONS)
+	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in $(BENCH_OPTIONS)
 
 bench-cold: $(PEER_VENV)/.installed
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)

@@ -1,4 +1,4 @@
-"""A stand-in training loop that reports how fast its loader is.
+"""A training loop, simulated or real, that reports how fast its loader is.
 
 python train.py data/imagenette2/train --loader shm
 """
@@ -6,11 +6,13 @@ python train.py data/imagenette2/train --loader shm
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -24,8 +26,12 @@ from shmloader import (
 )
 from shmloader import transforms as T
 
+if TYPE_CHECKING:
+    from tools.cnn import Learner
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGE_SIZES = {"imagenet": 224, "ffhq": 256}
+FILES = ("json", "checkpoint")
 WORKER_OPTIONS = ("n_readers", "n_decoders", "read_slots", "batch_slots")
 
 
@@ -62,11 +68,20 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=positive, help="use only this many images, spread over the folder")
     add("--seed", type=int, default=0, help="default: 0")
     add("--step-ms", type=milliseconds, default=0.0, help="length of the simulated training step")
+    add("--on-error", choices=["raise", "skip", "replace"], default="raise", help="default: raise")
+    add("--model", choices=["simulated", "cnn"], default="simulated", help="cnn needs torch")
+    add("--checkpoint", type=Path, metavar="FILE", help="cnn: save here, and resume if it exists")
+    add("--checkpoint-every", type=positive, default=100, metavar="STEPS", help="default: 100")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
     arguments = parser.parse_args()
     arguments.image_size = arguments.image_size or IMAGE_SIZES[arguments.recipe]
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"--json: cannot create a file at {arguments.json}")
+    for name in FILES:
+        if (path := getattr(arguments, name)) and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"--{name}: cannot create a file at {path}")
+    if arguments.checkpoint and arguments.model != "cnn":
+        parser.error("--checkpoint needs --model cnn")
+    if arguments.model == "cnn" and not importlib.util.find_spec("torch"):
+        parser.error('--model cnn needs PyTorch: pip install ".[torch]"')
     return arguments
 
 
@@ -82,28 +97,50 @@ def make_dataset(arguments: argparse.Namespace) -> ImageList:
     return ImageList(paths, labels, steps, engine=arguments.engine)
 
 
-def make_loader(arguments: argparse.Namespace) -> DataLoader | SequentialLoader:
+def make_loader(
+    arguments: argparse.Namespace, rank: int, world_size: int
+) -> DataLoader | SequentialLoader:
     dataset = make_dataset(arguments)
-    options = {name: getattr(arguments, name) for name in ("batch_size", "drop_last", "seed")}
+    options = {
+        name: getattr(arguments, name) for name in ("batch_size", "drop_last", "seed", "on_error")
+    }
+    options |= {"rank": rank, "world_size": world_size}
     if arguments.loader == "sequential":
         return SequentialLoader(dataset, shuffle=True, **options)
     options |= {name: getattr(arguments, name) for name in WORKER_OPTIONS}
     return DataLoader(dataset, shuffle=True, persistent_workers=arguments.epochs > 1, **options)
 
 
-def train(loader: DataLoader | SequentialLoader, epochs: int, step_ms: float) -> dict[str, Any]:
-    count, waited = 0, 0.0
-    with tqdm(total=epochs * len(loader), unit="batch", leave=False) as progress:
+def train(
+    loader: DataLoader | SequentialLoader,
+    learner: Learner | None,
+    arguments: argparse.Namespace,
+    *,
+    leads: bool,
+) -> dict[str, Any]:
+    """The rank that `leads` shows the progress and writes the checkpoints."""
+    checkpoint, first_epoch = arguments.checkpoint, 0
+    if learner and checkpoint and checkpoint.exists():
+        loader.load_state_dict(state := learner.load(checkpoint))
+        first_epoch = state["epoch"]
+    count, steps, waited = 0, 0, 0.0
+    total = (arguments.epochs - first_epoch) * len(loader)
+    with tqdm(total=total, unit="batch", leave=False, disable=not leads) as progress:
         started = asked = time.perf_counter()
-        for _ in range(epochs):
-            for batch in loader:
+        for _ in range(first_epoch, arguments.epochs):
+            for images, labels in loader:
                 waited += time.perf_counter() - asked
-                images, _labels = batch
-                count += len(images)
-                time.sleep(step_ms / 1000)  # as if waiting for a GPU
+                count, steps = count + len(images), steps + 1
+                if learner:
+                    learner.step(images, labels)
+                if learner and checkpoint and leads and steps % arguments.checkpoint_every == 0:
+                    learner.save(checkpoint, loader.state_dict())
+                time.sleep(arguments.step_ms / 1000)  # as if waiting for a GPU
                 progress.update()
                 asked = time.perf_counter()
         seconds = time.perf_counter() - started
+    if learner and checkpoint and leads:
+        learner.save(checkpoint, loader.state_dict())
     return {
         "images": count,
         "seconds": seconds,
@@ -123,19 +160,41 @@ def print_report(report: dict[str, Any], stats: Stats) -> None:
     print(stats)
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    try:
-        with make_loader(arguments) as loader:
-            report = train(loader, arguments.epochs, arguments.step_ms)
-    except ShmLoaderError as error:
-        sys.exit(f"train.py: {error}")
+def run(arguments: argparse.Namespace, rank: int, world_size: int) -> None:
+    with make_loader(arguments, rank, world_size) as loader:
+        learner = None
+        if arguments.model == "cnn":
+            from tools.cnn import Learner
+
+            learner = Learner(max(loader.dataset.targets) + 1, arguments.seed, arguments.batch_size)
+        report = train(loader, learner, arguments, leads=rank == 0)
+    if rank:
+        return
     stats = loader.stats()
-    given = {name: value for name, value in vars(arguments).items() if name != "json"}
+    given = {name: value for name, value in vars(arguments).items() if name not in FILES}
     report |= {"parameters": given | dict(stats.parameters), "last_epoch": stats.to_dict()}
+    if learner and learner.losses:
+        report["losses"] = learner.losses
+        print(
+            f"Loss              {learner.losses[0]:.3f} at first, {learner.losses[-1]:.3f} at last"
+        )
     print_report(report, stats)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    group: Any = nullcontext((0, 1))
+    if arguments.model == "cnn":
+        from tools.cnn import process_group
+
+        group = process_group()
+    try:
+        with group as (rank, world_size):
+            run(arguments, rank, world_size)
+    except ShmLoaderError as error:
+        sys.exit(f"train.py: {error}")
 
 
 if __name__ == "__main__":

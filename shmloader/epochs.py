@@ -1,122 +1,51 @@
-"""What both loaders share: counting epochs, and walking through one."""
+"""Walks through one epoch, whichever loader's it is."""
 
 from __future__ import annotations
 
-import dataclasses
 import time
-import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from . import interrupts
-from .checks import whole_number
 from .datasets.access import Access
-from .datasets.mixing import warn_if_sorted_by_class
-from .errors import SampleError, ShmLoaderError
+from .errors import DatasetError, SampleError, ShmLoaderError
 from .failures import FailureLog
-from .options import Options
-from .order import Order, Step, block_length
+from .order import Course, Step
+from .pipeline.layout import Layout
 from .pipeline.messages import Notes
 from .pipeline.tally import Tally
-from .stats import Stats
+from .progress import Progress
 
-_Self = TypeVar("_Self", bound="Loader")
-
-
-class Loader(ABC):
-    def __init__(self, dataset: Any, options: Options) -> None:
-        self._dataset = dataset
-        access = self._access()  # refuses what is no dataset now, rather than at the first epoch
-        self._options = options
-        self._next_epoch = 0
-        self._errors: list[SampleError] = []
-        self._tally = Tally(0, self._parameters(access))
-        # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
-        self._epochs: list[weakref.ref[Epoch]] = []
-        if options.shuffle == "blocks":
-            warn_if_sorted_by_class(access, self._order(access).block)
-
-    @property
-    def dataset(self) -> Any:
-        return self._dataset
-
-    @property
-    def batch_size(self) -> int:
-        return self._options.batch_size
-
-    @property
-    def errors(self) -> list[SampleError]:
-        """The failures so far of the epoch that was started last."""
-        return list(self._errors)
-
-    def __len__(self) -> int:
-        """Batches in an epoch."""
-        return self._order(self._access()).batches
-
-    def stats(self) -> Stats:
-        """Where the time went in the epoch that was started last, up to its latest batch."""
-        return self._tally.stats(len(self._errors))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that the next `iter()` starts."""
-        self._next_epoch = whole_number("epoch", epoch, least=0)
-
-    def __iter__(self) -> Iterator[Any]:
-        access = self._access()
-        epoch = self._start(access, self._order(access), self._next_epoch)
-        self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
-        self._errors, self._tally = epoch.failures.errors, epoch.tally
-        self._next_epoch += 1
-        return epoch
-
-    def close(self) -> None:
-        """End all unfinished epochs and stop the workers. A later `iter()` starts afresh."""
-        for ref in self._epochs:
-            if (epoch := ref()) is not None:
-                epoch.abort()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_epochs": []}  # a copy has no part in the original's iterators
-
-    def _parameters(self, access: Access) -> dict[str, Any]:
-        return dataclasses.asdict(self._options) | {"engine": access.engine}
-
-    def _order(self, access: Access) -> Order:
-        o, size = self._options, len(self._dataset)
-        block = block_length(access.mean_bytes) if o.shuffle == "blocks" else 0
-        return Order(
-            size, o.batch_size, bool(o.shuffle), o.drop_last, o.seed, block, access.stored_order
-        )
-
-    @abstractmethod
-    def _access(self) -> Access: ...
-
-    @abstractmethod
-    def _start(self, access: Access, order: Order, epoch: int) -> Epoch: ...
+if TYPE_CHECKING:
+    from .base_loader import Loader
 
 
 class Epoch(Iterator[Any]):
     """The iterator. After a SampleError it can go on with the next batch."""
 
-    def __init__(self, loader: Loader, access: Access, order: Order, epoch: int) -> None:
-        self.failures = FailureLog(loader._options, epoch, order.samples, access.path)
-        self.tally = Tally(epoch, loader._parameters(access), access.storage)
+    def __init__(self, loader: Loader, access: Access, course: Course, progress: Progress) -> None:
+        self._options = loader._options
+        self.failures = FailureLog(self._options, progress.epoch, course.samples, access.path)
+        self.tally = Tally(progress.epoch, loader._parameters(access), access.storage)
         self._loader = loader  # an iterator keeps its loader alive
         self._access = access
-        self._order = order
-        self._epoch = epoch
-        self._number = 0
-        self._aborted = False
+        self._course = course
+        self._progress = progress
+        self._epoch = progress.epoch
+        self._first = self._position = progress.position  # the latter of the next step to fetch
+        self._fetched: deque[tuple[int, Any]] = deque()  # each batch, and where its step ends
+        self._layout: Layout | None = None
+        self._aborted = self._finished = False
+
+    @property
+    def position(self) -> int | None:
+        """How far it has been delivered; None once it has all been."""
+        return None if self._finished else self._progress.position
 
     def __len__(self) -> int:
-        return self._order.batches
+        return self._course.steps_left(self._first)
 
     def __next__(self) -> Any:
         # A traceback keeps this iterator alive, so workers must not wait for it to be dropped.
@@ -141,17 +70,46 @@ class Epoch(Iterator[Any]):
 
     def _advance(self) -> Any:
         batch = None
-        while batch is None and self._number < self._order.batches:
-            self._refuse_if_aborted()
-            asked = time.perf_counter()
-            batch = self._fetch()
-            self.tally.waited_since(asked, delivered=batch is not None)
-            # A close() from another thread or a signal handler may have emptied the slot.
-            self._refuse_if_aborted()
-            self._number += 1
-            if self._number == self._order.batches:
+        while batch is None and not self._finished:
+            if self._fetched or self._fetch_next():
+                batch = self._take()
+            if not self._fetched and self._course.is_known_to_end(self._position):
+                self._finished = True
+                self._progress.epoch, self._progress.position = self._epoch + 1, 0
                 self._release()
                 self.failures.sum_up()
+        return batch
+
+    def _fetch_next(self) -> bool:
+        if (end := self._course.end_of(self._position)) is None:
+            return False
+        self._refuse_if_aborted()
+        asked = time.perf_counter()
+        try:
+            batch = self._fetch()
+        except SampleError:
+            self._position = end
+            if not self._fetched:
+                self._progress.position = end
+            raise
+        self.tally.waited_since(asked, delivered=batch is not None)
+        # A close() from another thread or a signal handler may have emptied the slot.
+        self._refuse_if_aborted()
+        self._position = end
+        self._fetched.append((end, batch))
+        return True
+
+    def _take(self) -> Any:
+        """Ranks must take equally many steps, so there a batch with no rows is still a batch."""
+        if self._fetched[0][1] is None and self._course.world_size > 1:
+            while not self._layout:  # it needs a shape all the same
+                if not self._fetch_next():
+                    raise DatasetError(
+                        f"No sample of this rank's loaded. {self.failures.errors[0]}"
+                    )
+            empty = self._layout.assemble(self._layout.allocate(0), [], copy=False)
+            self._fetched[0] = self._fetched[0][0], empty
+        self._progress.position, batch = self._fetched.popleft()
         return batch
 
     def _refuse_if_aborted(self) -> None:
@@ -159,19 +117,14 @@ class Epoch(Iterator[Any]):
             raise ShmLoaderError("The loader was closed before this epoch ended.") from None
 
     def _judge(self, step: Step, notes: Notes) -> None:
-        if not notes.failures:
-            return
-        if not self.failures.errors:  # a `break` must not silence them
-            interrupts.Finalizer(self, self.failures.sum_up, at_exit=True)
-        try:
+        if notes.failures:
+            if not self.failures.errors:  # a `break` must not silence them
+                interrupts.Finalizer(self, self.failures.sum_up, at_exit=True)
             self.failures.record(step, notes)
-        except SampleError:
-            self._number += 1
-            raise
 
     @abstractmethod
     def _fetch(self) -> Any:
-        """Batch `_number`, once `_judge` has seen it; None if it has no rows left."""
+        """The batch at `_position`, once `_judge` has seen it; None if it has no rows left."""
 
     def _release(self, *, broken: bool = False) -> None:
         """Let go of what only this epoch needs. `broken`: it was cut short at any point."""

@@ -9,17 +9,19 @@ import warnings
 from typing import Any
 
 from . import interrupts, system
+from .base_loader import Loader
 from .datasets.access import Access, PathOf
-from .epochs import Epoch, Loader
+from .epochs import Epoch
 from .errors import OptionError
 from .imaging.settings import PillowSettings, user_plugins
 from .options import Options
-from .order import Order
+from .order import Course
 from .pipeline import parcel, sizing
 from .pipeline.batcher import Batcher
 from .pipeline.cache_owner import CacheOwner
 from .pipeline.job import Job
 from .pipeline.layout import Layout
+from .progress import Progress
 
 _SLOW_START = 1.0  # seconds
 
@@ -29,6 +31,8 @@ class DataLoader(Loader):
 
     docs/reference.md describes each option.
     """
+
+    _timeout = 0.0  # seconds to wait for a batch, if not for ever
 
     def __init__(
         self,
@@ -47,6 +51,8 @@ class DataLoader(Loader):
         on_error: str = "raise",
         max_errors: float = 0.05,
         sample_timeout: float | None = None,
+        rank: int = 0,
+        world_size: int = 1,
         cache: int | str | None = None,
         path_of: PathOf | None = None,
     ) -> None:
@@ -65,6 +71,8 @@ class DataLoader(Loader):
             max_errors=max_errors,
             sample_timeout=sample_timeout,
             cache=cache,
+            rank=rank,
+            world_size=world_size,
         )
         if path_of is not None and not callable(path_of):
             raise OptionError(
@@ -92,9 +100,9 @@ class DataLoader(Loader):
     def _access(self) -> Access:
         return Access(self._dataset, self._path_of)
 
-    def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
+    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch:
         crew = self._persistent if self._options.persistent_workers else _Crew()
-        return _PipelinedEpoch(self, access, order, epoch, crew)
+        return PipelinedEpoch(self, access, course, progress, crew)
 
     def _check_startup(self, seconds: float) -> None:
         if self._warn_of_slow_start and seconds > _SLOW_START:
@@ -102,7 +110,7 @@ class DataLoader(Loader):
             warnings.warn(
                 f"Starting the workers took {seconds:.1f} s, and every epoch will pay that. "
                 "Pass persistent_workers=True to pay it once.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
 
@@ -125,20 +133,30 @@ class _Crew:
         return self._lock
 
     def batcher(
-        self, loader: DataLoader, access: Access, order: Order, layout: Layout | None
+        self,
+        access: Access,
+        options: Options,
+        course: Course,
+        layout: Layout | None,
+        cache: CacheOwner,
     ) -> Batcher:
-        if self._batcher is None or self._batcher.closed or self._batcher.order != order:
+        running = self._batcher.job if self._batcher and not self._batcher.closed else None
+        if (
+            not self._batcher
+            or not running
+            or (running.size, running.options) != (course.size, options)
+        ):
             self.dismiss()
-            options, cache = loader._options, loader._cache.cache_for(access)
-            n_decoders = sizing.decoders(options, system.cpu_share(), order.samples)
-            in_pieces = bool(order.block) and access.storage == "archives"
+            n_decoders = sizing.decoders(options, system.cpu_share(), course.samples)
+            in_pieces = bool(course.block) and access.storage == "archives"
             n_readers = (
                 sizing.readers(options, n_decoders, in_pieces=in_pieces) * access.has_readers
             )
-            job = Job(access, options, order.size, n_readers, n_decoders, layout, cache)
+            counts = course.size, course.rows, n_readers, n_decoders
+            job = Job(access, options, *counts, layout, cache.cache_for(access))
             packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
             with interrupts.postponed():
-                self._batcher = Batcher(job, order, packed)
+                self._batcher = Batcher(job, packed)
                 self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
         return self._batcher
 
@@ -156,40 +174,43 @@ def _should_fork(job: Job) -> bool:
     return system.LINUX and (not job.access.is_builtin or bool(user_plugins()))
 
 
-class _PipelinedEpoch(Epoch):
+class PipelinedEpoch(Epoch):
     _loader: DataLoader
 
     def __init__(
-        self, loader: DataLoader, access: Access, order: Order, epoch: int, crew: _Crew
+        self, loader: DataLoader, access: Access, course: Course, progress: Progress, crew: _Crew
     ) -> None:
-        super().__init__(loader, access, order, epoch)
+        super().__init__(loader, access, course, progress)
         self._crew = crew
-        self._layout: Layout | None = None
-        if order.batches:
+        self.batcher: Batcher | None = None  # the one that gave the latest batch
+        if course.end_of(self._position) is not None:
             try:
                 asked = time.perf_counter()
                 with crew.turn():
-                    self._batcher().aim(epoch, 0)
+                    self._batcher().aim(course, self._epoch, self._position)
                 self.tally.waited_since(asked, delivered=False)
             except BaseException:
                 crew.dismiss()
                 raise
 
     def _batcher(self) -> Batcher:
-        batcher = self._crew.batcher(self._loader, self._access, self._order, self._layout)
+        setup = self._access, self._options, self._course, self._layout, self._loader._cache
+        batcher = self._crew.batcher(*setup)
         batcher.report_to(self.tally)
         return batcher
 
     def _fetch(self) -> Any:
         with self._crew.turn():
-            batcher = self._batcher()
+            self.batcher = batcher = self._batcher()
             try:
-                batch = batcher.fetch(self._epoch, self._number, self._judge)
+                batcher.aim(self._course, self._epoch, self._position)
+                batch = batcher.fetch(self._judge, self._loader._timeout)
             finally:
                 self._layout = batcher.layout or self._layout
         self._loader._check_startup(batcher.startup_seconds or 0)
         return batch
 
     def _release(self, *, broken: bool = False) -> None:
-        if broken or not self._loader._options.persistent_workers:
+        self.batcher = None
+        if broken or not self._options.persistent_workers:
             self._crew.dismiss()

@@ -27,12 +27,18 @@ class Options:
     persistent_workers: bool = False
     multiprocessing_context: str | None = None
     cache: int | str | None = None  # bytes, once checked
+    rank: int = 0
+    world_size: int = 1
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
             "batch_size": whole_number("batch_size", self.batch_size),
             "seed": whole_number("seed", self.seed, least=None),
+            "rank": whole_number("rank", self.rank, least=0),
+            "world_size": whole_number("world_size", self.world_size),
         }
+        if self.rank >= self.world_size:
+            raise OptionError(f"rank must be below world_size={self.world_size}, not {self.rank}")
         if not isinstance(self.shuffle, str):
             checked["shuffle"] = flag("shuffle", self.shuffle)
         elif self.shuffle != "blocks":

@@ -6,12 +6,16 @@ under every release of NumPy. Changing any value that this module returns needs 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .errors import OptionError
 
 VERSION = 1
 
@@ -93,15 +97,56 @@ class Step(NamedTuple):
     """One batch of one epoch."""
 
     epoch: int
-    number: int
+    begin: int  # how far the epoch has got, on all ranks together, before this step
     start: int  # the first sample's position in the epoch
     indices: NDArray[np.int64]
     turns: NDArray[np.int64] | None = None  # with blocks: when each is read
     settled: int = 0  # no later batch has a turn below this
+    keys: bytes = b""  # for a dataset that makes a whole batch at once
+
+
+class Course(Protocol):
+    """The steps of an epoch, from an Order or from a user's sampler."""
+
+    @property
+    def size(self) -> int:
+        """Of the dataset."""
+
+    @property
+    def rows(self) -> int:
+        """The most that a batch has."""
+
+    @property
+    def samples(self) -> int:
+        """About how many this process loads in an epoch."""
+
+    @property
+    def block(self) -> int: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    def steps(self, epoch: int, begin: int = 0) -> Iterator[Step]: ...
+
+    def steps_after(self, epoch: int) -> Iterator[Step]:
+        """Those of later epochs, as far as they can be known."""
+
+    def steps_left(self, begin: int) -> int: ...
+
+    def end_of(self, begin: int) -> int | None:
+        """Where the step that begins here ends. None if there is none."""
+
+    def is_known_to_end(self, begin: int) -> bool: ...
 
 
 @dataclass(frozen=True)
 class Order:
+    """Each step takes the next stretch of one order, and deals it out among the ranks.
+
+    What follows a step depends only on where it ends. So that one number is all a saved state
+    needs, and another number of ranks can go on from it.
+    """
+
     size: int
     batch_size: int
     shuffle: bool
@@ -110,37 +155,79 @@ class Order:
     block: int = 0  # samples in a block, if it is blocks that are shuffled
     # The indices in the order that their samples are stored, or None if that is ascending.
     stored: Callable[[], NDArray[np.int64] | None] = field(default=lambda: None, compare=False)
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def rows(self) -> int:
+        return min(self.batch_size, self.size)
 
     @property
     def samples(self) -> int:
-        """Samples in an epoch."""
-        return self.size - self.size % self.batch_size if self.drop_last else self.size
+        return min(self.batches * self.batch_size, -(-self.size // self.world_size))
 
     @property
     def batches(self) -> int:
-        return -(-self.samples // self.batch_size)
+        return self.steps_left(0)
 
-    def steps(self, epoch: int, first: int = 0) -> Iterator[Step]:
+    def steps_left(self, begin: int) -> int:
+        left, full = self.size - begin, self.batch_size * self.world_size
+        steps = left // full if self.drop_last else -(-left // full)
+        if left < steps * self.world_size:
+            raise OptionError(
+                f"{left} samples cannot give each of {self.world_size} ranks the same number of "
+                f"batches of up to {self.batch_size}. Pass drop_last=True"
+                + (
+                    ", or a larger batch_size."
+                    if left > self.world_size
+                    else ", or use fewer ranks."
+                )
+            )
+        return steps
+
+    def end_of(self, begin: int) -> int | None:
+        if not (steps := self.steps_left(begin)):
+            return None
+        # Each later step needs a sample for every rank.
+        return min(
+            begin + self.batch_size * self.world_size, self.size - (steps - 1) * self.world_size
+        )
+
+    def is_known_to_end(self, begin: int) -> bool:
+        return not self.steps_left(begin)
+
+    def steps(self, epoch: int, begin: int = 0) -> Iterator[Step]:
         if self.block:
-            yield from self._block_steps(epoch, first)
+            yield from self._block_steps(epoch, begin)
             return
         shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
-        for number, start, stop in self._spans(first):
+        for at, start, stop, _ in self._spans(begin):
             if shuffled is None:
-                yield Step(epoch, number, start, np.arange(start, stop, dtype=np.int64))
+                yield Step(epoch, at, start, np.arange(start, stop, dtype=np.int64))
             else:
-                yield Step(epoch, number, start, shuffled[start:stop])
+                yield Step(epoch, at, start, shuffled[start:stop])
 
-    def _block_steps(self, epoch: int, first: int) -> Iterator[Step]:
+    def steps_after(self, epoch: int) -> Iterator[Step]:
+        with suppress(OptionError):  # a resumed epoch may split evenly where a whole one does not
+            for later in itertools.count(epoch + 1) if self.batches else ():
+                yield from self.steps(later)
+
+    def _block_steps(self, epoch: int, begin: int) -> Iterator[Step]:
         indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
         if (stored := self.stored()) is not None:
             indices = stored[indices]
-        settled = np.minimum.accumulate(np.append(turns[: self.samples], self.size)[::-1])[::-1]
-        for number, start, stop in self._spans(first):
+        last = begin + self.steps_left(begin) * self.batch_size * self.world_size
+        settled = np.minimum.accumulate(np.append(turns[:last], self.size)[::-1])[::-1]
+        for at, start, stop, end in self._spans(begin):
             rows = slice(start, stop)
-            yield Step(epoch, number, start, indices[rows], turns[rows], int(settled[stop]))
+            yield Step(epoch, at, start, indices[rows], turns[rows], int(settled[end]))
 
-    def _spans(self, first: int) -> Iterator[tuple[int, int, int]]:
-        for number in range(first, self.batches):
-            start = number * self.batch_size
-            yield number, start, min(start + self.batch_size, self.size)
+    def _spans(self, begin: int) -> Iterator[tuple[int, int, int, int]]:
+        """Where each step begins, where this rank's share starts and stops, and where it ends."""
+        while (end := self.end_of(begin)) is not None:
+            start, stop = (
+                begin + (end - begin) * rank // self.world_size
+                for rank in (self.rank, self.rank + 1)
+            )
+            yield begin, start, stop, end
+            begin = end

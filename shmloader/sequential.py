@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import fallbacks, system
+from .base_loader import Loader
 from .datasets.access import Access
-from .epochs import Epoch, Loader
+from .epochs import Epoch
 from .errors import Failure
 from .event_loop import EventLoop
 from .options import Options
-from .order import Order, Step, substitute
+from .order import Course, Step, substitute
 from .pipeline.layout import Columns, Layout, keep_rows
 from .pipeline.messages import Notes, Usage
 from .pipeline.samples import SampleMaker
+from .progress import Progress
 
 
 class SequentialLoader(Loader):
@@ -32,12 +34,13 @@ class SequentialLoader(Loader):
         seed: int = 0,
         on_error: str = "raise",
         max_errors: float = 0.05,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
         # One for all epochs: a dataset may keep a session, which is tied to its loop.
         self._loop = EventLoop()
-        super().__init__(
-            dataset, Options(batch_size, shuffle, drop_last, seed, on_error, max_errors)
-        )
+        common = batch_size, shuffle, drop_last, seed, on_error, max_errors
+        super().__init__(dataset, Options(*common, rank=rank, world_size=world_size))
 
     def close(self) -> None:
         try:
@@ -51,26 +54,28 @@ class SequentialLoader(Loader):
     def _parameters(self, access: Access) -> dict[str, Any]:
         everything = super()._parameters(access)
         names = ("batch_size", "shuffle", "drop_last", "seed", "on_error", "max_errors", "engine")
-        return {name: everything[name] for name in names}
+        return {name: everything[name] for name in (*names, "rank", "world_size")}
 
-    def _start(self, access: Access, order: Order, epoch: int) -> Epoch:
-        return _SequentialEpoch(self, access, order, epoch)
+    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch:
+        return SequentialEpoch(self, access, course, progress)
 
 
-class _SequentialEpoch(Epoch):
-    def __init__(self, loader: Loader, access: Access, order: Order, epoch: int) -> None:
-        super().__init__(loader, access, order, epoch)
-        self._maker = SampleMaker(access, order.seed)
-        self._steps: Iterator[Step] = order.steps(epoch)
+class SequentialEpoch(Epoch):
+    def __init__(self, loader: Loader, access: Access, course: Course, progress: Progress) -> None:
+        super().__init__(loader, access, course, progress)
+        self._maker = SampleMaker(access, self._options.seed)
+        self._steps: Iterator[Step] = course.steps(self._epoch, self._position)
         self._step: Step | None = None
-        self._layout: Layout | None = None
         self._columns: Columns = []
         self._reading = self._bytes_read = 0
 
     def _fetch(self) -> Any:
-        while self._step is None or self._step.number < self._number:
+        while self._step is None or self._step.begin < self._position:
             self._step = next(self._steps)
-        step, notes = self._step, Notes.empty()
+        return self._load(self._step)
+
+    def _load(self, step: Step) -> Any:
+        notes = Notes.empty()
         self._columns = []
         self._reading = self._bytes_read = 0
         started, from_disk = time.monotonic_ns(), system.disk_bytes()
@@ -122,8 +127,8 @@ class _SequentialEpoch(Epoch):
 
     def _candidates(self, step: Step, row: int) -> Iterator[int]:
         yield (first := int(step.indices[row]))
-        if self._loader._options.on_error == "replace":
-            size, seed = self._order.size, self._order.seed
+        if self._options.on_error == "replace":
+            size, seed = self._course.size, self._options.seed
             for attempt in itertools.count():
                 index = substitute(size, seed, step.epoch, step.start + row, first, attempt)
                 if index is None:

@@ -193,7 +193,7 @@ def test_a_large_index_is_mapped_by_fresh_workers_and_not_sent(folder):
     before = descriptors()
     paths = [path for path, _ in ImageFolder(folder).samples] * 8000
     dataset = ImageList(paths, range(len(paths)), T.Resize((4, 4)))
-    job = Job(Access(dataset), None, len(dataset), 1, 1)
+    job = Job(Access(dataset), None, len(dataset), 1, 1, 1)
     assert len(parcel.pack(job, print).pickled) < 10_000
     ours, expected = (next(iter(kind(dataset, 9, True))) for kind in (DataLoader, SequentialLoader))
     assert frozen(ours) == frozen(expected)

@@ -22,6 +22,8 @@ PathOf = Callable[[int], Any]  # gives a path, several, or None
 
 
 class Access:
+    whole_batches = False  # whether a "sample" is a batch of any structure, made from a Step's keys
+
     def __init__(
         self, dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
     ) -> None:
@@ -104,7 +106,10 @@ class Access:
         dataset = self.dataset
         return map(memoryview, dataset._source.read_together(indices, dataset._max_file_bytes))
 
-    def pull(self, index: int) -> int:
+    def enter_decoder(self, seat: int) -> None:
+        """Runs in each decoder before it loads anything."""
+
+    def pull(self, index: int, keys: bytes) -> int:
         """Bring the files that `path_of` names into the page cache, and count their bytes."""
         return sum(map(files.pull, self._given_paths(index)))
 

@@ -97,7 +97,7 @@ class ImageList:
         return LazyList(len(self), lambda index: (self._paths[index], self._label(index)))
 
     @property
-    def _paths(self) -> PathTable:
+    def _paths(self) -> Sequence[str]:
         return self._source.paths
 
     def _label(self, index: int) -> Any:
@@ -106,12 +106,19 @@ class ImageList:
             return label.copy()
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
-    def _open(self, data: Data) -> Picture:
+    def _transforms(self) -> list[Transform | None]:
+        return [self.transform]
+
+    def _transform_of(self, index: int) -> Transform | None:
+        return self.transform
+
+    def _open(self, index: int, data: Data) -> Picture:
         return Picture.open(data, exif_transpose=self._exif_transpose)
 
     def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
         with engines.using(self._engine):
-            return transform_picture(self._open(data), self.transform), self._label(index)
+            picture = self._open(index, data)
+            return transform_picture(picture, self._transform_of(index)), self._label(index)
 
 
 def _text(path: PathLike) -> str:

@@ -11,7 +11,7 @@ import operator
 import os
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..memory.frozen import freeze
 Item = TypeVar("Item")
 
 
-class PathTable:
+class PathTable(Sequence[str]):
     def __init__(self, paths: Iterable[str]) -> None:
         text, lengths, rest = bytearray(), array("q", [0]), iter(paths)
         encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
@@ -34,7 +34,11 @@ class PathTable:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> str:
+    def __iter__(self) -> Iterator[str]:
+        text = self._text.tobytes()
+        return (os.fsdecode(text[a:b]) for a, b in itertools.pairwise(self._offsets.tolist()))
+
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
         index = range(len(self))[index]
         start, stop = self._offsets[index : index + 2].tolist()
         return os.fsdecode(self._text[start:stop].tobytes())

@@ -23,8 +23,8 @@ def keeper(access: Access, cache: Cache) -> Keeper:
 
 def signature(access: Access) -> object:
     """What was kept is of no use once this changes, as with progressive resizing."""
-    steps = repr(fixed.split(access.dataset.transform)[0]) if access.engine else None
-    return len(access.dataset), steps
+    transforms = access.dataset._transforms() if access.engine else []
+    return len(access.dataset), [repr(fixed.split(transform)[0]) for transform in transforms]
 
 
 class Keeper:
@@ -47,20 +47,21 @@ class _PixelKeeper(Keeper):
     def __init__(self, access: Access, cache: Cache) -> None:
         super().__init__(access, cache)
         self._dataset = access.dataset
-        self._fixed, self._rest = fixed.split(access.dataset.transform)
+        self._parts = {id(steps): fixed.split(steps) for steps in self._dataset._transforms()}
 
     def decode_and_keep(self, index: int, data: memoryview) -> Any:
         with engines.using(self._dataset._engine):
-            picture = self._fixed._apply(self._dataset._open(data))
+            first, rest = self._parts[id(self._dataset._transform_of(index))]
+            picture = first._apply(self._dataset._open(index, data))
             width, height = picture.size
             fits = self.cache.has_room(_SHAPE.size + 3 * width * height)
             if fits and (pixels := picture.undoubted_pixels()) is not None:
                 self.cache.put(index, [_SHAPE.pack(height, width), pixels.data.cast("B")])
                 picture = Picture.of_pixels(pixels)
-            return transform_picture(picture, self._rest), self._dataset._label(index)
+            return transform_picture(picture, rest), self._dataset._label(index)
 
     def decode_kept(self, index: int, kept: memoryview) -> Any:
         pixels = np.ndarray((*_SHAPE.unpack_from(kept), 3), np.uint8, kept, _SHAPE.size)
         with engines.using(self._dataset._engine):
-            picture = Picture.of_pixels(pixels)
-            return transform_picture(picture, self._rest), self._dataset._label(index)
+            _, rest = self._parts[id(self._dataset._transform_of(index))]
+            return transform_picture(Picture.of_pixels(pixels), rest), self._dataset._label(index)

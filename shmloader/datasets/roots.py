@@ -42,7 +42,7 @@ def open_paths(paths: PathTable, places: Places) -> Source:
     from .members import find_members
 
     wanted: list[tuple[str, str]] = []
-    for path in map(paths.__getitem__, range(len(paths))):
+    for path in paths:
         archive = wanted[-1][0] if wanted else None
         if archive and path.startswith(archive + "/"):
             wanted.append((archive, path[len(archive) + 1 :]))

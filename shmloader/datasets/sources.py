@@ -19,8 +19,9 @@ _GAP = 64 << 10  # between files that are read as one piece: far cheaper to read
 
 class Source(ABC):
     mean_bytes: float | None = None
+    description: str | None = None  # for saved states, once one has been asked for
 
-    def __init__(self, places: Places, paths: PathTable) -> None:
+    def __init__(self, places: Places, paths: Sequence[str]) -> None:
         self.places = places
         self.paths = paths
 
@@ -56,7 +57,7 @@ class Source(ABC):
 
 class Files(Source):
     def __init__(
-        self, places: Places, paths: PathTable, inodes: NDArray[Any] | None = None
+        self, places: Places, paths: Sequence[str], inodes: NDArray[Any] | None = None
     ) -> None:
         super().__init__(places, paths)
         self._inodes = None if inodes is None else freeze(inodes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import pickle
 import time
@@ -15,7 +16,7 @@ from .. import interrupts
 from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit
 from ..memory.leases import Leases
 from ..memory.ring import Ring
-from ..order import BLOCKS_MIXED, Order, Step
+from ..order import BLOCKS_MIXED, Course, Step
 from . import messages
 from .channel import wait_for
 from .job import Job
@@ -47,9 +48,11 @@ _LIVENESS_CHECK = 0.5  # in case a stray fork holds the workers' sockets open
 
 
 class Batcher:
-    def __init__(self, job: Job, order: Order, parcel: Parcel | None) -> None:
+    def __init__(self, job: Job, parcel: Parcel | None) -> None:
         self.job = job
-        self.order = order
+        self.before_close: list[Callable[[], None]] = []
+        self.ring: Ring | None = None
+        self._course: Course | None = None
         self.closed = False
         self.startup_seconds: float | None = None
         self._launched = time.monotonic_ns()
@@ -73,31 +76,36 @@ class Batcher:
             self._workers.feeder.flush(wait=False)
             self._describe_setup()
 
-    def aim(self, epoch: int, number: int) -> None:
+    def aim(self, course: Course, epoch: int, begin: int) -> None:
         """Have the workers load from this batch on, if that is not what they are doing."""
-        if self._requested and self._requested[0][1][:2] == (epoch, number):
+        if (
+            self._requested
+            and self._requested[0][1][:2] == (epoch, begin)
+            and course == self._course
+        ):
             return
         if self._requested:
             self._requested.clear()
             self._workers.feeder.post(Cancel())
             while self._filled:
                 self._workers.feeder.post(Release(self._filled.popitem()[1].slot))
-        self._upcoming = self.order.steps(epoch, number)
+        self._course, self._upcoming = course, course.steps(epoch, begin)
         if self.job.options.persistent_workers:
-            later = map(self.order.steps, itertools.count(epoch + 1))
-            self._upcoming = itertools.chain(self._upcoming, itertools.chain.from_iterable(later))
+            self._upcoming = itertools.chain(self._upcoming, course.steps_after(epoch))
         self._speak()
         self._workers.lifeline.flush()
 
-    def fetch(self, epoch: int, number: int, judge: Judge) -> Any:
-        """That batch without its failed rows, or None if it has no others."""
-        self.aim(epoch, number)
+    def fetch(self, judge: Judge, timeout: float) -> Any:
+        """The batch that it is aimed at, without its failed rows; None if it has no others."""
+        deadline = time.monotonic() + (timeout or math.inf)
         serial, step = self._requested[0]
         self._speak()
         self._listen(0)
         while serial not in self._filled:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise WorkerError(f"DataLoader timed out after {timeout} seconds")
             self._speak()
-            self._listen(_LIVENESS_CHECK)
+            self._listen(min(left, _LIVENESS_CHECK))
         self._requested.popleft()
         return self._deliver(step, self._filled.pop(serial), judge)
 
@@ -107,6 +115,8 @@ class Batcher:
         with interrupts.postponed():
             self.closed = True
             self._workers.stop()
+            while self.before_close:
+                self.before_close.pop()()
             if self._leases:
                 self._leases.close()
 
@@ -130,6 +140,7 @@ class Batcher:
             serial = next(self._serials)
             self._requested.append((serial, step))
             rows = step.indices.tobytes() + (b"" if step.turns is None else step.turns.tobytes())
+            rows += step.keys
             feeder.post(
                 Request(serial, step.epoch, step.start, len(step.indices), step.settled, rows)
             )
@@ -138,8 +149,8 @@ class Batcher:
     def _lookahead(self) -> int:
         """Batches to keep requested: enough for both rings, and for the blocks being mixed."""
         samples = self._capacity.read_slots
-        if self.job.access.has_readers:
-            samples += (BLOCKS_MIXED + 2) * self.order.block
+        if self._course and self.job.access.has_readers:
+            samples += (BLOCKS_MIXED + 2) * self._course.block // self._course.world_size
         return (self._batch_ring.slots if self._batch_ring else 1) + -(-samples // self.job.rows)
 
     def _listen(self, seconds: float) -> None:
@@ -167,7 +178,8 @@ class Batcher:
             self._tally.add(message)
         elif isinstance(message, BatchRing):
             try:
-                self._leases = Leases(Ring(message.fd, message.slots, message.slot_bytes))
+                self.ring = Ring(message.fd, message.slots, message.slot_bytes)
+                self._leases = Leases(self.ring)
             finally:
                 os.close(message.fd)
             self.layout = pickle.loads(message.layout)

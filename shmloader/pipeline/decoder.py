@@ -55,6 +55,7 @@ class _Decoder:
         self._board = board
         self._seat = seat
         self._feeder = feeder
+        job.access.enter_decoder(seat)
         self._maker = SampleMaker(job.access, job.options.seed, job.cache)
         self._blocked = system.BlockedClock()
         self._spills: dict[int, bytes] = {}

@@ -6,7 +6,9 @@ It never waits to send, so it cannot deadlock with a batcher or decoder that is 
 from __future__ import annotations
 
 import functools
+import os
 import pickle
+import resource
 import time
 from contextlib import suppress
 
@@ -32,6 +34,7 @@ from .messages import (
     Started,
 )
 from .meter import Meter
+from .packed import PackedLayout
 from .pool import RUNS_PER_DECODER, DecoderPool
 from .scheduler import Scheduler
 from .switchboard import Switchboard
@@ -79,6 +82,8 @@ class _Feeder:
 
     def serve(self) -> None:
         self._tell_batcher(Started(time.monotonic_ns()))
+        if self._job.access.whole_batches:
+            self._open_sparse_ring()
         while True:
             self._watchdog.check()
             self._intake.pass_on_what_is_read()
@@ -94,8 +99,9 @@ class _Feeder:
     def _hear_batcher(self) -> None:
         for message in self._batcher.receive():
             if isinstance(message, Request):
-                indices = memoryview(message.rows).cast("q")[: message.size]
-                unread = self._scheduler.request(*message[:3], indices, self._job.cache or ())
+                indices = memoryview(message.rows)[: 8 * message.size].cast("q")
+                keys = message.rows[8:] if self._job.access.whole_batches else b""
+                unread = self._scheduler.request(*message[:3], indices, self._job.cache or (), keys)
                 self._intake.request(message, unread)
             elif isinstance(message, Release):
                 self._scheduler.release(message.slot)
@@ -138,8 +144,17 @@ class _Feeder:
         job = self._job
         size = sizing.batch_ring(job.options, job.n_decoders, job.size, found.batch_bytes)
         fd = allocate_ring("batch", size, system.available_memory(), "batch_slots or batch_size")
-        ring = BatchRing(fd, *size, found.layout)
+        self._open(BatchRing(fd, *size, found.layout))
+
+    def _open_sparse_ring(self) -> None:
+        """For batches of any size. A slot takes memory only as far as it has been written."""
+        slots = self._job.options.batch_slots or 1
+        size = sizing.sparse_ring(slots, resource.getrlimit(resource.RLIMIT_AS)[0])
+        os.ftruncate(fd := system.nameless_memory(), size.nbytes)
+        self._open(BatchRing(fd, *size, pickle.dumps(PackedLayout())))
+
+    def _open(self, ring: BatchRing) -> None:
         self._decoders.announce(ring)
         self._tell_batcher(ring)
-        self._scheduler.open(size.slots)
-        self._batch_rows = size.slots * job.rows
+        self._scheduler.open(ring.slots)
+        self._batch_rows = ring.slots * self._job.rows

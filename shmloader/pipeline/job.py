@@ -16,6 +16,7 @@ class Job:
     access: Access
     options: Options
     size: int  # of the dataset
+    rows: int  # in a batch slot
     n_readers: int
     n_decoders: int
     layout: Layout | None = None  # given when workers take over in the middle of an epoch
@@ -27,8 +28,3 @@ class Job:
         if self.access.splits or self.options.n_decoders:
             return self.n_decoders
         return sizing.most_decoders(self.n_decoders, self.size)
-
-    @property
-    def rows(self) -> int:
-        """Rows in a batch slot."""
-        return min(self.options.batch_size, self.size)

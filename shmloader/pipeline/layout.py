@@ -16,7 +16,7 @@ from ..errors import ShmLoaderError
 Columns = list[NDArray[Any]]
 
 _ALIGNMENT = 64
-_SMALL_SHARE = 1 / 16  # of a sample's bytes; a smaller field is copied rather than lent
+SMALL_SHARE = 1 / 16  # of a sample's bytes; a smaller field is copied rather than lent
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
@@ -81,7 +81,7 @@ class Layout:
         return [np.empty((rows, *field.shape), field.dtype) for field in self.fields]
 
     def nbytes(self, rows: int) -> int:
-        return sum(_aligned(field.nbytes * rows) for field in self.fields)
+        return sum(aligned(field.nbytes * rows) for field in self.fields)
 
     def columns(self, memory: NDArray[np.uint8], rows: int) -> Columns:
         """One array of `rows` rows for each field, over `memory`."""
@@ -91,7 +91,7 @@ class Layout:
             columns.append(
                 memory[start : start + size].view(field.dtype).reshape(rows, *field.shape)
             )
-            start += _aligned(size)
+            start += aligned(size)
         return columns
 
     def write(self, sample: object, columns: Columns, row: int) -> list[object]:
@@ -106,7 +106,7 @@ class Layout:
 
     def assemble(self, columns: Columns, others: Sequence[list[object]], *, copy: bool) -> Any:
         """A batch with the structure of a sample. Small fields are copies in any case."""
-        small = _SMALL_SHARE * sum(field.nbytes for field in self.fields)
+        small = SMALL_SHARE * sum(field.nbytes for field in self.fields)
         arrays = [
             column.copy() if copy or not field.shape or field.nbytes <= small else column
             for field, column in zip(self.fields, columns, strict=True)
@@ -122,7 +122,7 @@ def keep_rows(columns: Columns, rows: list[int]) -> Columns:
     return [column[: len(rows)] for column in columns]
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 

@@ -25,7 +25,7 @@ class Request(NamedTuple):
     start: int
     size: int
     settled: int  # as in Step
-    rows: bytes  # int64 each: `size` indices, and with blocks as many turns
+    rows: bytes  # int64 each: `size` indices, and then any turns or keys
 
 
 class Release(NamedTuple):
@@ -124,7 +124,7 @@ class Run(NamedTuple):
 
 
 class Spill(NamedTuple):
-    """Feeder to a decoder, ahead of a Run: a sample's bytes that do not fit its read slot."""
+    """Feeder to a decoder, ahead of a Run: a task's keys, or bytes too long for its read slot."""
 
     ticket: int
     data: bytes

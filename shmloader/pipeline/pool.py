@@ -119,8 +119,8 @@ class DecoderPool:
     def _give(self, seat: _Seat, run: list[Task]) -> None:
         seat.runs.append(run)
         for task in run:
-            if task.spill is not None:
-                self._switchboard.post(seat.channel, Spill(task.ticket, bytes(task.spill)))
+            if data := task.spill or task.keys:
+                self._switchboard.post(seat.channel, Spill(task.ticket, bytes(data)))
         self._switchboard.post(seat.channel, Run(b"".join(map(_pack, run))))
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:

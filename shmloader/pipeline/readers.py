@@ -164,7 +164,7 @@ class Readers:
     def _read_one(self, task: Task) -> Result:
         try:
             if not self._access.splits:
-                return self._access.pull(task.index)
+                return self._access.pull(task.index, task.keys)
             # A read that may be given up must not be aimed at the slot, which would be reused.
             if self._may_give_up or (slot := self._slot(task)) is None:
                 return self._access.read(task.index)

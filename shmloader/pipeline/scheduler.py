@@ -43,6 +43,7 @@ class Task:
     read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
     length: int = 0
     spill: memoryview | None = None  # its bytes, if the slot is too small for them
+    keys: bytes = b""
     redone: bool = False
     crashes: int = 0
     failed_index: int | None = None  # the sample that `index` stands in for
@@ -98,12 +99,13 @@ class Scheduler:
         start: int,
         indices: Sequence[int],
         cached: Container[int] = (),
+        keys: bytes = b"",
     ) -> list[Task]:
         """Returns the tasks that need reading."""
         batch = self._batches[serial] = Batch(serial, epoch, start, len(indices), 0)
         unread = []
         for row, index in enumerate(indices):
-            task = Task(self._tickets + row, batch, row, index)
+            task = Task(self._tickets + row, batch, row, index, keys=keys)
             if self._reads and index not in cached:
                 unread.append(task)
             else:

@@ -13,6 +13,7 @@ _MAX_DECODERS = 64
 _ROWS_PER_DECODER = 8  # rows under way that keep a decoder busy: a run, and the next one queued
 _READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
 _MAX_READERS = 512
+_SPARSE_SLOT_BYTES = 1024 * _MIB
 _PIECE_BYTES = 4 * _MIB
 _PULLED_AHEAD = 256  # files, with path_of
 
@@ -75,6 +76,12 @@ def batch_ring(options: Options, n_decoders: int, samples: int, batch_bytes: int
     batches = -(-samples // options.batch_size)
     slots = 2 + filling if options.persistent_workers else min(2 + filling, batches + 1)
     return RingSize(options.batch_slots or slots, whole_pages(batch_bytes))
+
+
+def sparse_ring(slots: int, address_space: int) -> RingSize:
+    """`address_space` is negative if there is no limit."""
+    room = address_space // (8 * slots) if address_space > 0 else _SPARSE_SLOT_BYTES
+    return RingSize(slots, whole_pages(min(room, _SPARSE_SLOT_BYTES)))
 
 
 def check_fits(name: str, size: RingSize, available: int, lower: str) -> None:

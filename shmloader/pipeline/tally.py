@@ -94,7 +94,7 @@ class Tally:
         # The first batch's wait is start-up, which says nothing about the steady state.
         waited = self._waited - self._waited_for_first
         steady = self._latest - self._started - self._first_batch
-        if "n_decoders" not in self.parameters:
+        if not self.parameters.get("n_decoders"):
             times = {
                 "storage": usage.reading,
                 "decode": usage.decoding,

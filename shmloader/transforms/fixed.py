@@ -7,14 +7,14 @@ from .geometry import CenterCrop, Resize
 
 
 def split(transform: Transform | None) -> tuple[Compose, Compose]:
-    steps = _flattened(transform)
+    steps = flattened(transform)
     fixed = next(
         (n for n, s in enumerate(steps) if type(s) not in (Resize, CenterCrop)), len(steps)
     )
     return Compose(steps[:fixed]), Compose(steps[fixed:])
 
 
-def _flattened(transform: Transform | None) -> list[Transform]:
+def flattened(transform: Transform | None) -> list[Transform]:
     if type(transform) is Compose:
-        return [inner for step in transform.transforms for inner in _flattened(step)]
+        return [inner for step in transform.transforms for inner in flattened(step)]
     return [] if transform is None else [transform]

@@ -26,10 +26,10 @@ class Rendering(Deferred):
         self.shape = (height, width, 3) if form == Form.HWC else (3, height, width)
         self.dtype = np.dtype(np.float32 if form == Form.FLOAT else np.uint8)
         self.output = Output(form)
-        self._picture = picture
+        self.picture = picture
 
     def write(self, out: NDArray[Any]) -> None:
-        self._picture.write(out, self.output)
+        self.picture.write(out, self.output)
 
 
 class Planes:

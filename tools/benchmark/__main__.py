@@ -18,6 +18,7 @@ from .trial import Trial
 EXPERIMENTS = {
     "loaders": comparisons.loaders,
     "peers": comparisons.peers,
+    "drop-in": comparisons.drop_in,
     "sweep": comparisons.sweep,
     "memory": comparisons.memory,
     "overhead": overheads.overhead,

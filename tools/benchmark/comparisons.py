@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,6 +91,34 @@ def peers(setting: Setting) -> Outcome:
     }
     plots.speeds(shown, ours, setting.plot)
     return setting.document(sections), data
+
+
+SCRIPTS = {
+    "stock": "Stock `ImageFolder`",
+    "augmented": "With `RandAugment`",
+    "opaque": "Opaque dataset",
+}
+
+
+def drop_in(setting: Setting) -> Outcome:
+    """PyTorch scripts with only the import changed"""
+    rows, data = [], {}
+    for (title, trial), dataset in itertools.product(setting.trials.items(), SCRIPTS):
+        trials = {
+            name: trial._replace(
+                factory="peers.pytorch.script",
+                options={"dataset": dataset, "import_changed": name == "shmloader"},
+            )
+            for name in ("PyTorch", "shmloader")
+        }
+        data[label := f"{title}: {SCRIPTS[dataset]}"] = results = alternate(trials, setting.rounds)
+        speeds = [spread(values(runs, SPEED), 0) for runs in results.values()]
+        memory = [f"{median(runs, 'peak_pss_mb'):.0f}" for runs in results.values()]
+        rows.append(
+            [label, *speeds, ratio(results["shmloader"], results["PyTorch"]), ", ".join(memory)]
+        )
+    header = ["", "PyTorch, images/s", "shmloader, images/s", "Ratio", "Peak PSS MB of each"]
+    return tables.table(header, rows), data
 
 
 SWEEP = {

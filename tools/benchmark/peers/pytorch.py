@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from ..jobs import MEAN, STD, Job
 from . import CPUS
 
 
-def loader(dataset: Any, job: Job, workers: int = CPUS) -> Any:
-    return torch.utils.data.DataLoader(
-        dataset, job.batch_size, shuffle=True, num_workers=workers, persistent_workers=True
-    )
+def loader(
+    dataset: Any, job: Job, workers: int = CPUS, kind: Any = torch.utils.data.DataLoader
+) -> Any:
+    return kind(dataset, job.batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
 
 
 def _geometry(module: Any, job: Job) -> list[Any]:
@@ -21,13 +22,38 @@ def _geometry(module: Any, job: Job) -> list[Any]:
     return [first, module.RandomHorizontalFlip()]
 
 
-def stock_dataset(root: str, job: Job, **options: Any) -> Any:
-    steps = [*_geometry(transforms, job), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+def stock_dataset(root: str, job: Job, *more: Any, **options: Any) -> Any:
+    steps = [
+        *_geometry(transforms, job),
+        *more,
+        transforms.ToTensor(),
+        transforms.Normalize(MEAN, STD),
+    ]
     return datasets.ImageFolder(root, transforms.Compose(steps), **options)
 
 
 def stock(root: str, job: Job) -> Any:
     return loader(stock_dataset(root, job), job)
+
+
+class _Opaque:
+    """A dataset of one's own, which no loader can see into."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._inner[index]
+
+
+def script(root: str, job: Job, dataset: str, import_changed: bool) -> Any:
+    more = [transforms.RandAugment()] if dataset == "augmented" else []
+    built = stock_dataset(root, job, *more)
+    kind = importlib.import_module("shmloader.torch" if import_changed else "torch.utils.data")
+    return loader(_Opaque(built) if dataset == "opaque" else built, job, kind=kind.DataLoader)
 
 
 def tuned(root: str, job: Job) -> Any:

@@ -1,0 +1,81 @@
+"""A batch of any structure in a slot: its arrays as they are, and a pickle of the rest.
+
+how many parts | each one's length | the parts, aligned; the first is the pickle
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .layout import SMALL_SHARE, Columns, Layout, Other, aligned
+
+Bytes = NDArray[np.uint8]
+
+_TINY = 4096  # bytes; like any small part, it is copied so that keeping it holds no slot
+
+
+class Part(NamedTuple):
+    nbytes: int
+    write: Callable[[Bytes], object]
+
+
+def part_of(data: bytes | Bytes) -> Part:
+    source = np.frombuffer(data, np.uint8)
+    return Part(len(source), lambda out: np.copyto(out, source))
+
+
+class _Unpickler(pickle.Unpickler):
+    """A persistent id in the pickle is a part's number, a function, and its further arguments."""
+
+    def __init__(self, parts: list[Bytes]) -> None:
+        super().__init__(io.BytesIO(parts[0].data))
+        self._parts = parts
+        self._built: dict[int, Any] = {}
+
+    def persistent_load(self, pid: Any) -> Any:
+        number, build, *arguments = pid
+        if number not in self._built:
+            self._built[number] = build(self._parts[number], *arguments)
+        return self._built[number]
+
+
+class PackedLayout(Layout):
+    def __init__(self) -> None:
+        super().__init__(Other(0), [], "")
+
+    def columns(self, memory: Bytes, rows: int) -> Columns:
+        return [memory.reshape(1, -1)]
+
+    def write(self, sample: Any, columns: Columns, row: int) -> list[object]:
+        """`sample.parts()` gives the Parts. A batch that does not fit takes the side path."""
+        parts = sample.parts()
+        lengths = [part.nbytes for part in parts]
+        *starts, size = _starts(lengths)
+        fits = size <= columns[0].size
+        memory = columns[0][row] if fits else np.empty(size, np.uint8)
+        memory[: 8 * (1 + len(parts))].view(np.int64)[:] = len(parts), *lengths
+        for start, part in zip(starts, parts, strict=True):
+            part.write(memory[start : start + part.nbytes])
+        return [] if fits else [memory]
+
+    def assemble(self, columns: Columns, others: Sequence[list[Any]], *, copy: bool) -> Any:
+        memory = others[0][0] if others else columns[0][0]
+        lengths = memory[8:][: 8 * int(memory[:8].view(np.int64)[0])].view(np.int64).tolist()
+        *starts, size = _starts(lengths)
+        small = max(_TINY, SMALL_SHARE * size / max(1, len(lengths) // 2))
+        parts = (memory[start:][:length] for start, length in zip(starts, lengths, strict=True))
+        return _Unpickler([p.copy() if copy or len(p) <= small else p for p in parts]).load()
+
+
+def _starts(lengths: list[int]) -> list[int]:
+    """Of each part, and of what would follow them."""
+    starts = [aligned(8 * (1 + len(lengths)))]
+    for length in lengths:
+        starts.append(starts[-1] + aligned(length))
+    return starts

@@ -1,0 +1,84 @@
+"""Where a PyTorch loader is in its epoch, and how to have its sampler give that epoch again."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from ..checks import whole_number
+from ..errors import OptionError
+
+_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+
+
+class Sampling:
+    """A loader's samplers and generators."""
+
+    def __init__(self, loader: Any) -> None:
+        self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._inner, sizes = self.sampler, []
+        while type(self._inner) is data.BatchSampler:
+            sizes.append(self._inner.batch_size)
+            self._inner = self._inner.sampler
+        self.is_stock = type(self._inner) in _STOCK
+        ranks = getattr(self._inner, "num_replicas", 1)
+        self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
+        own = getattr(self._inner, "generator", None) if self.is_stock else None
+        self._generators = {"loader": loader.generator, "sampler": own}
+        if type(self._inner) in _RANDOM and own is None:
+            self._generators["global"] = torch.default_generator
+
+    @property
+    def epoch(self) -> int | None:
+        """As `set_epoch` left it."""
+        epoch = getattr(self._inner, "epoch", None)
+        return epoch if isinstance(epoch, int) and hasattr(self._inner, "set_epoch") else None
+
+    def set_epoch(self, epoch: int | None) -> None:
+        if epoch is not None and self.epoch is not None:
+            self._inner.set_epoch(epoch)
+
+    def states(self, *, with_global: bool) -> dict[str, str]:
+        return {
+            name: base64.b64encode(zlib.compress(generator.get_state().numpy().tobytes())).decode()
+            for name, generator in self._generators.items()
+            if generator is not None and (with_global or name != "global")
+        }
+
+    @contextmanager
+    def rewound(self, states: Mapping[str, str]) -> Iterator[None]:
+        """The global generator is the program's, so it gets its own state back afterwards."""
+        with torch.random.fork_rng(devices=[], enabled="global" in states):
+            for name, text in states.items():
+                if (generator := self._generators.get(name)) is not None:
+                    raw = bytearray(zlib.decompress(base64.b64decode(text)))
+                    generator.set_state(torch.frombuffer(raw, dtype=torch.uint8))
+            yield
+
+
+@dataclass
+class Bookmark:
+    seed: int | None = None  # of the augmentation; None until it has been drawn
+    epoch: int = 0  # counts the epochs under that seed
+    batches: int | None = None  # delivered; None between epochs
+    sampler_epoch: int | None = None
+    sampler: str = ""
+    generators: dict[str, str] = field(default_factory=dict)  # as they were when the epoch began
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> Bookmark:
+        mark = cls(**{name: state[name] for name in cls.__dataclass_fields__})
+        for name in ("seed", "epoch", "batches"):
+            if state[name] is not None or name == "epoch":
+                whole_number(name, state[name], 0)
+        if not isinstance(mark.generators, Mapping):
+            raise OptionError("The state's generators are damaged")
+        return mark

@@ -1,0 +1,95 @@
+"""Moves batches to a device. For CUDA the copy runs beside the model, from page-locked memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..errors import OptionError
+from ..imaging.plan import Output
+from ..pipeline.batcher import Batcher
+
+Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
+
+
+def checked_device(device: Any) -> Any:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(f"device={device!r} is no device: {error}") from None
+    if found.type == "cuda" and not torch.cuda.is_available():
+        raise OptionError(f"device={device!r} was asked for, but PyTorch finds no GPU")
+    return found
+
+
+class Transfer:
+    def __init__(self, device: Any, floats: Output | None) -> None:
+        """With `floats`, a batch's first item is uint8 and is to be normalised on the device."""
+        self._device = device
+        self._floats = floats and [
+            torch.tensor(values, dtype=torch.float32, device=device).view(3, 1, 1)
+            for values in (floats.mean, floats.std)
+        ]
+
+    def start(self, batch: Any, batcher: Batcher | None) -> Arrival:
+        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), batch)
+        return lambda: self._finished(moved)
+
+    def wait(self) -> None:
+        """Until no copy needs its source any more."""
+
+    def _finished(self, batch: Any) -> Any:
+        if not self._floats:
+            return batch
+        mean, std = self._floats
+        return [batch[0].float().div_(255).sub_(mean).div_(std), *batch[1:]]
+
+
+class CudaTransfer(Transfer):
+    def __init__(self, device: Any, floats: Output | None) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._under_way: list[tuple[Any, Any]] = []  # holding a batch keeps its slot from reuse
+        super().__init__(self._stream.device, floats)
+
+    def start(self, batch: Any, batcher: Batcher | None) -> Arrival:
+        if batcher and not batcher.job.access.whole_batches and not batcher.before_close:
+            self._lock_pages(batcher)
+        self.wait()
+        with torch.cuda.stream(self._stream):
+            moved = tree_map_only(torch.Tensor, self._copy, batch)
+            self._under_way.append((copied := self._stream.record_event(), batch))
+
+        def arrive() -> Any:
+            current = torch.cuda.current_stream(self._device)
+            current.wait_event(copied)
+            # Or the allocator would reuse their memory as soon as the side stream is done.
+            tree_map_only(torch.Tensor, lambda tensor: tensor.record_stream(current), moved)
+            return self._finished(moved)
+
+        return arrive
+
+    def wait(self) -> None:
+        for copied, _ in self._under_way:
+            copied.synchronize()
+        self._under_way.clear()
+
+    def _copy(self, tensor: Any) -> Any:
+        source = tensor if tensor.is_pinned() or not tensor.numel() else tensor.pin_memory()
+        return source.to(self._device, non_blocking=True)
+
+    def _lock_pages(self, batcher: Batcher) -> None:
+        assert batcher.ring
+        mapping, runtime = batcher.ring.block.mapping, torch.cuda.cudart()
+        address, device = np.frombuffer(mapping, np.uint8).ctypes.data, self._device
+        with torch.cuda.device(device):
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(mapping), 0))
+
+        def unlock() -> None:
+            torch.cuda.synchronize(device)  # a copy may still be reading the ring
+            runtime.cudaHostUnregister(address)
+
+        batcher.before_close.append(unlock)
