@@ -24,9 +24,9 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _SHUFFLE, _SAMPLE, _SUBSTITUTE, _BLOCKS, _DELAYS = 1, 2, 3, 4, 5  # keep the uses of one seed apart
 _MOST_SUBSTITUTES = 32
 _PRIME = 2**61 - 1
-_BLOCK_BYTES = 32 << 20  # a hard disk reads for 25 times as long as it seeks
-_BLOCK_SAMPLES, _MOST_BLOCK_SAMPLES = 256, 4096  # if their size is unknown; if they are tiny
-BLOCKS_MIXED = 8
+_BLOCK_BYTES = 64 << 20  # a hard disk reads for 50 times as long as it seeks
+_BLOCK_SAMPLES, _MOST_BLOCK_SAMPLES = 512, 8192  # if their size is unknown; if they are tiny
+BLOCKS_MIXED = 4
 
 
 def _scramble(word: Any) -> Any:

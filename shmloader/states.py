@@ -12,9 +12,17 @@ from .errors import DatasetError, OptionError
 VERSION = 1
 
 
+def length_of(dataset: Any) -> int | None:
+    """Beside a sampler, PyTorch's datasets need none."""
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def describe(dataset: Any, samples: Iterable[tuple[str, Any]] | None) -> str:
     """Tells datasets apart. Files count by name and label only, so that they may be moved."""
-    size = len(dataset) if hasattr(dataset, "__len__") else "any number of"
+    size = length_of(dataset)
     if samples is None:
         return f"{type(dataset).__name__} of {size} samples"
     digest = hashlib.blake2b(digest_size=8)

@@ -129,6 +129,7 @@ def test_ragged_samples_and_a_collate_fn_that_returns_anything():
     loader = both_give(dataset, batch_size=4, num_workers=2, collate_fn=collate)
     batch = next(iter(loader))
     assert batch[1] is batch[2] and batch[5].is_contiguous(memory_format=torch.channels_last)
+    assert not torch._utils._sparse_tensors_to_validate
 
 
 @any_workers
@@ -255,3 +256,78 @@ def test_a_loader_can_be_copied_in_the_middle_of_an_epoch():
 
 def test_importing_the_core_leaves_torch_alone():
     run_script("assert 'torch' not in sys.modules")
+
+
+def test_samplers_draw_at_the_same_moments_as_in_pytorch():
+    run_script("""
+        from torch_support import *
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        class Eager:
+            def __iter__(self):
+                return iter(torch.randperm(8).view(2, 4).tolist())
+        def story(kind, workers):
+            torch.manual_seed(0)
+            pair = [kind(range(9), 3, True, num_workers=workers) for _ in "ab"]
+            sampler = torch.utils.data.DistributedSampler(range(9), 1, 0)
+            late = iter(kind(range(9), 3, sampler=sampler, num_workers=workers))
+            sampler.set_epoch(3)
+            eager = kind(range(8), batch_sampler=Eager(), num_workers=workers)
+            return list(zip(*pair)), list(late), list(eager)
+        for workers in (0, 1):
+            assert_same(story(Ours, workers), story(torch.utils.data.DataLoader, workers))
+    """)
+
+
+def test_a_subclass_may_use_our_names_for_its_own_things():
+    class Moving(Ours):
+        def __init__(self, *arguments):
+            self.cache = "mine"
+            super().__init__(*arguments)
+            self.device, self.errors = "meta", ["mine"]
+
+        def __iter__(self):
+            return (batch.to(self.device) for batch in super().__iter__() if batch.is_cpu)
+
+    loader = Moving([1, 2, 3])
+    assert [batch.is_meta for batch in loader] == [True] * 3
+    assert (loader.cache, loader.errors) == ("mine", ["mine"])
+
+
+class Doubling(dict):
+    def update(self, other):
+        super().update({key: value * 2 for key, value in other.items()})
+
+
+def test_extensions_of_default_collate_are_given_real_tensors(monkeypatch):
+    def as_floats(rows, **known):
+        return collate.collate([torch.tensor(row.names) for row in rows], **known).float()
+
+    both_give(Computed(4, lambda i: Doubling(x=torch.ones(2))), batch_size=2, num_workers=1)
+    collate = data._utils.collate
+    monkeypatch.setitem(collate.default_collate_fn_map, Custom, as_floats)
+    both_give(Computed(4, lambda i: Custom([i])), batch_size=2, num_workers=1)
+
+
+def test_a_dataset_with_no_length_and_keys_that_cannot_be_pickled():
+    class Table(dict):
+        def __len__(self):
+            raise NotImplementedError
+
+    table = Table({object(): number for number in range(3)})
+    loader = both_give(table, lambda: dict(batch_sampler=[(key for key in table)]), epochs=1)
+    assert loader.state_dict()["batches"] is None
+
+
+@any_workers
+def test_a_samplers_error_comes_after_the_batches_before_it(num_workers):
+    batches = iter(Ours(range(9), sampler=(3 // n for n in (1, 2, 0)), num_workers=num_workers))
+    assert [int(next(batches)), int(next(batches))] == [3, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == []
+
+
+def test_a_packed_sequence_moves_as_it_does_by_itself():
+    pack = torch.nn.utils.rnn.pack_sequence
+    [batch] = Ours([torch.ones(2)] * 2, 2, collate_fn=pack, device="meta")
+    assert batch.data.is_meta and batch.batch_sizes.is_cpu

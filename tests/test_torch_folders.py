@@ -183,7 +183,7 @@ def test_manual_seed_governs_native_and_other_augmentation(folder):
         torch.manual_seed(seed)
         steps = v1.RandomResizedCrop(16), v1.RandAugment(), v1.ToTensor(), v1.RandomErasing()
         with Ours(stock(folder, *steps), 8, **options) as loader:
-            assert "all workers fill" in loader.explain()
+            assert "made by row" in loader.explain()
             return [torch.cat([x for x, _ in loader]).tolist() for _ in range(2)]
 
     first = run(1)
@@ -262,3 +262,32 @@ def test_without_a_gpu_cuda_is_refused_and_pinning_warns():
         Ours([1], device="cuda")
     with pytest.warns(UserWarning, match="pin_memory"):
         assert next(iter(Ours([1], pin_memory=True))).tolist() == [1]
+
+
+def test_labels_and_files_that_change_behind_the_loader_are_followed(folder):
+    def shift(_):
+        data.get_worker_info().dataset.target_transform = lambda label: label + 10
+
+    dataset = stock(folder, *usual())
+    assert next(iter(Ours(dataset, num_workers=1, worker_init_fn=shift)))[1] == 10
+    with Ours(dataset, 23, num_workers=1, cache="1GB") as loader:
+        [(before, _)] = loader
+        dataset.samples.reverse()
+        assert_same(next(iter(loader))[0], before.flip(0))
+
+
+def test_persistent_workers_and_the_device_agree_on_who_normalises(folder):
+    dataset = stock(folder, *usual(), v1.Normalize(MEAN, STD))
+    with Ours(dataset, 23, num_workers=1, persistent_workers=True, device="cpu") as loader:
+        expected = list(loader)
+        dataset.transform.transforms.append(v1.RandomErasing(0))
+        assert_same(list(loader), expected, 1e-6)
+        dataset.transform.transforms.pop()
+        assert_same(list(loader), expected)
+
+
+def test_a_batch_size_that_grows_within_an_epoch_is_explained(folder):
+    batches = iter(loader := Ours(stock(folder, *usual()), 2))
+    loader.batch_sampler.batch_size = 3
+    with pytest.raises(OptionError, match="native=False"):
+        list(batches)

@@ -13,6 +13,7 @@ from ..memory.cache import Cache
 from ..transforms import fixed
 from ..transforms.compose import transform_picture
 from .access import Access
+from .index import LazyList
 
 _SHAPE = struct.Struct("=II")
 
@@ -24,7 +25,10 @@ def keeper(access: Access, cache: Cache) -> Keeper:
 def signature(access: Access) -> object:
     """What was kept is of no use once this changes, as with progressive resizing."""
     transforms = access.dataset._transforms() if access.engine else []
-    return len(access.dataset), [repr(fixed.split(transform)[0]) for transform in transforms]
+    steps = [repr(fixed.split(transform)[0]) for transform in transforms]
+    # Our own datasets' paths cannot change, but those looked up in torchvision's can.
+    paths = access.source.paths if access.source else ()
+    return len(access.dataset), steps, isinstance(paths, LazyList) and hash(tuple(paths))
 
 
 class Keeper:

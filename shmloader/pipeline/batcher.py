@@ -150,7 +150,7 @@ class Batcher:
         """Batches to keep requested: enough for both rings, and for the blocks being mixed."""
         samples = self._capacity.read_slots
         if self._course and self.job.access.has_readers:
-            samples += (BLOCKS_MIXED + 2) * self._course.block // self._course.world_size
+            samples += (BLOCKS_MIXED + 1) * self._course.block // self._course.world_size
         return (self._batch_ring.slots if self._batch_ring else 1) + -(-samples // self.job.rows)
 
     def _listen(self, seconds: float) -> None:

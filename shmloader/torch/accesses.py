@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -52,8 +52,6 @@ class RowAccess(Access):
 
     def enter_decoder(self, seat: int) -> None:
         self._setup.run(seat)
-        if isinstance(self.dataset, NativeFolders):
-            self.dataset.translate()  # worker_init_fn may have changed the transform
 
 
 class Batches:
@@ -94,6 +92,8 @@ class Batches:
 
     def _make(self, keys: Any) -> Outcome:
         failures: list[tuple[int, Failure, bool]] = []
+        if self._batched and not isinstance(keys, Sized):
+            keys = list(keys)
         if self._on_error == "raise":
             samples = self._fetch(keys) if self._batched else [self._sample(keys)]
         else:
@@ -169,4 +169,5 @@ class BatchAccess(Access):
         return sum(Access.pull(self, key, b"") for key in (given if self._batched else [given]))
 
     def decode(self, index: int, data: Any) -> Any:
-        return self.dataset[pickle.loads(data)]
+        """In the training process the keys come as they are, in a list."""
+        return self.dataset[data[0] if isinstance(data, list) else pickle.loads(data)]

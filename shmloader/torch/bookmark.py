@@ -31,6 +31,8 @@ class Sampling:
         self.is_stock = type(self._inner) in _STOCK
         ranks = getattr(self._inner, "num_replicas", 1)
         self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
+        if type(self._inner) is data.DistributedSampler:
+            self.shape += f", seed {self._inner.seed}"
         own = getattr(self._inner, "generator", None) if self.is_stock else None
         self._generators = {"loader": loader.generator, "sampler": own}
         if type(self._inner) in _RANDOM and own is None:
@@ -52,6 +54,16 @@ class Sampling:
             for name, generator in self._generators.items()
             if generator is not None and (with_global or name != "global")
         }
+
+    def note(self, mark: Bookmark) -> None:
+        mark.sampler, mark.sampler_epoch = self.shape, self.epoch
+        mark.generators = self.states(with_global=True)
+
+    def noting_first_draw(self, keys: Iterator[Any], mark: Bookmark) -> Iterator[Any]:
+        """A stock sampler fixes its order when first asked, which may be well after iter()."""
+        self.note(mark)
+        for key in keys:  # noqa: UP028 (`yield from` would close a user's generator with this one)
+            yield key
 
     @contextmanager
     def rewound(self, states: Mapping[str, str]) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import fallbacks, interrupts
+from .. import fallbacks, interrupts, states
 from ..datasets.access import Access
 from ..epochs import Epoch
 from ..errors import OptionError, SampleError
@@ -21,11 +21,13 @@ from ..pipeline.messages import Notes
 from ..progress import Progress
 from ..sequential import SequentialEpoch
 from .accesses import BatchAccess, Batches, RowAccess, WorkerSetup
+from .bookmark import Sampling
+from .extras import Extras
 from .feed import Feed
 from .route import Route
 
 _BATCHES_PULLED_AHEAD = 16
-OWN_OPTIONS = ("n_readers", "read_slots", "batch_slots", "on_error", "max_errors", "sample_timeout")
+_NOT_THE_CORES = {"native", "device", "cache"}
 
 
 class FileError(SampleError, OSError):
@@ -33,10 +35,12 @@ class FileError(SampleError, OSError):
 
 
 class _InThisProcess(SequentialEpoch):
+    _course: Feed
+
     def _load(self, step: Step) -> Any:
         fallbacks.take()
         with self._maker.leaving_generators_alone():
-            keys = memoryview(step.keys)
+            keys: Any = [self._course.keys_of(step.begin)]
             outcome = self._maker.make(step.epoch, step.start, int(step.indices[0]), keys)
         self.tally.images += 1
         self.tally.pillow_fallbacks += fallbacks.take()
@@ -44,10 +48,11 @@ class _InThisProcess(SequentialEpoch):
 
 
 class Engine(DataLoader):
-    def __init__(self, front: Any) -> None:
-        given = {name: getattr(front, name) for name in OWN_OPTIONS}
-        super().__init__([], path_of=front.path_of, **given)
-        self._given = dataclasses.replace(self._options, cache=front.cache)
+    def __init__(self, extras: Extras) -> None:
+        given = extras._asdict()
+        super().__init__([], **{name: given[name] for name in given.keys() - _NOT_THE_CORES})
+        self._given = dataclasses.replace(self._options, cache=extras.cache)
+        self._floats: object = None
         self._cache = CacheOwner(int(self._given.cache or 0))
         self._warn_of_slow_start = False  # it is no slower than the loader that it replaces
 
@@ -56,11 +61,14 @@ class Engine(DataLoader):
             reason = route.why_not_by_row or "num_workers is 0"
             raise OptionError(f"cache= cannot be used here, since {reason}")
 
-    def feed(self, front: Any, route: Route, sampler: Any, *, may_peek: bool) -> Feed:
-        size = len(front.dataset) if hasattr(front.dataset, "__len__") else 1
+    def feed(self, front: Any, route: Route, sampling: Sampling, keys: Iterator[Any]) -> Feed:
+        size, ranks = states.length_of(front.dataset) or 1, _world_size()
         rows = front.batch_sampler.batch_size if route.by_row else None
-        feed = Feed(sampler, max(1, size), rows, _world_size() if rows else 1, may_peek=may_peek)
-        feed.samples = max(1, feed.size // _world_size())
+        # With no workers, a sampler may want to see each step before it gives the next.
+        may_peek = bool(front.num_workers) or sampling.is_stock
+        feed = Feed(sampling.sampler, keys, size, rows, may_peek=may_peek)
+        feed.samples, feed.world_size = max(1, size // ranks), ranks if rows else 1
+        feed.pickles_keys = bool(front.num_workers)
         return feed
 
     def begin(
@@ -68,6 +76,9 @@ class Engine(DataLoader):
     ) -> tuple[Epoch, Iterator[Any]]:
         """The iterator gives a 1-tuple for each step, or an empty one if all of it was skipped."""
         self.check(route, front)
+        if route.floats_on_device != self._floats:  # the workers' part of the transform has changed
+            self._persistent.dismiss()
+            self._floats = route.floats_on_device
         setup = WorkerSetup(front.dataset, front.num_workers, seed, front.worker_init_fn)
         self._timeout, self._options = front.timeout, self._options_for(front, route, feed, seed)
         if route.by_row:

@@ -10,29 +10,36 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import OptionError
 from ..order import Step
 from ..pipeline.messages import dumps
-
-_END = object()
 
 
 class Feed:
     """A Course whose positions count batches. With `batch_size`, each sample is a row."""
 
     block = 0
+    world_size = 1
+    pickles_keys = True
 
     def __init__(
-        self, sampler: Any, size: int, batch_size: int | None, world_size: int, *, may_peek: bool
+        self,
+        sampler: Any,
+        keys: Iterator[Any],
+        size: int,
+        batch_size: int | None,
+        *,
+        may_peek: bool,
     ) -> None:
         self.size = self.samples = size
         self.rows = batch_size or 1
-        self.world_size = world_size
         self._by_row = batch_size is not None
         self._sampler = sampler
-        self._unread = iter(sampler)
+        self._unread = keys
         self._may_peek = may_peek
+        self._error: Exception | None = None  # the sampler's, kept until its batch is due
         self._read = 0
-        self._undelivered: dict[int, tuple[list[int], bytes]] = {}  # new workers need them again
+        self._undelivered: dict[int, tuple[list[int], Any]] = {}  # new workers need them again
         self._ended = False
 
     def skip(self, batches: int) -> None:
@@ -50,25 +57,38 @@ class Feed:
     def steps_left(self, begin: int) -> int:
         return max(0, len(self._sampler) - begin)
 
+    def keys_of(self, number: int) -> Any:
+        return self._undelivered[number][1]
+
     def end_of(self, begin: int) -> int | None:
         self._undelivered.pop(begin - 1, None)
-        return begin + 1 if self._has(begin) else None
+        if self._has(begin):
+            return begin + 1
+        if self._error:
+            try:
+                raise self._error
+            finally:
+                self._error = None
+        return None
 
     def is_known_to_end(self, begin: int) -> bool:
-        return (self._may_peek or self._ended) and not self._has(begin)
+        return (self._may_peek or self._ended) and not self._has(begin) and not self._error
 
     def _has(self, number: int) -> bool:
         while self._read <= number and not self._ended:
-            if (keys := next(self._unread, _END)) is _END:
-                self._ended = True
-            else:
-                self._undelivered[self._read] = self._noted(keys)
+            try:
+                self._undelivered[self._read] = self._noted(next(self._unread))
                 self._read += 1
+            except Exception as error:
+                self._ended, self._error = True, None if type(error) is StopIteration else error
         return number < self._read
 
-    def _noted(self, keys: Any) -> tuple[list[int], bytes]:
+    def _noted(self, keys: Any) -> tuple[list[int], Any]:
+        if self._by_row and len(keys) > self.rows:
+            raise OptionError("To raise the batch size within an epoch, pass native=False")
         if self._by_row:
             return [range(self.size)[operator.index(key)] for key in keys], b""
         # Its first index goes into its seed, so that ranks with one seed augment differently.
         first = keys[0] if isinstance(keys, list) and keys else keys
-        return [int(first) % 2**63 if isinstance(first, numbers.Integral) else 0], dumps(keys)
+        index = int(first) % 2**63 if isinstance(first, numbers.Integral) else 0
+        return [index], dumps(keys) if self.pickles_keys else keys

@@ -60,12 +60,14 @@ class BatchIterator(Iterator[Any]):
         try:
             while not (step := next(self._steps)):
                 pass
+            return _Fetched(self._send(step[0]), None, self._epoch.position)
         except Exception as error:  # StopIteration too
             if self._transfer:
                 self._transfer.wait()
             return _Fetched(None, error, self._epoch.position)
+
+    def _send(self, batch: Any) -> Callable[[], Any]:
         if self._transfer:
-            arrive = self._transfer.start(step[0], getattr(self._epoch, "batcher", None))
-            return _Fetched(arrive, None, self._epoch.position)
-        batch = pin_memory(step[0]) if self._pin else step[0]
-        return _Fetched(lambda: batch, None, self._epoch.position)
+            return self._transfer.start(batch, getattr(self._epoch, "batcher", None))
+        ready = pin_memory(batch) if self._pin else batch
+        return lambda: ready

@@ -16,11 +16,12 @@ from ..checks import flag
 from ..datasets import identity
 from ..datasets.access import Access, PathOf
 from ..datasets.images import ImageList
-from ..errors import OptionError, SampleError
+from ..errors import OptionError
 from ..progress import Progress
 from ..stats import Stats
 from .bookmark import Bookmark, Sampling
 from .engine import Engine
+from .extras import Extras
 from .folders import NativeFolders
 from .iterator import BatchIterator
 from .route import Route
@@ -73,13 +74,21 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Under their arguments' names, as Lightning builds a copy of a loader from those.
-        self.native = flag("native", native)
-        self.device = None if device is None else checked_device(device)
-        self.n_readers, self.read_slots, self.batch_slots = n_readers, read_slots, batch_slots
-        self.on_error, self.max_errors, self.sample_timeout = on_error, max_errors, sample_timeout
-        self.cache, self.path_of = cache, path_of
-        self._engine = Engine(self)
+        self._extras = extras = Extras(
+            flag("native", native),
+            None if device is None else checked_device(device),
+            n_readers,
+            read_slots,
+            batch_slots,
+            on_error,
+            max_errors,
+            sample_timeout,
+            cache,
+            path_of,
+        )
+        for name, value in extras._asdict().items():  # Lightning copies a loader by these
+            self.__dict__.setdefault(name, value)
+        self._engine = Engine(extras)
         self._mark = Bookmark()
         self._is_loaded = False  # whether the mark is a loaded state that no batch has followed
         self._description: tuple[int, str] | None = None
@@ -92,18 +101,23 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         if self._is_stream:
             return super().__iter__()  # type: ignore[no-any-return]
-        route, sampling = Route(self), Sampling(self)
+        sampling = Sampling(self)
         mark, earlier = self._mark_to_start(sampling)
+        position = mark.batches or 0
         with sampling.rewound(earlier):
-            if mark.seed is None:  # drawn as PyTorch draws it, so that the order is PyTorch's too
+            # These calls are in PyTorch's sequence, so that the order is PyTorch's too.
+            keys = iter(sampling.sampler)
+            if mark.seed is None:
                 mark.seed = int(
                     torch.empty((), dtype=torch.int64).random_(generator=self.generator)
                 )
-            mark.generators = sampling.states(with_global=True)
-            may_peek = bool(self.num_workers) or sampling.is_stock
-            feed = self._engine.feed(self, route, sampling.sampler, may_peek=may_peek)
-            feed.skip(position := mark.batches or 0)
-            feed.is_known_to_end(position)  # a stock sampler makes its draws at its first index
+                keys = iter(sampling.sampler) if self.num_workers else keys
+            route = Route(self)
+            sampling.note(mark)
+            feed = self._engine.feed(self, route, sampling, sampling.noting_first_draw(keys, mark))
+            if position or "global" in earlier:
+                feed.skip(position)
+                feed.is_known_to_end(position)  # it must draw while the generators are rewound
         epoch, steps = self._engine.begin(
             self, route, feed, mark.seed, Progress(mark.epoch, position)
         )
@@ -135,9 +149,10 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
     def stats(self) -> Stats:
         return self._engine.stats()
 
-    @property
-    def errors(self) -> list[SampleError]:
-        return self._engine.errors
+    def __getattr__(self, name: str) -> Any:
+        if name == "errors":  # not a property, which would keep a subclass from using the name
+            return self._engine.errors
+        return object.__getattribute__(self, name)
 
     def close(self) -> None:
         self._engine.close()
@@ -158,8 +173,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         mark = self._mark
         if not self._is_loaded or not _can_resume(mark, sampling):
             mark, self._is_loaded = self._following(mark), False
-        now = {"sampler_epoch": sampling.epoch, "sampler": sampling.shape}
-        return dataclasses.replace(mark, **now), mark.generators  # type: ignore[arg-type]
+        return dataclasses.replace(mark), mark.generators
 
     def _note_delivery(self, mark: Bookmark, batches: int | None) -> None:
         mark.batches = batches
@@ -169,19 +183,19 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         dataset = self.dataset
         if self._is_stream:
             return "an IterableDataset"
-        size = len(dataset) if hasattr(dataset, "__len__") else 0
+        size = states.length_of(dataset) or 0
         if not self._description or self._description[0] != size:
             self._description = size, _describe(dataset)
         return self._description[1]
 
     def _transfer(self, route: Route) -> Transfer | None:
-        if self.device is None:
+        if (device := self._extras.device) is None:
             return None
-        kind = CudaTransfer if self.device.type == "cuda" else Transfer
-        return kind(self.device, route.floats_on_device)
+        kind = CudaTransfer if device.type == "cuda" else Transfer
+        return kind(device, route.floats_on_device)
 
     def _pins(self) -> bool:
-        if not self.pin_memory or self.device is not None:
+        if not self.pin_memory or self._extras.device is not None:
             return False
         accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
         if not accelerator or accelerator.type == "mps":

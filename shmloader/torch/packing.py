@@ -42,9 +42,20 @@ class _Stack:
 def collate_lazily(samples: Any) -> Any:
     """`default_collate`, for a batch that goes straight into a slot."""
     stock = collate.default_collate_fn_map
-    if stock[torch.Tensor] is not stack_privately:
+    # A user's function or container would be handed the stand-ins.
+    ours = (
+        f is stack_privately or getattr(f, "__module__", None) == collate.__name__
+        for f in stock.values()
+    )
+    if not (all(ours) and isinstance(samples, list) and samples and _is_simple(samples[0])):
         return collate.default_collate(samples)
     return collate.collate(samples, collate_fn_map=stock | {torch.Tensor: _stack_later})
+
+
+def _is_simple(sample: Any) -> bool:
+    if type(sample) in (dict, list, tuple):
+        return all(map(_is_simple, sample.values() if type(sample) is dict else sample))
+    return isinstance(sample, torch.Tensor | np.ndarray | np.generic | int | float | str | bytes)
 
 
 def keep_out_of_dev_shm() -> None:
@@ -101,7 +112,7 @@ def _taken_apart(value: Any) -> tuple[Any, ...] | None:
         )
         return part, _tensor, dtype, shape
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.size:
-        layout = value.dtype, value.shape
+        layout = value.dtype, value.shape, np.isfortran(value)
         return (
             Part(value.nbytes, lambda out: np.copyto(_array(out, *layout), value)),
             _array,
@@ -113,11 +124,18 @@ def _taken_apart(value: Any) -> tuple[Any, ...] | None:
         form = value.dtype, tuple(value.shape), None if value.is_contiguous() else order
         part = Part(value.nbytes, lambda out: _tensor(out, *form).copy_(value))
         return part, _tagged, type(value), vars(value), *form
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        torch.save(value, saved := io.BytesIO())  # plain unpickling keeps these alive for good
+        return part_of(saved.getvalue()), _loaded
     return None
 
 
-def _array(data: Bytes, dtype: Any, shape: tuple[int, ...]) -> Any:
-    return data.view(dtype).reshape(shape)
+def _loaded(data: Bytes) -> Any:
+    return torch.load(io.BytesIO(data.data), weights_only=False)  # it is our own worker's
+
+
+def _array(data: Bytes, dtype: Any, shape: tuple[int, ...], fortran: bool) -> Any:
+    return data.view(dtype).reshape(shape, order="F" if fortran else "C")
 
 
 def _tensor(data: Bytes, dtype: Any, shape: tuple[int, ...], order: list[int] | None = None) -> Any:

@@ -22,7 +22,7 @@ class Route:
         self._why_not_native = (
             "native=False" if engines.HAS_KERNELS else "the native engine is not built"
         )
-        if loader.native and engines.HAS_KERNELS:
+        if loader._extras.native and engines.HAS_KERNELS:
             try:
                 self.native = NativeFolders(loader.dataset)
             except Unknown as reason:
@@ -31,7 +31,7 @@ class Route:
         self.why_not_by_row = self._obstacle(loader)
         self.by_row = self.why_not_by_row is None
         self.floats_on_device = (
-            self._floats() if self.by_row and loader.device is not None else None
+            self._floats() if self.by_row and loader._extras.device is not None else None
         )
         if self.native and self.floats_on_device:
             self.native.as_bytes = True
@@ -45,6 +45,8 @@ class Route:
             return "it has no stock BatchSampler"
         if loader.collate_fn is not default_collate:
             return "it has a collate_fn"
+        if loader.worker_init_fn is not None:
+            return "its worker_init_fn might change the dataset"
         if not self.native:
             return None if _gives_one_shape(loader.dataset) else _SHAPE
         for folder in self.native.folders:
@@ -70,11 +72,9 @@ class Route:
         else:
             lines = [f"Dataset: runs as it is, since {self._why_not_native}."]
         if self.by_row:
-            lines.append(
-                "Batches: readers fetch the files, and all workers fill each batch's rows."
-            )
+            lines.append("Batches: made by row, straight from the files.")
         else:
-            lines.append(f"Batches: each is made by one worker, since {self.why_not_by_row}.")
+            lines.append(f"Batches: made whole, since {self.why_not_by_row}.")
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
         return "\n".join(lines)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
 from ..errors import OptionError
@@ -26,6 +27,11 @@ def checked_device(device: Any) -> Any:
     return found
 
 
+def _each(kinds: Any, function: Callable[[Any], Any], batch: Any) -> Any:
+    # Part of a PackedSequence must stay on the CPU, so it moves itself.
+    return tree_map_only(kinds, function, batch, lambda item: isinstance(item, PackedSequence))
+
+
 class Transfer:
     def __init__(self, device: Any, floats: Output | None) -> None:
         """With `floats`, a batch's first item is uint8 and is to be normalised on the device."""
@@ -36,13 +42,13 @@ class Transfer:
         ]
 
     def start(self, batch: Any, batcher: Batcher | None) -> Arrival:
-        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), batch)
-        return lambda: self._finished(moved)
+        return lambda: self._finished(batch)
 
     def wait(self) -> None:
         """Until no copy needs its source any more."""
 
     def _finished(self, batch: Any) -> Any:
+        batch = _each((torch.Tensor, PackedSequence), lambda left: left.to(self._device), batch)
         if not self._floats:
             return batch
         mean, std = self._floats
@@ -60,14 +66,18 @@ class CudaTransfer(Transfer):
             self._lock_pages(batcher)
         self.wait()
         with torch.cuda.stream(self._stream):
-            moved = tree_map_only(torch.Tensor, self._copy, batch)
+            moved = _each(torch.Tensor, self._copy, batch)
             self._under_way.append((copied := self._stream.record_event(), batch))
 
         def arrive() -> Any:
             current = torch.cuda.current_stream(self._device)
             current.wait_event(copied)
             # Or the allocator would reuse their memory as soon as the side stream is done.
-            tree_map_only(torch.Tensor, lambda tensor: tensor.record_stream(current), moved)
+            _each(
+                torch.Tensor,
+                lambda t: t.is_cuda and t.layout == torch.strided and t.record_stream(current),
+                moved,
+            )
             return self._finished(moved)
 
         return arrive
@@ -78,6 +88,8 @@ class CudaTransfer(Transfer):
         self._under_way.clear()
 
     def _copy(self, tensor: Any) -> Any:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor  # for `_finished`, on the stream that it belongs to
         source = tensor if tensor.is_pinned() or not tensor.numel() else tensor.pin_memory()
         return source.to(self._device, non_blocking=True)
 
