@@ -140,24 +140,19 @@ class _Crew:
         layout: Layout | None,
         cache: CacheOwner,
     ) -> Batcher:
-        running = self._batcher.job if self._batcher and not self._batcher.closed else None
-        if (
-            not self._batcher
-            or not running
-            or (running.size, running.options) != (course.size, options)
-        ):
-            self.dismiss()
-            n_decoders = sizing.decoders(options, system.cpu_share(), course.samples)
-            in_pieces = bool(course.block) and access.storage == "archives"
-            n_readers = (
-                sizing.readers(options, n_decoders, in_pieces=in_pieces) * access.has_readers
-            )
-            counts = course.size, course.rows, n_readers, n_decoders
-            job = Job(access, options, *counts, layout, cache.cache_for(access))
-            packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
-            with interrupts.postponed():
-                self._batcher = Batcher(job, packed)
-                self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
+        old = self._batcher
+        if old and not old.closed and (old.job.size, old.job.options) == (course.size, options):
+            return old
+        self.dismiss()
+        n_decoders = sizing.decoders(options, system.cpu_share(), course.samples)
+        in_pieces = bool(course.block) and access.storage == "archives"
+        n_readers = sizing.readers(options, n_decoders, in_pieces=in_pieces) * access.has_readers
+        counts = course.size, course.rows, n_readers, n_decoders
+        job = Job(access, options, *counts, layout, cache.cache_for(access))
+        packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
+        with interrupts.postponed():
+            self._batcher = Batcher(job, packed)
+            self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
         return self._batcher
 
     def dismiss(self) -> None:

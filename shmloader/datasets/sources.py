@@ -112,7 +112,7 @@ class Members(Source):
         for _, _, _, size, _, stored_size, _ in rows:
             files.checked(max(size, stored_size), limit)
         archive, first, last = self._archives[rows[0][0]], rows[0][1], rows[-1][2]
-        data = memoryview(self.places.read_range(archive, first, last) if last > first else b"")
+        data = memoryview(self.places.read_range(archive, first, last))
         for _, *row in rows:
             extent = Extent(*row)
             yield extract(extent, data[extent.start - first : extent.stop - first])

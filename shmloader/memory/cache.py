@@ -19,9 +19,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import system
+from .ring import aligned
 
 _LENGTH = struct.Struct("=q")
-_ALIGNMENT = 64
 _CHECK_EVERY, _LEFT_FREE = 32 << 20, 256 << 20  # bytes of the machine's or container's memory
 
 
@@ -29,11 +29,11 @@ class Cache:
     """The descriptor is its maker's to close. Each process maps it when it first needs to."""
 
     def __init__(self, samples: int, budget: int) -> None:
-        self._first = _aligned(8 * (1 + samples))
+        self._first = aligned(8 * (1 + samples))
         self._budget = min(budget, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
         self._short_of_memory = False
         self.fd = system.nameless_memory()
-        os.ftruncate(self.fd, _aligned(max(self._budget, self._first)))
+        os.ftruncate(self.fd, aligned(max(self._budget, self._first)))
 
     @functools.cached_property
     def _words(self) -> memoryview:
@@ -57,7 +57,7 @@ class Cache:
         return self._bytes[start + 8 : start + 8 + self._words[start // 8]]
 
     def has_room(self, length: int) -> bool:
-        stop = self._first + self._words[0] + _aligned(8 + length)
+        stop = self._first + self._words[0] + aligned(8 + length)
         return stop <= self._budget and not self._short_of_memory
 
     def put(self, index: int, parts: Sequence[bytes | memoryview]) -> None:
@@ -78,7 +78,7 @@ class Cache:
         try:
             if not self.has_room(length):
                 return None
-            before, after = self._words[0], self._words[0] + _aligned(8 + length)
+            before, after = self._words[0], self._words[0] + aligned(8 + length)
             if before // _CHECK_EVERY != after // _CHECK_EVERY:
                 self._short_of_memory = system.available_memory() < _LEFT_FREE + length
                 if self._short_of_memory:
@@ -87,7 +87,3 @@ class Cache:
             return self._first + before
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

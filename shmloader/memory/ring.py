@@ -6,6 +6,12 @@ import mmap
 
 from .block import Block
 
+_ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
 
 def whole_pages(size: int) -> int:
     """Slots are whole pages, so that each can be given back by itself."""

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from ..deferred import Deferred
 from ..errors import ShmLoaderError
+from ..memory.ring import aligned
 
 Columns = list[NDArray[Any]]
 
-_ALIGNMENT = 64
 SMALL_SHARE = 1 / 16  # of a sample's bytes; a smaller field is copied rather than lent
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -120,10 +120,6 @@ def keep_rows(columns: Columns, rows: list[int]) -> Columns:
         for column in columns:
             column[: len(rows)] = column[rows]
     return [column[: len(rows)] for column in columns]
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _stackable(value: object) -> NDArray[Any] | np.generic | Deferred | None:

@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .layout import SMALL_SHARE, Columns, Layout, Other, aligned
-
-Bytes = NDArray[np.uint8]
+from ..memory.leases import Bytes
+from ..memory.ring import aligned
+from .layout import SMALL_SHARE, Columns, Layout, Other
 
 _TINY = 4096  # bytes; like any small part, it is copied so that keeping it holds no slot
 

@@ -1,4 +1,4 @@
-"""The two ways in which the pipeline calls a PyTorch dataset: by row, or for a whole batch."""
+"""How the pipeline calls a PyTorch dataset for a whole batch."""
 
 from __future__ import annotations
 
@@ -45,15 +45,6 @@ class WorkerSetup(NamedTuple):
             self.worker_init_fn(seat)
 
 
-class RowAccess(Access):
-    def __init__(self, dataset: Any, setup: WorkerSetup) -> None:
-        super().__init__(dataset)
-        self._setup = setup
-
-    def enter_decoder(self, seat: int) -> None:
-        self._setup.run(seat)
-
-
 class Batches:
     """Fetches and collates as PyTorch's workers do."""
 
@@ -92,15 +83,17 @@ class Batches:
 
     def _make(self, keys: Any) -> Outcome:
         failures: list[tuple[int, Failure, bool]] = []
-        if self._batched and not isinstance(keys, Sized):
+        if not self._batched:
+            keys = [keys]
+        elif not isinstance(keys, Sized):
             keys = list(keys)
         if self._on_error == "raise":
-            samples = self._fetch(keys) if self._batched else [self._sample(keys)]
+            samples = self._fetch(keys)
         else:
-            samples = self._fetch_what_loads(list(keys) if self._batched else [keys], failures)
+            samples = self._fetch_what_loads(list(keys), failures)
             if not samples:
                 return Outcome(None, 0, tuple(failures))
-        count = len(keys) - sum(not replaced for *_, replaced in failures) if self._batched else 1
+        count = len(keys) - sum(not replaced for *_, replaced in failures)
         batch = self._collate_fn(samples if self._batched else samples[0])
         return Outcome(batch, max(1, count), tuple(failures))
 
@@ -110,7 +103,7 @@ class Batches:
         return self.dataset[key]
 
     def _fetch(self, keys: Any) -> Any:
-        if not self.native and getattr(self.dataset, "__getitems__", None):
+        if self._batched and not self.native and getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(keys)
         return [self._sample(key) for key in keys]
 
@@ -118,7 +111,7 @@ class Batches:
         samples: list[Any] = []
         for row, key in enumerate(keys):
             try:
-                samples += self._fetch([key]) if self._batched else [self._sample(key)]
+                samples += self._fetch([key])
             except Exception as error:
                 index = int(key) if isinstance(key, numbers.Integral) else -1
                 last_chance = self._refill and not samples and row == len(keys) - 1
@@ -133,7 +126,7 @@ class Batches:
         attempt, seed = 0, random.getrandbits(63)  # the batch's own generator
         while (index := substitute(len(self.dataset), seed, 0, 0, failed, attempt)) is not None:
             with suppress(Exception):
-                return list(self._fetch([index])) if self._batched else [self._sample(index)]
+                return list(self._fetch([index]))
             attempt += 1
         return []
 

@@ -20,7 +20,7 @@ from ..pipeline.cache_owner import CacheOwner
 from ..pipeline.messages import Notes
 from ..progress import Progress
 from ..sequential import SequentialEpoch
-from .accesses import BatchAccess, Batches, RowAccess, WorkerSetup
+from .accesses import BatchAccess, Batches, WorkerSetup
 from .bookmark import Sampling
 from .extras import Extras
 from .feed import Feed
@@ -79,12 +79,11 @@ class Engine(DataLoader):
         if route.floats_on_device != self._floats:  # the workers' part of the transform has changed
             self._persistent.dismiss()
             self._floats = route.floats_on_device
-        setup = WorkerSetup(front.dataset, front.num_workers, seed, front.worker_init_fn)
         self._timeout, self._options = front.timeout, self._options_for(front, route, feed, seed)
-        if route.by_row:
-            access: Access = RowAccess(route.native or front.dataset, setup)
-            epoch = self._begin(access, feed, progress)
+        if route.by_row:  # no code of the user's runs, so the workers need no WorkerSetup
+            epoch = self._begin(Access(route.native or front.dataset), feed, progress)
             return epoch, _Rows(epoch)
+        setup = WorkerSetup(front.dataset, front.num_workers, seed, front.worker_init_fn)
         batched, on_error = front.batch_sampler is not None, self._given.on_error
         batches = Batches(
             setup, front.collate_fn, batched=batched, on_error=on_error, refill=_world_size() > 1

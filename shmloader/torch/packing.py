@@ -13,7 +13,8 @@ import torch
 from torch.utils.data._utils import collate
 
 from ..errors import Failure
-from ..pipeline.packed import Bytes, Part, part_of
+from ..memory.leases import Bytes
+from ..pipeline.packed import Part, part_of
 
 
 class Outcome(NamedTuple):

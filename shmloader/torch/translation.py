@@ -124,9 +124,8 @@ class Translation:
         if not self._is_pending:
             self.floats = None
             return f"runs as it is: it is given {kind.value}"
-        if isinstance(ours := rule.ours, T.Normalize):
-            mean, std = ours.mean * 3, ours.std * 3
-            self.floats = Output(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
+        if isinstance(rule.ours, T.Normalize):
+            self.floats = rule.ours._rgb_output()
         elif self._kind == FLOATS:
             self.floats = Output(Form.FLOAT)
         return "native"

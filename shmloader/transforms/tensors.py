@@ -63,12 +63,15 @@ class Normalize(Step):
         if len({len(self.mean), len(self.std)} - {1}) > 1:
             raise OptionError(f"mean and std differ in length: {mean!r} and {std!r}")
 
+    def _rgb_output(self) -> Output:
+        mean, std = self.mean * 3, self.std * 3
+        return Output(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
+
     def _apply(self, value: Any) -> Rendering | Planes:
         channels = max(len(self.mean), len(self.std))
         unit_floats = isinstance(value, Rendering) and value.output == Output(Form.FLOAT)
         if unit_floats and channels in (1, 3):
-            mean, std = self.mean * 3, self.std * 3
-            value.output = Output(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
+            value.output = self._rgb_output()
             return value  # type: ignore[no-any-return]
         array = as_array(value)
         if array.dtype.kind != "f":
