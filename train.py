@@ -62,6 +62,12 @@ def parse_arguments() -> argparse.Namespace:
         help="imagenet (default): a random resized crop; ffhq: a resize. Both flip and normalise",
     )
     add("--engine", choices=["auto", "native", "pillow"], default="auto", help="default: auto")
+    add(
+        "--backend",
+        choices=["process", "thread"],
+        default="process",
+        help="shm only; default: process",
+    )
     for name in WORKER_OPTIONS:
         add(f"--{name.replace('_', '-')}", type=positive, help="shm only; default: automatic")
     add("--drop-last", action="store_true", help="leave out a last short batch")
@@ -107,7 +113,7 @@ def make_loader(
     options |= {"rank": rank, "world_size": world_size}
     if arguments.loader == "sequential":
         return SequentialLoader(dataset, shuffle=True, **options)
-    options |= {name: getattr(arguments, name) for name in WORKER_OPTIONS}
+    options |= {name: getattr(arguments, name) for name in (*WORKER_OPTIONS, "backend")}
     return DataLoader(dataset, shuffle=True, persistent_workers=arguments.epochs > 1, **options)
 
 

@@ -13,8 +13,9 @@ from .checks import whole_number
 from .datasets import identity
 from .datasets.access import Access
 from .datasets.mixing import warn_if_sorted_by_class
-from .epochs import Epoch
+from .epochs import Brief, Epoch
 from .errors import OptionError, SampleError
+from .event_loop import EventLoop
 from .options import Options
 from .order import Course, Order, block_length
 from .pipeline.tally import Tally
@@ -27,6 +28,8 @@ _Self = TypeVar("_Self", bound="Loader")
 class Loader(ABC):
     def __init__(self, dataset: Any, options: Options) -> None:
         self._dataset = dataset
+        # One for all epochs: a dataset may keep a session, which is tied to its loop.
+        self._loop = EventLoop()
         access = self._access()  # refuses what is no dataset now, rather than at the first epoch
         self._options = options
         self._counter = EpochCounter(in_step_with_others=options.world_size > 1)
@@ -96,16 +99,24 @@ class Loader(ABC):
         return epoch
 
     def _begin(self, access: Access, course: Course, progress: Progress) -> Epoch:
-        epoch = self._start(access, course, progress)
+        parameters = self._parameters(access)
+        epoch = self._start(Brief(self, self._options, parameters, access, course, progress))
         self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
         self._errors, self._tally = epoch.failures.errors, epoch.tally
         return epoch
 
     def close(self) -> None:
         """End all unfinished epochs and stop the workers. A later `iter()` starts afresh."""
-        for ref in self._epochs:
-            if (epoch := ref()) is not None:
-                epoch.abort()
+        try:
+            for ref in self._epochs:
+                if (epoch := ref()) is not None:
+                    epoch.abort()
+        finally:  # its warning may have been turned into an error
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Of all that outlives an epoch."""
+        self._loop.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -120,13 +131,21 @@ class Loader(ABC):
         return dataclasses.asdict(self._options) | {"engine": access.engine}
 
     def _order(self, access: Access) -> Order:
-        o, size = self._options, len(self._dataset)
-        block = block_length(access.mean_bytes) if o.shuffle == "blocks" else 0
-        shape = size, o.batch_size, bool(o.shuffle), o.drop_last
-        return Order(*shape, o.seed, block, access.stored_order, o.rank, o.world_size)
+        options = self._options
+        return Order(
+            size=len(self._dataset),
+            batch_size=options.batch_size,
+            shuffle=bool(options.shuffle),
+            drop_last=options.drop_last,
+            seed=options.seed,
+            block=block_length(access.mean_bytes) if options.shuffle == "blocks" else 0,
+            stored=access.stored_order,
+            rank=options.rank,
+            world_size=options.world_size,
+        )
 
     @abstractmethod
     def _access(self) -> Access: ...
 
     @abstractmethod
-    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch: ...
+    def _start(self, brief: Brief) -> Epoch: ...

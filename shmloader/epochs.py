@@ -6,30 +6,38 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from . import interrupts
 from .datasets.access import Access
 from .errors import DatasetError, SampleError, ShmLoaderError
 from .failures import FailureLog
+from .options import Options
 from .order import Course, Step
 from .pipeline.layout import Layout
 from .pipeline.messages import Notes
 from .pipeline.tally import Tally
 from .progress import Progress
 
-if TYPE_CHECKING:
-    from .base_loader import Loader
+
+class Brief(NamedTuple):
+    """What a loader tells a new epoch."""
+
+    loader: Any  # which its iterator keeps alive
+    options: Options
+    parameters: dict[str, Any]  # for the statistics
+    access: Access
+    course: Course
+    progress: Progress
 
 
 class Epoch(Iterator[Any]):
     """The iterator. After a SampleError it can go on with the next batch."""
 
-    def __init__(self, loader: Loader, access: Access, course: Course, progress: Progress) -> None:
-        self._options = loader._options
+    def __init__(self, brief: Brief) -> None:
+        self._loader, self._options, parameters, access, course, progress = brief
         self.failures = FailureLog(self._options, progress.epoch, course.samples, access.path)
-        self.tally = Tally(progress.epoch, loader._parameters(access), access.storage)
-        self._loader = loader  # an iterator keeps its loader alive
+        self.tally = Tally(progress.epoch, parameters, access.storage)
         self._access = access
         self._course = course
         self._progress = progress
@@ -52,10 +60,10 @@ class Epoch(Iterator[Any]):
         try:
             batch = self._advance()
         except SampleError:
-            self._release()
+            self.release()
             raise
         except BaseException as error:
-            self._release(broken=True)
+            self.release(broken=True)
             if isinstance(error, Exception):
                 self._refuse_if_aborted()  # whatever broke, close() broke it
             raise
@@ -65,7 +73,7 @@ class Epoch(Iterator[Any]):
 
     def abort(self) -> None:
         self._aborted = True
-        self._release()
+        self.release()
         self.failures.sum_up()
 
     def _advance(self) -> Any:
@@ -76,7 +84,7 @@ class Epoch(Iterator[Any]):
             if not self._fetched and self._course.is_known_to_end(self._position):
                 self._finished = True
                 self._progress.epoch, self._progress.position = self._epoch + 1, 0
-                self._release()
+                self.release()
                 self.failures.sum_up()
         return batch
 
@@ -126,5 +134,5 @@ class Epoch(Iterator[Any]):
     def _fetch(self) -> Any:
         """The batch at `_position`, once `_judge` has seen it; None if it has no rows left."""
 
-    def _release(self, *, broken: bool = False) -> None:
+    def release(self, *, broken: bool = False) -> None:
         """Let go of what only this epoch needs. `broken`: it was cut short at any point."""

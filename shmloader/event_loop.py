@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from . import interrupts
@@ -21,7 +21,8 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._by_process: dict[int, _Running] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
+        self._keepers: list[int] = []  # the process of each
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EventLoop, ()
@@ -48,12 +49,24 @@ class EventLoop:
         finally:
             future.cancel()  # after Ctrl-C
 
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Puts off any `close`, which would cut this thread's requests short, to the end."""
+        self._keepers.append(pid := os.getpid())
+        try:
+            yield
+        finally:
+            self._keepers.remove(pid)
+            self.close()
+
     def close(self) -> None:
-        if running := self._by_process.pop(os.getpid(), None):
+        with self._locks.setdefault(pid := os.getpid(), threading.RLock()):
+            running = None if pid in self._keepers else self._by_process.pop(pid, None)
+        if running:
             running.finalizer.run()
 
     def _running(self) -> _Running:
-        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
+        with self._locks.setdefault(pid := os.getpid(), threading.RLock()):
             if pid not in self._by_process:
                 with interrupts.postponed():
                     self._by_process[pid] = _Running(self)

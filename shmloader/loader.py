@@ -1,33 +1,27 @@
-"""DataLoader: when workers start and stop. `pipeline` has what they do."""
+"""DataLoader and its epochs. `crew` starts the workers, and `pipeline` has what they do."""
 
 from __future__ import annotations
 
-import os
-import threading
 import time
 import warnings
 from typing import Any
 
-from . import interrupts, system
+from . import interrupts
 from .base_loader import Loader
+from .crew import Crew
 from .datasets.access import Access, PathOf
-from .epochs import Epoch
+from .epochs import Brief, Epoch
 from .errors import OptionError
-from .imaging.settings import PillowSettings, user_plugins
+from .generators import warn_if_reseeding
 from .options import Options
-from .order import Course
-from .pipeline import parcel, sizing
 from .pipeline.batcher import Batcher
 from .pipeline.cache_owner import CacheOwner
-from .pipeline.job import Job
-from .pipeline.layout import Layout
-from .progress import Progress
 
 _SLOW_START = 1.0  # seconds
 
 
 class DataLoader(Loader):
-    """Loads batches in other processes, and yields them as views of shared memory.
+    """Loads batches in other processes or threads, and yields them as views of shared memory.
 
     docs/reference.md describes each option.
     """
@@ -55,6 +49,7 @@ class DataLoader(Loader):
         world_size: int = 1,
         cache: int | str | None = None,
         path_of: PathOf | None = None,
+        backend: str = "process",
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -73,6 +68,7 @@ class DataLoader(Loader):
             cache=cache,
             rank=rank,
             world_size=world_size,
+            backend=backend,
         )
         if path_of is not None and not callable(path_of):
             raise OptionError(
@@ -85,24 +81,27 @@ class DataLoader(Loader):
                 "cache= cannot tell which part of a __getitem__ is the same in every epoch. Use "
                 "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."
             )
+        if options.in_threads and not self._access().is_builtin:
+            warn_if_reseeding(dataset)
         self._cache = CacheOwner(int(options.cache or 0))
-        self._persistent = _Crew()
+        self._persistent = Crew()
         self._warn_of_slow_start = not persistent_workers
 
     def close(self) -> None:
         with interrupts.postponed():
-            try:
-                super().close()
-            finally:  # its warning may have been turned into an error
-                self._persistent.dismiss()
-                self._cache.drop()
+            super().close()
+
+    def _let_go(self) -> None:
+        self._persistent.dismiss()
+        self._cache.drop()
+        super()._let_go()
 
     def _access(self) -> Access:
-        return Access(self._dataset, self._path_of)
+        return Access(self._dataset, self._path_of, self._loop)
 
-    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch:
-        crew = self._persistent if self._options.persistent_workers else _Crew()
-        return PipelinedEpoch(self, access, course, progress, crew)
+    def _start(self, brief: Brief) -> Epoch:
+        crew = self._persistent if self._options.persistent_workers else Crew()
+        return PipelinedEpoch(brief, crew)
 
     def _check_startup(self, seconds: float) -> None:
         if self._warn_of_slow_start and seconds > _SLOW_START:
@@ -114,83 +113,27 @@ class DataLoader(Loader):
             )
 
 
-class _Crew:
-    """Owns a set of workers: they start when needed, and stop when this is dropped."""
-
-    def __init__(self) -> None:
-        self._batcher: Batcher | None = None
-        self._finalizer: interrupts.Finalizer | None = None
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Crew, ()  # a copy of a loader gets workers of its own
-
-    def turn(self) -> threading.RLock:
-        """Iterators in different threads may share persistent workers, one at a time."""
-        if self._pid != os.getpid():  # a fork gets workers of its own too
-            self._batcher, self._pid, self._lock = None, os.getpid(), threading.RLock()
-        return self._lock
-
-    def batcher(
-        self,
-        access: Access,
-        options: Options,
-        course: Course,
-        layout: Layout | None,
-        cache: CacheOwner,
-    ) -> Batcher:
-        old = self._batcher
-        if old and not old.closed and (old.job.size, old.job.options) == (course.size, options):
-            return old
-        self.dismiss()
-        n_decoders = sizing.decoders(options, system.cpu_share(), course.samples)
-        in_pieces = bool(course.block) and access.storage == "archives"
-        n_readers = sizing.readers(options, n_decoders, in_pieces=in_pieces) * access.has_readers
-        counts = course.size, course.rows, n_readers, n_decoders
-        job = Job(access, options, *counts, layout, cache.cache_for(access))
-        packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
-        with interrupts.postponed():
-            self._batcher = Batcher(job, packed)
-            self._finalizer = interrupts.Finalizer(self, self._batcher.close, at_exit=True)
-        return self._batcher
-
-    def dismiss(self) -> None:
-        with interrupts.postponed():
-            finalizer, self._finalizer, self._batcher = self._finalizer, None, None
-            if finalizer:
-                finalizer.run()
-
-
-def _should_fork(job: Job) -> bool:
-    """A fresh interpreter shares nothing with the trainer, but is slow to import users' code."""
-    if context := job.options.multiprocessing_context:
-        return context == "fork"
-    return system.LINUX and (not job.access.is_builtin or bool(user_plugins()))
-
-
 class PipelinedEpoch(Epoch):
     _loader: DataLoader
 
-    def __init__(
-        self, loader: DataLoader, access: Access, course: Course, progress: Progress, crew: _Crew
-    ) -> None:
-        super().__init__(loader, access, course, progress)
+    def __init__(self, brief: Brief, crew: Crew) -> None:
+        super().__init__(brief)
         self._crew = crew
         self.batcher: Batcher | None = None  # the one that gave the latest batch
-        if course.end_of(self._position) is not None:
+        if self._course.end_of(self._position) is not None:
             try:
                 asked = time.perf_counter()
                 with crew.turn():
-                    self._batcher().aim(course, self._epoch, self._position)
+                    self._batcher().aim(self._course, self._epoch, self._position)
                 self.tally.waited_since(asked, delivered=False)
             except BaseException:
                 crew.dismiss()
                 raise
 
     def _batcher(self) -> Batcher:
-        setup = self._access, self._options, self._course, self._layout, self._loader._cache
-        batcher = self._crew.batcher(*setup)
+        batcher = self._crew.batcher(
+            self._access, self._options, self._course, self._layout, self._loader._cache
+        )
         batcher.report_to(self.tally)
         return batcher
 
@@ -205,7 +148,7 @@ class PipelinedEpoch(Epoch):
         self._loader._check_startup(batcher.startup_seconds or 0)
         return batch
 
-    def _release(self, *, broken: bool = False) -> None:
+    def release(self, *, broken: bool = False) -> None:
         self.batcher = None
         if broken or not self._options.persistent_workers:
             self._crew.dismiss()

@@ -29,6 +29,11 @@ class Options:
     cache: int | str | None = None  # bytes, once checked
     rank: int = 0
     world_size: int = 1
+    backend: str = "process"
+
+    @property
+    def in_threads(self) -> bool:
+        return self.backend == "thread"
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -49,6 +54,9 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 checked[name] = whole_number(name, value)
         one_of("multiprocessing_context", self.multiprocessing_context, (None, "spawn", "fork"))
+        one_of("backend", self.backend, ("process", "thread"))
+        if self.in_threads and self.multiprocessing_context:
+            raise OptionError('backend="thread" starts no process: omit multiprocessing_context')
         one_of("on_error", self.on_error, ("raise", "skip", "replace"))
         checked["max_errors"] = _share_or_count("max_errors", self.max_errors)
         if self.sample_timeout is not None:

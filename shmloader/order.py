@@ -164,7 +164,8 @@ class Order:
 
     @property
     def samples(self) -> int:
-        return min(self.batches * self.batch_size, -(-self.size // self.world_size))
+        share = -(-self.size // self.world_size)
+        return self.batches * self.batch_size if self.drop_last else share
 
     @property
     def batches(self) -> int:

@@ -10,15 +10,13 @@ from typing import Any
 from . import fallbacks, system
 from .base_loader import Loader
 from .datasets.access import Access
-from .epochs import Epoch
+from .epochs import Brief, Epoch
 from .errors import Failure
-from .event_loop import EventLoop
 from .options import Options
-from .order import Course, Step, substitute
+from .order import Step, substitute
 from .pipeline.layout import Columns, Layout, keep_rows
 from .pipeline.messages import Notes, Usage
 from .pipeline.samples import SampleMaker
-from .progress import Progress
 
 
 class SequentialLoader(Loader):
@@ -37,16 +35,17 @@ class SequentialLoader(Loader):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        # One for all epochs: a dataset may keep a session, which is tied to its loop.
-        self._loop = EventLoop()
-        common = batch_size, shuffle, drop_last, seed, on_error, max_errors
-        super().__init__(dataset, Options(*common, rank=rank, world_size=world_size))
-
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            self._loop.close()
+        options = Options(
+            batch_size,
+            shuffle,
+            drop_last,
+            seed,
+            on_error,
+            max_errors,
+            rank=rank,
+            world_size=world_size,
+        )
+        super().__init__(dataset, options)
 
     def _access(self) -> Access:
         return Access(self._dataset, loop=self._loop)
@@ -56,15 +55,15 @@ class SequentialLoader(Loader):
         names = ("batch_size", "shuffle", "drop_last", "seed", "on_error", "max_errors", "engine")
         return {name: everything[name] for name in (*names, "rank", "world_size")}
 
-    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch:
-        return SequentialEpoch(self, access, course, progress)
+    def _start(self, brief: Brief) -> Epoch:
+        return SequentialEpoch(brief)
 
 
 class SequentialEpoch(Epoch):
-    def __init__(self, loader: Loader, access: Access, course: Course, progress: Progress) -> None:
-        super().__init__(loader, access, course, progress)
-        self._maker = SampleMaker(access, self._options.seed)
-        self._steps: Iterator[Step] = course.steps(self._epoch, self._position)
+    def __init__(self, brief: Brief) -> None:
+        super().__init__(brief)
+        self._maker = SampleMaker(brief.access, self._options.seed)
+        self._steps: Iterator[Step] = brief.course.steps(self._epoch, self._position)
         self._step: Step | None = None
         self._columns: Columns = []
         self._reading = self._bytes_read = 0
@@ -122,7 +121,7 @@ class SequentialEpoch(Epoch):
         self._bytes_read += len(data)
         return data
 
-    def _release(self, *, broken: bool = False) -> None:
+    def release(self, *, broken: bool = False) -> None:
         self._access.disconnect()
 
     def _candidates(self, step: Step, row: int) -> Iterator[int]:

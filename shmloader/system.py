@@ -8,7 +8,9 @@ import math
 import mmap
 import os
 import resource
+import shutil
 import signal
+import socket
 import stat
 import sys
 import tempfile
@@ -18,13 +20,16 @@ from contextlib import suppress
 from pathlib import Path
 
 LINUX = sys.platform == "linux"
+NO_SIGPIPE = socket.MSG_NOSIGNAL if LINUX else 0
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _MFD_CLOEXEC = 1, 36, 1
 
 
 def cpu_share(root: Path = Path("/")) -> int:
     """This process's CPUs: its affinity and cgroup quota, divided among torchrun's local ranks."""
-    cpus: float = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    cpus: float = os.cpu_count() or 1
+    if LINUX:
+        cpus = len(os.sched_getaffinity(0))
     for folder in _cgroups("cpu", root):
         words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
@@ -35,7 +40,7 @@ def cpu_share(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or passing a cgroup's limit."""
-    import psutil  # slow to import, and the training process has no need of it
+    import psutil  # slow to import, and only the workers need it
 
     available = psutil.virtual_memory().available
     for folder in _cgroups("memory", root):
@@ -123,6 +128,10 @@ def disk_bytes() -> int:
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
+def has_gil() -> bool:
+    return sys.version_info < (3, 13) or sys._is_gil_enabled()
+
+
 class BlockedClock:
     """Runs while the thread that made it neither has a CPU nor is queueing for one."""
 
@@ -135,23 +144,38 @@ class BlockedClock:
         queued = 0 if self._fd is None else int(os.pread(self._fd, 100, 0).split()[1])
         return time.monotonic_ns() - time.thread_time_ns() - queued
 
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
 
-def nameless_memory() -> int:
-    """A descriptor for memory that the size of /dev/shm does not limit."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("shmloader")
+
+def nameless_memory(size: int) -> int:
+    """A descriptor for a sparse file in memory, which the size of /dev/shm does not limit."""
+    if LINUX:  # not os.memfd_create, which conda's builds of Python lack
+        fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmloader", _MFD_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    try:
         os.fchmod(fd, 0o600)
-        return fd
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+        os.ftruncate(fd, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def free_shared_memory() -> int | None:
+    """Bytes left in /dev/shm, if there is such a folder."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
 def reserve(fd: int, size: int) -> None:
     """Take the pages now, so that a shortage is an error here and not a later SIGBUS."""
     if LINUX:
         os.posix_fallocate(fd, 0, size)
-    else:
-        os.ftruncate(fd, size)
 
 
 def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:

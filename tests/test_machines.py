@@ -130,7 +130,7 @@ def test_shared_memory_is_for_its_owner_alone():
         if "/dev/shm/" in name or "memfd:" in name
     ]
     assert {stat.S_IMODE(os.stat(ring).st_mode) for ring in rings} == {0o600}
-    fd = system.nameless_memory()
+    fd = system.nameless_memory(1)
     assert stat.S_IMODE(os.fstat(fd).st_mode) == 0o600
     os.close(fd)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import shutil
+import sysconfig
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,8 +14,6 @@ import PIL
 from .. import system
 from ..imaging import engines
 from ..loader import DataLoader
-
-_SHM = "/dev/shm"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _findings() -> Iterator[tuple[str, str]]:
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield "GIL", _gil()
     yield "Pillow engine", f"available (Pillow {PIL.__version__}, NumPy {np.__version__})"
     yield "Native engine", "available: resize, PNG" if engines.HAS_KERNELS else "not built"
     yield "Native JPEG", f"available ({_turbo_version()})" if engines.HAS_JPEG else "not available"
@@ -39,12 +38,20 @@ def _findings() -> Iterator[tuple[str, str]]:
         yield "AVX2", "in use" if engines.avx2 else "not on this CPU; the kernels run in plain C"
     yield "CPUs", f"{system.cpu_share()} for this process, of {os.cpu_count()}"
     yield "Memory", f"{system.available_memory() / 2**30:.1f} GiB available"
-    free = (
-        f"{shutil.disk_usage(_SHM).free / 2**20:,.0f} MiB free" if os.path.isdir(_SHM) else "absent"
-    )
-    yield _SHM, f"{free}; a ring that does not fit there uses ordinary memory"
-    works = [batch.tolist() for batch in DataLoader([1, 2, 3], 2)] == [[1, 2], [3]]
-    yield "Workers", "start, deliver and stop" if works else "DELIVERED WRONG DATA"
+    if (free := system.free_shared_memory()) is not None:
+        yield "/dev/shm", f"{free / 2**20:,.0f} MiB free; a larger ring uses ordinary memory"
+    for name, backend in (("Workers", "process"), ("Threads", "thread")):
+        batches = [batch.tolist() for batch in DataLoader([1, 2, 3], 2, backend=backend)]
+        works = batches == [[1, 2], [3]]
+        yield name, "start, deliver and stop" if works else "DELIVERED WRONG DATA"
+
+
+def _gil() -> str:
+    if not system.has_gil():
+        return "off: Python code runs in parallel in threads"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "on, though this Python is free-threaded: an import or PYTHON_GIL turned it on"
+    return "on: Python code runs in parallel only in processes"
 
 
 def _turbo_version() -> str:

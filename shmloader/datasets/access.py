@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Access:
         self.is_async = self.splits and inspect.iscoroutinefunction(dataset.read)
         self.loop = loop or EventLoop()
         self._path_of = path_of
+        # Only then does the pipeline go to the dataset's files itself.
         self._stock_read = self.splits and _is_stock(dataset, "read")
         self._stock_decode = _is_stock(dataset, "decode")
         # A subclass with a length of its own may number its samples differently.
@@ -124,6 +125,10 @@ class Access:
     def disconnect(self) -> None:
         if self.source:
             self.source.places.close()
+
+    def connections_kept(self) -> AbstractContextManager[None]:
+        """Disconnects at the end, unless another loader's threads are using this dataset."""
+        return self.source.places.kept_open() if self.source else nullcontext()
 
     def _given_paths(self, index: int) -> list[str | bytes]:
         assert self._path_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from typing import Any
 
@@ -50,7 +51,7 @@ class Keeper:
 class _PixelKeeper(Keeper):
     def __init__(self, access: Access, cache: Cache) -> None:
         super().__init__(access, cache)
-        self._dataset = access.dataset
+        self._dataset = copy.copy(access.dataset)  # a thread would see its transform replaced
         self._parts = {id(steps): fixed.split(steps) for steps in self._dataset._transforms()}
 
     def decode_and_keep(self, index: int, data: memoryview) -> Any:

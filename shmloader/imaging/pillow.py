@@ -32,7 +32,7 @@ _UPRIGHT = {
 def opened(data: Data) -> Iterator[Image.Image]:
     """The image with its header read. Pillow's many kinds of exception become ImageError."""
     try:
-        with Image.open(io.BytesIO(data)) as image:
+        with _open(data) as image:
             yield image
     except UnidentifiedImageError:
         start = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"
@@ -43,6 +43,13 @@ def opened(data: Data) -> Iterator[Image.Image]:
         raise
     except Exception as error:
         raise ImageError(f"damaged or unsupported image: {error}") from error
+
+
+def _open(data: Data) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data))
+    except UnidentifiedImageError:  # Pillow misses plugins that another thread was just loading
+        return Image.open(io.BytesIO(data))
 
 
 def decode(data: Data, exif_transpose: bool) -> Image.Image:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import mmap
 import os
-from contextlib import suppress
+import sys
+from contextlib import closing, suppress
 from multiprocessing.shared_memory import SharedMemory
-
-import posix_ipc
 
 from .. import system
 
@@ -15,11 +14,28 @@ from .. import system
 def allocate(size: int) -> int:
     """A descriptor for `size` bytes that are really there, readable by their owner alone."""
     try:
-        named = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, mode=0o600)
+        return _reserved(_unlinked(size), size)
+    except (OSError, ValueError):  # /dev/shm is full, read-only or absent
+        return _reserved(system.nameless_memory(size), size)
+
+
+if sys.version_info >= (3, 13):  # posix_ipc would turn a free-threaded Python's GIL on
+
+    def _unlinked(size: int) -> int:
+        with closing(SharedMemory(create=True, size=size, track=False)) as named:
+            named.unlink()
+            return os.dup(named._fd)  # type: ignore[attr-defined]
+
+else:  # SharedMemory would start the resource tracker
+    import posix_ipc
+
+    def _unlinked(size: int) -> int:
+        try:
+            named = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, mode=0o600, size=size)
+        except posix_ipc.Error as error:
+            raise OSError(str(error)) from None
         named.unlink()
-        return _reserved(named.fd, size)
-    except (OSError, ValueError, posix_ipc.Error):  # /dev/shm is full, read-only or absent
-        return _reserved(system.nameless_memory(), size)
+        return int(named.fd)
 
 
 def _reserved(fd: int, size: int) -> int:

@@ -11,10 +11,10 @@ So a decoder that is killed at any moment costs at most the room of one record.
 from __future__ import annotations
 
 import fcntl
-import functools
 import mmap
 import os
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,25 +23,40 @@ from .ring import aligned
 
 _LENGTH = struct.Struct("=q")
 _CHECK_EVERY, _LEFT_FREE = 32 << 20, 256 << 20  # bytes of the machine's or container's memory
+_EMPTY = memoryview(bytes(8)).cast("q")
 
 
 class Cache:
-    """The descriptor is its maker's to close. Each process maps it when it first needs to."""
+    """Its maker closes it. A fork or an unpickled copy uses the same descriptor."""
 
     def __init__(self, samples: int, budget: int) -> None:
         self._first = aligned(8 * (1 + samples))
         self._budget = min(budget, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
         self._short_of_memory = False
-        self.fd = system.nameless_memory()
-        os.ftruncate(self.fd, aligned(max(self._budget, self._first)))
+        self.fd = system.nameless_memory(aligned(max(self._budget, self._first)))
+        self._map()
 
-    @functools.cached_property
-    def _words(self) -> memoryview:
-        return memoryview(mmap.mmap(self.fd, 0)).cast("q")
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_words": None, "_locks": None}
 
-    @functools.cached_property
-    def _bytes(self) -> memoryview:
-        return self._words.cast("B").toreadonly()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._map()
+
+    def _map(self) -> None:
+        self._words = memoryview(mmap.mmap(self.fd, 0)).cast("q")
+        self._locks: dict[int, threading.RLock] = {}
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """`lockf` keeps only processes apart. Each has its own, as a fork may inherit it held."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def close(self) -> None:
+        """A decoder thread that is stuck may still come to it, and must find it empty and full."""
+        with self._lock:
+            fd, self.fd, self._budget, self._words = self.fd, -1, 0, _EMPTY
+            os.close(fd)
 
     @property
     def used(self) -> int:
@@ -54,14 +69,18 @@ class Cache:
         if index not in self:
             return None
         start = self._words[1 + index]
-        return self._bytes[start + 8 : start + 8 + self._words[start // 8]]
+        return self._words.cast("B").toreadonly()[start + 8 :][: self._words[start // 8]]
 
     def has_room(self, length: int) -> bool:
         stop = self._first + self._words[0] + aligned(8 + length)
         return stop <= self._budget and not self._short_of_memory
 
     def put(self, index: int, parts: Sequence[bytes | memoryview]) -> None:
-        length = sum(map(len, parts))
+        with self._lock:
+            if self.has_room(length := sum(map(len, parts))):
+                self._append(index, parts, length)
+
+    def _append(self, index: int, parts: Sequence[bytes | memoryview], length: int) -> None:
         if index in self or (start := self._reserve(length)) is None:
             return
         try:

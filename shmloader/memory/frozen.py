@@ -23,7 +23,7 @@ class _File(mmap.mmap):
 def freeze(array: NDArray[Any]) -> NDArray[Any]:
     if array.nbytes < _WORTH_SHARING or array.dtype.kind not in "biuf":
         return array
-    fd = system.nameless_memory()
+    fd = system.nameless_memory(array.nbytes)
     try:
         with open(fd, "wb", closefd=False) as stream:
             stream.write(np.ascontiguousarray(array).data)

@@ -8,4 +8,7 @@
 
 Shutting down is one mechanism: a process that sees end-of-file exits, and the supervisor kills
 whatever is still there after a moment.
+
+`processes` starts all this as above. `threads` runs the same feeder and decoders, over the same
+channels and rings, under a supervisor that cuts a leash where the other would kill.
 """

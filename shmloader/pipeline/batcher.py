@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import pickle
 import time
 import warnings
@@ -20,7 +19,6 @@ from ..order import BLOCKS_MIXED, Course, Step
 from . import messages
 from .channel import wait_for
 from .job import Job
-from .launch import Workers
 from .layout import Layout, keep_rows
 from .messages import (
     BatchRing,
@@ -37,9 +35,9 @@ from .messages import (
     Stuck,
     Usage,
 )
-from .parcel import Parcel
 from .sizing import RingSize
 from .tally import Tally
+from .workers import Workers
 
 # Told of a batch's failures before the batch is made. It may raise.
 Judge = Callable[[Step, Notes], None]
@@ -48,7 +46,7 @@ _LIVENESS_CHECK = 0.5  # in case a stray fork holds the workers' sockets open
 
 
 class Batcher:
-    def __init__(self, job: Job, parcel: Parcel | None) -> None:
+    def __init__(self, job: Job, start: Callable[[], Workers]) -> None:
         self.job = job
         self.before_close: list[Callable[[], None]] = []
         self.ring: Ring | None = None
@@ -66,7 +64,7 @@ class Batcher:
         self._batch_ring: RingSize | None = None
         self._tally = Tally(0, {})
         self._mark = 0
-        self._workers = Workers(job, parcel)
+        self._workers = start()
 
     def report_to(self, tally: Tally) -> None:
         if tally is not self._tally:
@@ -115,6 +113,7 @@ class Batcher:
         with interrupts.postponed():
             self.closed = True
             self._workers.stop()
+            self.job.commons.forget_rings()
             while self.before_close:
                 self.before_close.pop()()
             if self._leases:
@@ -177,11 +176,8 @@ class Batcher:
                 message = Usage(restarts=message.restarts)
             self._tally.add(message)
         elif isinstance(message, BatchRing):
-            try:
-                self.ring = Ring(message.fd, message.slots, message.slot_bytes)
-                self._leases = Leases(self.ring)
-            finally:
-                os.close(message.fd)
+            self.ring = self.job.commons.map(message)
+            self._leases = Leases(self.ring)
             self.layout = pickle.loads(message.layout)
             self._batch_ring = RingSize(message.slots, message.slot_bytes)
             self._describe_setup()

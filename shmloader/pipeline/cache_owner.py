@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from typing import Any
 
 from .. import interrupts
@@ -28,8 +26,11 @@ class CacheOwner:
             with interrupts.postponed():
                 self.drop()
                 cache = Cache(len(access.dataset), self._budget)
-                close = functools.partial(os.close, cache.fd)
-                self._held = cache, signature, interrupts.Finalizer(self, close, at_exit=False)
+                self._held = (
+                    cache,
+                    signature,
+                    interrupts.Finalizer(self, cache.close, at_exit=False),
+                )
         return self._held[0]
 
     def drop(self) -> None:

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from .. import system
 from .messages import Message
 
 _HEADER = struct.Struct("=BQ")  # kind, bytes that follow
 _FD = struct.Struct("i")
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class _Codec(NamedTuple):
@@ -55,6 +55,13 @@ class Channel:
     def from_fd(cls, fd: int) -> Channel:
         return cls(socket.socket(fileno=fd))
 
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.hang_up()
+        self.close()
+
     def fileno(self) -> int:
         return self._socket.fileno()
 
@@ -76,12 +83,12 @@ class Channel:
 
     def flush(self, *, wait: bool = True) -> None:
         """Send what is queued. A dead peer is no error here: `receive` reports it."""
-        flags = _NO_SIGPIPE | (0 if wait else socket.MSG_DONTWAIT)
         while self._outbox:
+            self._set_waiting(wait)
             pending, fd = self._outbox[0]
             rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))]
             try:
-                sent = self._socket.sendmsg([pending], rights, flags)
+                sent = self._socket.sendmsg([pending], rights, system.NO_SIGPIPE)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -100,9 +107,8 @@ class Channel:
     def receive(self, *, wait: bool = True) -> list[Message]:
         """Wait for bytes, and return the messages they complete. EOFError if the peer is gone."""
         try:
-            data, rights, flags, _ = self._socket.recvmsg(
-                1 << 16, socket.CMSG_SPACE(_FD.size), 0 if wait else socket.MSG_DONTWAIT
-            )
+            self._set_waiting(wait)
+            data, rights, flags, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(_FD.size))
         except BlockingIOError:
             return []
         except ConnectionError:
@@ -122,6 +128,11 @@ class Channel:
         """Every whole message that has arrived."""
         while wait_for([self], 0):
             yield from self.receive(wait=False)
+
+    def _set_waiting(self, wait: bool) -> None:
+        """Not MSG_DONTWAIT, which POSIX does not define for sending."""
+        if wait != self._socket.getblocking():
+            self._socket.setblocking(wait)
 
     def _parse(self) -> list[Message]:
         inbox, messages, start = self._inbox, [], 0
@@ -159,10 +170,10 @@ class Channel:
         self._outbox.clear()
 
 
-def wait_for(channels: list[Channel], seconds: float) -> list[Channel]:
+def wait_for(channels: list[Channel], seconds: float | None) -> list[Channel]:
     """Those with something to receive. Returns early, too, when one can send its backlog."""
     poll = select.poll()
     for channel in channels:
         poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
-    ready = {fd for fd, events in poll.poll(seconds * 1000) if events != select.POLLOUT}
+    ready = {fd for fd, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}
     return [channel for channel in channels if channel.fileno() in ready]

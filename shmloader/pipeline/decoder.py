@@ -1,25 +1,24 @@
-"""A decoder process: from a read slot to a row of a batch slot."""
+"""A decoder: from a read slot to a row of a batch slot."""
 
 from __future__ import annotations
 
 import operator
-import os
 import pickle
 import time
 import traceback
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 
 from .. import fallbacks, system
 from ..errors import Failure, WorkerError
-from ..memory.ring import Ring
 from . import messages
 from .board import Board
 from .channel import Channel
 from .job import Job
 from .layout import Columns, Layout
+from .leash import Dismissed, Leash
 from .messages import (
     NO_SLOT,
     TASK,
@@ -35,29 +34,37 @@ from .messages import (
 from .samples import SampleMaker
 
 
-def run_decoder(job: Job, board: Board, feeder: Channel, *, seat: int) -> None:
-    with suppress(_FeederGone):
+def run_decoder(
+    job: Job, board: Board, feeder: Channel, seat: int, leash: Leash | None = None
+) -> None:
+    """A thread has a `leash`."""
+    with suppress(Dismissed), closing(system.BlockedClock()) as blocked:
         try:
-            _Decoder(job, board, feeder, seat).serve()
+            _Decoder(job, board, feeder, seat, leash, blocked).serve()
         except Exception:  # no sample's fault, so another decoder would fare no better
             error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
             feeder.send(Broken(pickle.dumps(error)))
 
 
-class _FeederGone(BaseException):
-    """Not EOFError, which a dataset may raise too."""
-
-
 class _Decoder:
-    def __init__(self, job: Job, board: Board, feeder: Channel, seat: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        board: Board,
+        feeder: Channel,
+        seat: int,
+        leash: Leash | None,
+        blocked: system.BlockedClock,
+    ) -> None:
+        self._leash = leash
         self._job = job
         self._rows = job.rows
         self._board = board
         self._seat = seat
         self._feeder = feeder
         job.access.enter_decoder(seat)
-        self._maker = SampleMaker(job.access, job.options.seed, job.cache)
-        self._blocked = system.BlockedClock()
+        self._maker = SampleMaker(job.access, job.options.seed, job.cache, in_threads=bool(leash))
+        self._blocked = blocked
         self._spills: dict[int, bytes] = {}
         self._runs: deque[Run] = deque()
         self._read_slots: list[memoryview] = []
@@ -75,17 +82,18 @@ class _Decoder:
         try:
             received = self._feeder.receive()
         except EOFError:
-            raise _FeederGone from None
+            raise Dismissed from None
         for message in received:
             if isinstance(message, Run):
                 self._runs.append(message)
             elif isinstance(message, Spill):
                 self._spills[message.ticket] = message.data
             elif isinstance(message, ReadRing):
-                self._read_slots += _map_slots(message)
+                self._read_slots += self._job.commons.map(message).all_slots()
             elif isinstance(message, BatchRing):
+                ring = self._job.commons.map(message)
                 self._layout = layout = pickle.loads(message.layout)
-                slots = [np.frombuffer(slot, np.uint8) for slot in _map_slots(message)]
+                slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
                 self._batch_slots = [layout.columns(slot, self._rows) for slot in slots]
 
     def _work(self, run: Run) -> Done:
@@ -99,7 +107,7 @@ class _Decoder:
             if ticket in self._spills:
                 data = memoryview(self._spills.pop(ticket))
             try:
-                sample = self._maker.make(epoch, position, index, data)
+                sample = self._make(epoch, position, index, data)
                 layout = self._layout or self._offer_layout(sample, index, ticket)
                 if others := layout.write(sample, self._batch_slots[slot], row):
                     notes.others[number] = messages.dumps(others)
@@ -109,6 +117,17 @@ class _Decoder:
         wall, cpu, blocked, disk, hits = map(operator.sub, self._gauges(), self._started)
         notes_packed = messages.pack_notes(notes)
         return Done(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, notes_packed)
+
+    def _make(self, epoch: int, position: int, index: int, data: memoryview | None) -> object:
+        if not self._leash:
+            return self._maker.make(epoch, position, index, data)
+        if data is not None and self._job.options.sample_timeout:
+            data = memoryview(bytes(data))  # once given up on, it would cache another's bytes
+        self._leash.let_go()
+        try:
+            return self._maker.make(epoch, position, index, data)
+        finally:
+            self._leash.take_up()
 
     def _gauges(self) -> tuple[int, ...]:
         clocks = time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
@@ -126,9 +145,3 @@ class _Decoder:
         self._started = *self._gauges()[:3], *self._started[3:]
         self._board.begin(self._seat, ticket)
         return self._layout
-
-
-def _map_slots(message: ReadRing | BatchRing) -> list[memoryview]:
-    ring = Ring(message.fd, message.slots, message.slot_bytes)
-    os.close(message.fd)
-    return ring.all_slots()

@@ -1,4 +1,4 @@
-"""The feeder process: one loop that carries out the scheduler's decisions.
+"""The feeder: one loop that carries out the scheduler's decisions.
 
 It never waits to send, so it cannot deadlock with a batcher or decoder that is sending to it.
 """
@@ -6,11 +6,11 @@ It never waits to send, so it cannot deadlock with a batcher or decoder that is 
 from __future__ import annotations
 
 import functools
-import os
 import pickle
 import resource
 import time
-from contextlib import suppress
+import traceback
+from contextlib import ExitStack, closing, suppress
 
 from .. import system
 from ..errors import ShmLoaderError, WorkerError
@@ -44,23 +44,34 @@ _LONGEST_RUN = 128
 
 
 def run_feeder(job: Job, board: Board, batcher: Channel, supervisor: Channel) -> None:
-    with suppress(EOFError):
+    # A thread must close all that it opens, even if it fails halfway through starting.
+    with batcher, supervisor, ExitStack() as cleanup, suppress(EOFError):
         try:
-            _Feeder(job, board, batcher, supervisor).serve()
-        except (ShmLoaderError, OSError) as error:
-            if isinstance(error, OSError):
-                error = WorkerError(f"The feeder process cannot go on: {error}")
-            batcher.send(Broken(pickle.dumps(error)))
+            _Feeder(job, board, batcher, supervisor, cleanup).serve()
+        except EOFError:
+            raise
+        except Exception as error:
+            batcher.send(Broken(pickle.dumps(_explained(error))))
             while True:  # leaving now would be reported as a crash
                 batcher.receive()
 
 
+def _explained(error: Exception) -> ShmLoaderError:
+    if isinstance(error, ShmLoaderError):
+        return error
+    reason = error if isinstance(error, OSError) else "".join(traceback.format_exception(error))
+    return WorkerError(f"The feeder cannot go on: {reason}")
+
+
 class _Feeder:
-    def __init__(self, job: Job, board: Board, batcher: Channel, supervisor: Channel) -> None:
+    def __init__(
+        self, job: Job, board: Board, batcher: Channel, supervisor: Channel, cleanup: ExitStack
+    ) -> None:
         options = job.options
         self._job = job
         self._batcher = batcher
-        self._switchboard = Switchboard()
+        self._switchboard = cleanup.enter_context(closing(Switchboard()))
+        cleanup.callback(vars(self).clear)  # its parts refer back to it
         self._tell_batcher = functools.partial(self._switchboard.post, batcher)
         choose = functools.partial(substitute, job.size, options.seed)
         self._scheduler = scheduler = Scheduler(
@@ -70,7 +81,9 @@ class _Feeder:
         self._decoders = decoders = DecoderPool(
             job, scheduler, board, self._switchboard, supervisor, self._open_batch_ring
         )
+        cleanup.callback(decoders.close)
         self._intake = intake = Intake(job, scheduler, decoders.announce, self._tell_batcher)
+        cleanup.callback(intake.readers.close)
         self._watchdog = Watchdog(
             options.sample_timeout, intake.readers, decoders, self._tell_batcher
         )
@@ -81,6 +94,8 @@ class _Feeder:
         self._switchboard.watch(intake.readers, intake.readers.silence)
 
     def serve(self) -> None:
+        self._decoders.start()
+        self._intake.readers.resize(self._job.n_readers)
         self._tell_batcher(Started(time.monotonic_ns()))
         if self._job.access.whole_batches:
             self._open_sparse_ring()
@@ -97,7 +112,7 @@ class _Feeder:
             self._switchboard.wait(self._watchdog.interval)
 
     def _hear_batcher(self) -> None:
-        for message in self._batcher.receive():
+        for message in self._batcher.receive(wait=False):
             if isinstance(message, Request):
                 indices = memoryview(message.rows)[: 8 * message.size].cast("q")
                 keys = message.rows[8:] if self._job.access.whole_batches else b""
@@ -150,7 +165,7 @@ class _Feeder:
         """For batches of any size. A slot takes memory only as far as it has been written."""
         slots = self._job.options.batch_slots or 1
         size = sizing.sparse_ring(slots, resource.getrlimit(resource.RLIMIT_AS)[0])
-        os.ftruncate(fd := system.nameless_memory(), size.nbytes)
+        fd = system.nameless_memory(size.nbytes)
         self._open(BatchRing(fd, *size, pickle.dumps(PackedLayout())))
 
     def _open(self, ring: BatchRing) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 
 from .. import system
 from ..errors import Failure, ShmLoaderError
-from ..memory.ring import Ring
 from . import sizing
 from .allocation import allocate_ring
 from .climber import Climber
@@ -31,9 +31,7 @@ class Intake:
         warn: Callable[[Notice], None],
     ) -> None:
         options = job.options
-        self.readers = Readers(
-            job.access, job.n_readers, may_give_up=options.sample_timeout is not None
-        )
+        self.readers = Readers(job)
         self.ring = sizing.RingSize(0, 0)
         self.bytes_read = 0
         self._job = job
@@ -155,7 +153,7 @@ class Intake:
         size = self.ring._replace(slots=slots)
         if size.slot_bytes:
             fd = allocate_ring("read", size, system.available_memory() // share, "read_slots")
-            self._announce(ReadRing(fd, *size))
-            self.readers.slots += Ring(fd, *size).all_slots()
+            self._announce(ring := ReadRing(fd, *size, self.ring.slots))
+            self.readers.slots += self._job.commons.map(ring._replace(fd=os.dup(fd))).all_slots()
         self.ring = self.ring._replace(slots=self.ring.slots + slots)
         self._scheduler.set_read_slots(self.ring.slots)

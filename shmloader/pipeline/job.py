@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..datasets.access import Access
 from ..memory.cache import Cache
 from ..options import Options
 from . import sizing
+from .commons import Commons
 from .layout import Layout
 
 
@@ -21,6 +22,7 @@ class Job:
     n_decoders: int
     layout: Layout | None = None  # given when workers take over in the middle of an epoch
     cache: Cache | None = None
+    commons: Commons = field(default_factory=Commons)  # empty when it is forked or pickled
 
     @property
     def most_decoders(self) -> int:

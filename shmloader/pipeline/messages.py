@@ -1,4 +1,4 @@
-"""Everything that the processes say to each other.
+"""Everything that the batcher and the workers say to each other.
 
 A message is a fixed record of integers. It may end in one `bytes` field, which holds further
 fixed records or, off the hot path, a pickle. A field named `fd` carries a file descriptor.
@@ -106,6 +106,7 @@ class ReadRing(NamedTuple):
     fd: int
     slots: int
     slot_bytes: int
+    first_slot: int
 
 
 class BatchRing(NamedTuple):

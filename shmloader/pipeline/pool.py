@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 import signal
 import time
@@ -69,6 +70,7 @@ class DecoderPool:
         self._switchboard = switchboard
         self._supervisor = supervisor
         self._on_layout = on_layout
+        self._has_own_processes = not job.options.in_threads
         self._pace = sizing.Pace(0.015)
         self._rings: list[ReadRing | BatchRing] = []
         self._idle_deaths = self._restarts = 0
@@ -78,7 +80,19 @@ class DecoderPool:
         self._climber = Climber(job.n_decoders, job.most_decoders, time.monotonic())
         self._recent_cpu, self._recent_blocked = 1.0, 0.0
         switchboard.watch(supervisor, self._hear_supervisor)
-        self._seats = [self._start(number) for number in range(self.count)]
+        self._seats: list[_Seat] = []
+
+    def start(self) -> None:
+        """Fill the seats that are to get work."""
+        for number in range(len(self._seats), self.count):
+            self._seats.append(self._start(number))
+
+    def close(self) -> None:
+        for seat in self._seats:
+            seat.channel.hang_up()
+            seat.channel.close()
+        for ring in self._rings:
+            os.close(ring.fd)
 
     @property
     def idle(self) -> int:
@@ -93,6 +107,7 @@ class DecoderPool:
         return restarts
 
     def announce(self, ring: ReadRing | BatchRing) -> None:
+        """Takes over its descriptor."""
         self._rings.append(ring)
         for seat in self._seats:
             self._switchboard.post(seat.channel, ring)
@@ -114,7 +129,7 @@ class DecoderPool:
         needed = 0.8 * self._cpus * (1 + self._recent_blocked / self._recent_cpu)
         wanted = needed > self.count and not self.idle
         self.count = self._climber.observe(time.monotonic(), wanted=wanted, needed=needed)
-        self._seats += map(self._start, range(len(self._seats), self.count))
+        self.start()
 
     def _give(self, seat: _Seat, run: list[Task]) -> None:
         seat.runs.append(run)
@@ -175,7 +190,8 @@ class DecoderPool:
     def _account(self, run: list[Task], done: Done) -> None:
         run[0].batch.fallbacks += done.fallbacks
         run[0].batch.cache_hits += done.cache_hits
-        self.disk_bytes += done.disk_bytes
+        if self._has_own_processes:  # a thread's figure is its process's, which the feeder takes
+            self.disk_bytes += done.disk_bytes
         self.blocked += done.blocked
         seconds = done.nanoseconds / 1e9
         self._pace.record(len(run), seconds)
@@ -184,7 +200,7 @@ class DecoderPool:
         self._recent_blocked = 0.9 * self._recent_blocked + done.blocked
 
     def _hear_supervisor(self) -> None:
-        for message in self._supervisor.receive():
+        for message in self._supervisor.receive(wait=False):
             if isinstance(message, DecoderExited):
                 self._replace(self._seats[message.seat], message.exit_code)
 

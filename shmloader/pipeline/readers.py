@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .. import system
-from ..datasets.access import Access
-from ..errors import Failure, WorkerError
+from ..errors import Failure
+from .job import Job
 from .messages import NO_SLOT
 from .scheduler import Task
 
@@ -40,17 +40,19 @@ class ReadRun:
 
 
 class Readers:
-    def __init__(self, access: Access, count: int, *, may_give_up: bool) -> None:
+    def __init__(self, job: Job) -> None:
         self.slots: list[memoryview] = []
-        self._access = access
-        self._may_give_up = may_give_up
+        self._access = job.access
+        self._commons = job.commons
+        self._may_give_up = job.options.sample_timeout is not None
         self._under_way: set[ReadRun] = set()
-        self._queue: queue.SimpleQueue[ReadRun] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[ReadRun | None] = queue.SimpleQueue()
         self._finished: deque[ReadRun] = deque()
         self._bell, self._ringer = os.pipe()
         self._awaited = False
         self._threads = self.count = 0
-        self.resize(count)
+        self._closed = False
+        self._closing = threading.Lock()  # or a late reader might ring a reused descriptor
 
     def fileno(self) -> int:
         """Readable when there are runs to collect, if they are awaited."""
@@ -115,18 +117,26 @@ class Readers:
         if rest:
             self.submit([rest])
 
+    def close(self) -> None:
+        """Each thread ends when the read that it is in does."""
+        with self._closing:
+            self._closed = True
+            os.close(self._bell)
+            os.close(self._ringer)
+        self.slots = []
+        for _ in range(self._threads):
+            self._queue.put(None)
+        if self._access.is_async and self._under_way:
+            self._access.loop.call(self._cancel_coroutines)
+
     def _start_thread(self) -> None:
-        try:
-            added = [self.count > 0]  # to those that it started with
-            threading.Thread(None, self._work, "shmloader-reader", added, daemon=True).start()
-        except RuntimeError as error:
-            raise WorkerError(f"Cannot start a reader thread ({error}). Lower n_readers.") from None
+        added = self.count > 0  # to those that it started with
+        self._commons.start_thread("reader", functools.partial(self._work, added), "n_readers")
 
     def _work(self, one_of_many: bool) -> None:
         if one_of_many:
             system.wake_gently()
-        while True:
-            run = self._queue.get()
+        while (run := self._queue.get()) and not self._closed:
             results = self._read(run.tasks)
             for task in run.tasks:
                 run.current = task, time.monotonic()
@@ -139,6 +149,11 @@ class Readers:
 
         for run in runs:
             run.coroutine = asyncio.create_task(self._await(run))
+
+    def _cancel_coroutines(self) -> None:
+        for run in self._under_way:
+            if run.coroutine:
+                run.coroutine.cancel()
 
     async def _await(self, run: ReadRun) -> None:
         for task in run.tasks:
@@ -175,7 +190,7 @@ class Readers:
     def _note(self, run: ReadRun, result: Result) -> bool:
         """False if the run has been given up."""
         with run.lock:
-            if run.abandoned:
+            if run.abandoned or self._closed:
                 return False
             assert run.current
             task, started = run.current
@@ -193,7 +208,8 @@ class Readers:
         return len(result)
 
     def _slot(self, task: Task) -> memoryview | None:
-        return self.slots[task.read_slot] if 0 <= task.read_slot < len(self.slots) else None
+        slots = self.slots  # `close` may replace it
+        return slots[task.read_slot] if 0 <= task.read_slot < len(slots) else None
 
     def _report(self, run: ReadRun) -> None:
         run.ended = time.monotonic()
@@ -203,4 +219,6 @@ class Readers:
 
     def _ring(self) -> None:
         self._awaited = False
-        os.write(self._ringer, b".")
+        with self._closing:
+            if not self._closed:
+                os.write(self._ringer, b".")

@@ -8,18 +8,23 @@ from typing import Any
 
 from ..datasets.access import Access
 from ..datasets.keeping import keeper
+from ..generators import ForeignGenerators
 from ..memory.cache import Cache
 from ..order import sample_seed
-from ..randomness import ForeignGenerators, set_sample_seed
+from ..randomness import set_sample_seed
 
 
 class SampleMaker:
-    def __init__(self, access: Access, seed: int, cache: Cache | None = None) -> None:
+    def __init__(
+        self, access: Access, seed: int, cache: Cache | None = None, *, in_threads: bool = False
+    ) -> None:
         self.cache_hits = 0
         self._keeper = keeper(access, cache) if cache else None
         self._access = access
         self._seed = seed
-        self._foreign = None if access.is_builtin else ForeignGenerators(access.dataset)
+        # Threads share a user's generators with each other and with the training loop.
+        seeds_users_code = not (access.is_builtin or in_threads)
+        self._foreign = ForeignGenerators(access.dataset) if seeds_users_code else None
 
     def make(self, epoch: int, position: int, index: int, data: memoryview | None = None) -> Any:
         """The sample, from `data` if that has been read already."""

@@ -28,8 +28,8 @@ from .decoder import run_decoder
 from .feeder import run_feeder
 from .job import Job
 from .messages import Broken, DecoderExited, KillDecoder, Setup, StartDecoder
+from .workers import GRACE
 
-GRACE = 0.3  # seconds for workers to leave by themselves
 # A later fork of the training process holds its sockets open, so its death may bring no EOF.
 _PARENT_CHECK = 0.2
 

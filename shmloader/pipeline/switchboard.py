@@ -42,6 +42,10 @@ class Switchboard:
             writing = selectors.EVENT_WRITE if channel.has_unsent else 0
             self._selector.modify(channel, selectors.EVENT_READ | writing, channel)
 
+    def close(self) -> None:
+        self._selector.close()
+        self._handlers.clear()
+
     def wait(self, seconds: float) -> None:
         """Run the handlers of the sources that become readable."""
         for key, events in self._selector.select(seconds):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from .. import system
 from ..stats import Parameters, RingStats, StageStats, Stats
 from . import storage_advice
 from .messages import Usage
@@ -14,6 +15,9 @@ from .sizing import RingSize
 
 _KEEPS_UP = 0.1  # a loop that waits less than this share of its time is the slowest stage
 _STARVED = 0.25  # decoders that wait for reads this much of the time have outrun the storage
+_GIL_ADVICE = (
+    'The decoder threads wait for the GIL: use backend="process", or free-threaded Python.'
+)
 
 
 class Tally:
@@ -103,12 +107,20 @@ class Tally:
             return max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
         if waited < _KEEPS_UP * steady:
             return "consumer", "The loader keeps up: only a faster training step will help."
+        if self._threads_wait_for_the_gil():
+            return "decode", _GIL_ADVICE
         starved = usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding)
         if starved or self._getitem_waits_for_the_disk():
             return "storage", storage_advice.advice(
                 usage, self.storage, self._given, splits=bool(self.read_ring)
             )
         return "decode", self._decode_advice()
+
+    def _threads_wait_for_the_gil(self) -> bool:
+        """With reading left to the readers, there is little else for a decoder to wait on."""
+        usage, in_threads = self.usage, self.parameters["backend"] == "thread"
+        waits = usage.decoders_blocked > _STARVED * usage.decoding and bool(self.read_ring)
+        return in_threads and waits and system.has_gil()
 
     def _getitem_waits_for_the_disk(self) -> bool:
         usage = self.usage

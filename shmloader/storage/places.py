@@ -6,6 +6,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -43,6 +44,9 @@ class Places:
     def close(self) -> None:
         """End the connections, until they are next needed."""
         self._loop.close()
+
+    def kept_open(self) -> AbstractContextManager[None]:
+        return self._loop.kept()
 
     def local(self, place: str) -> str:
         return os.path.join(self._folder, place)

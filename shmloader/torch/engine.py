@@ -11,11 +11,11 @@ import torch
 
 from .. import fallbacks, interrupts, states
 from ..datasets.access import Access
-from ..epochs import Epoch
+from ..epochs import Brief, Epoch
 from ..errors import OptionError, SampleError
 from ..failures import FailureLog
 from ..loader import DataLoader
-from ..order import Course, Step
+from ..order import Step
 from ..pipeline.cache_owner import CacheOwner
 from ..pipeline.messages import Notes
 from ..progress import Progress
@@ -116,11 +116,11 @@ class Engine(DataLoader):
             }
         return dataclasses.replace(given, **changes)
 
-    def _start(self, access: Access, course: Course, progress: Progress) -> Epoch:
+    def _start(self, brief: Brief) -> Epoch:
         if self._options.n_decoders:
-            return super()._start(access, course, progress)
-        kind = _InThisProcess if access.whole_batches else SequentialEpoch
-        return kind(self, access, course, progress)
+            return super()._start(brief)
+        kind = _InThisProcess if brief.access.whole_batches else SequentialEpoch
+        return kind(brief)
 
 
 def _world_size() -> int:
@@ -155,7 +155,7 @@ class _Outcomes(Iterator[Any]):
         if isinstance(outcome.error, Exception):
             raise outcome.error
         if outcome.error:
-            self._epoch._release()  # a traceback would keep the workers alive
+            self._epoch.release()  # a traceback would keep the workers alive
             outcome.error.reraise()
         if outcome.failures:
             indices, failures, replaced = zip(*outcome.failures, strict=True)
@@ -163,6 +163,6 @@ class _Outcomes(Iterator[Any]):
             try:
                 self._failures.record(Step(0, 0, 0, np.array(indices)), notes)
             except SampleError:
-                self._epoch._release()
+                self._epoch.release()
                 raise
         return (outcome.batch,) if outcome.loaded else ()

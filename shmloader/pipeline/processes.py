@@ -16,8 +16,9 @@ from .channel import Channel, wait_for
 from .job import Job
 from .messages import Setup
 from .parcel import Parcel
+from .workers import GRACE
 
-_PATIENCE = supervisor.GRACE + 1.0
+_PATIENCE = GRACE + 1.0
 
 # Unlike multiprocessing's "spawn", this never runs the user's script again.
 _BOOT = (
@@ -26,8 +27,8 @@ _BOOT = (
 )
 
 
-class Workers:
-    """The training process's hold on the supervisor. Start and stop it with signals postponed."""
+class Processes:
+    """The training process's hold on the supervisor."""
 
     def __init__(self, job: Job, parcel: Parcel | None) -> None:
         """Forks if there is no `parcel`."""
@@ -91,7 +92,6 @@ class Workers:
         return self._exit_code
 
     def stop(self) -> None:
-        """Returns within about a second, whatever the workers are doing."""
         self.lifeline.finish_sending()
         self.feeder.hang_up()
         deadline = time.monotonic() + _PATIENCE
