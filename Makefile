@@ -2,35 +2,58 @@ PYTHON ?= python3
 VENV := .venv
 PEER_VENV ?= .venv-peers
 RUN := $(VENV)/bin/python
+PYTHONS ?= 3.10 3.13 3.14t oldest
+TEST_EXTRA ?= test-core
 BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/imaging/csrc/*)
 
 # Passed through the environment, so that any path stays one word.
 override DATA := $(value DATA)
 export DATA
-BENCH_OPTIONS = $${DATA:+--data="$$DATA"} $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
+DATA_OPTION = $${DATA:+--data="$$DATA"}
+BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
-.PHONY: demo test lint stress fuzz clean
+.PHONY: demo test test-pythons test-installs lint stress fuzz dist clean
 .PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-cold profile-memory report
 
 demo: $(VENV)/.installed
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
 
 test: $(VENV)/.installed-test
-	$(RUN) -m pytest
+	$(RUN) -m pytest $(ARGS)
+
+test-pythons: $(PYTHONS:%=test-python-%)
+
+test-python-%: .venv-%/.installed-$(TEST_EXTRA)
+	.venv-$*/bin/python -m pytest $(if $(filter test-core,$(TEST_EXTRA)),--ignore-glob='*/test_torch*') $(ARGS)
+
+test-installs: dist
+	$(RUN) -m tools.installs $(DATA_OPTION)
 
 lint: $(VENV)/.installed-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(RUN) -m mypy --platform darwin --always-false LINUX --cache-dir /dev/null shmloader
 
 stress: $(VENV)/.installed
-	$(RUN) -m tools.stress $${DATA:+--data="$$DATA"} $(ARGS)
+	$(RUN) -m tools.stress $(DATA_OPTION) $(ARGS)
 
 fuzz: $(VENV)/.installed-test
 	$(RUN) -m tools.fuzz $(ARGS)
 
+dist: $(VENV)/.installed-dist
+	rm -rf dist build/dist
+	$(RUN) -m build --outdir build/dist
+	@$(RUN) -m zipfile --list build/dist/*.whl | grep -q '/_jpeg.*\.so' || \
+		{ echo "The JPEG decoder did not compile: see the README for what it needs."; exit 1; }
+	patchelf=$$(tools/provide.sh patchelf patchelf) && PATH="$${patchelf%/*}:$$PATH" \
+		$(RUN) -m auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+# Where no free-threaded Python can be had, the report says that its rows are missing.
 bench: $(VENV)/.installed-bench
-	$(RUN) -m tools.benchmark loaders overhead --name bench $(BENCH_OPTIONS)
+	$(MAKE) .venv-3.14t/.installed && also=--free-threaded=.venv-3.14t/bin/python; \
+		$(RUN) -m tools.benchmark loaders backends overhead --name bench $$also $(BENCH_OPTIONS)
 
 bench-imagenette: $(VENV)/.installed-bench
 	$(RUN) -m tools.benchmark loaders --name imagenette --job jpeg --downloaded require $(BENCH_OPTIONS)
@@ -57,7 +80,7 @@ report: $(VENV)/.installed-bench
 	$(RUN) -m tools.benchmark loaders memory --name report --downloaded prefer $(BENCH_OPTIONS)
 
 clean:
-	rm -rf .venv .venv-peers build results *.egg-info shmloader/imaging/*.so
+	rm -rf .venv .venv-* build dist results *.egg-info shmloader/imaging/*.so
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
@@ -69,6 +92,23 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(RUN)
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@ $(VENV)/.installed
+
+# An environment for each of PYTHONS. "oldest" has the least versions that setup.cfg allows.
+.PRECIOUS: .venv-%/bin/python .venv-%/.installed-$(TEST_EXTRA)
+VERSION = $(subst oldest,3.10,$*)
+PACKAGE = $(if $(filter %t,$(VERSION)),python-freethreading,python)=$(VERSION:t=)
+OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/^ *\([a-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
+
+.venv-%/bin/python:
+	python=$$(tools/provide.sh python$(VERSION) $(PACKAGE)) && "$$python" -m venv .venv-$*
+
+.venv-%/.installed: $(BUILD_INPUTS) | .venv-%/bin/python
+	$(@D)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv-%/.installed-$(TEST_EXTRA): $(BUILD_INPUTS) | .venv-%/bin/python
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(TEST_EXTRA)]" $(if $(filter oldest,$*),$(OLDEST))
+	touch $@ $(@D)/.installed
 
 $(PEER_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/peers/requirements.txt
 	$(PYTHON) -m venv $(PEER_VENV)
