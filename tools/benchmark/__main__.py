@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import compileall
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from ..synthetic import make_folder
-from . import cold, comparisons, overheads, tables
+from . import backends, cold, comparisons, overheads, tables
 from .comparisons import Setting
 from .harness import REPO
 from .jobs import JOBS, list_images, stage
@@ -17,6 +18,7 @@ from .trial import Trial
 
 EXPERIMENTS = {
     "loaders": comparisons.loaders,
+    "backends": backends.backends,
     "peers": comparisons.peers,
     "drop-in": comparisons.drop_in,
     "sweep": comparisons.sweep,
@@ -46,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--samples", type=Path, default=REPO.parent / "shared" / "data", help="small real sets")
     add("--limit", type=int, help="files in an epoch")
     add("--rounds", type=int, default=3)
+    add("--free-threaded", metavar="PYTHON", help="for backends: one with shmloader installed")
     add("--name", help="of the output files; default: the first experiment's")
     add("--out", type=Path, default=REPO / "results")
     arguments = parser.parse_args()
@@ -90,8 +93,8 @@ def main() -> None:
     stem = arguments.out / (arguments.name or arguments.experiments[0])
     arguments.out.mkdir(parents=True, exist_ok=True)
     # As pip does for an installed package, and has done for the peers.
-    for package in ("shmloader", "tools"):
-        compileall.compile_dir(REPO / package, quiet=1)
+    for python in filter(None, [sys.executable, arguments.free_threaded]):
+        subprocess.run([python, "-m", "compileall", "-q", REPO / "shmloader", REPO / "tools"])
     parts = [
         f"# Benchmark\n\n{tables.machine()}. Median (range) of {arguments.rounds} alternating "
         "rounds; docs/performance.md has the method."
@@ -102,7 +105,8 @@ def main() -> None:
         print(parts[0], flush=True)
         for name in arguments.experiments:
             plot = Path(f"{stem}-{name}.png" if stem.name != name else f"{stem}.png")
-            text, data = EXPERIMENTS[name](Setting(trials, files, arguments.rounds, plot))
+            setting = Setting(trials, files, arguments.rounds, plot, arguments.free_threaded)
+            text, data = EXPERIMENTS[name](setting)
             parts.append(f"## {EXPERIMENTS[name].__doc__}\n\n{text}")
             figures[name] = data
             print(f"\n{parts[-1]}", flush=True)

@@ -22,6 +22,7 @@ class Setting(NamedTuple):
     files: dict[str, str]  # a description of each job's files
     rounds: int
     plot: Path
+    free_threaded: str | None  # a Python with shmloader installed
 
     def section(self, title: str, *paragraphs: str) -> str:
         return "\n\n".join([f"### {title}", self.files[title] + ".", *paragraphs])

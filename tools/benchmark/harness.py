@@ -35,7 +35,7 @@ def run_trial(trial: Trial, *, profile_memory: bool = False) -> dict[str, Any]:
     with (
         tempfile.TemporaryFile("w+") as stderr,
         subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.trial", json.dumps(trial)],
+            [trial.python or sys.executable, "-m", f"{__package__}.trial", json.dumps(trial)],
             cwd=REPO,
             env=environment | {"BENCH_CPUS": str(system.cpu_share())},
             stdin=subprocess.PIPE,

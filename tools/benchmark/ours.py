@@ -6,6 +6,8 @@ import mmap
 import time
 from typing import Any
 
+from PIL import Image
+
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
 from shmloader.pipeline.meter import Meter
@@ -27,6 +29,22 @@ def _dataset(root: str, job: Job) -> ImageFolder:
 
 def concurrent(root: str, job: Job, **options: Any) -> DataLoader:
     return DataLoader(_dataset(root, job), job.batch_size, shuffle=True, **options)
+
+
+def _lay_grid(image: Image.Image) -> Image.Image:
+    """Darkens every fourth row, byte by byte in Python."""
+    pixels, row = bytearray(image.tobytes()), 3 * image.width
+    for start in range(0, len(pixels), 4 * row):
+        for at in range(start, start + row):
+            pixels[at] //= 2
+    return Image.frombytes("RGB", image.size, bytes(pixels))
+
+
+def with_python_step(root: str, job: Job, **options: Any) -> DataLoader:
+    built_in = steps(job).transforms
+    transform = T.Compose([*built_in[:2], _lay_grid, *built_in[2:]])
+    dataset = ImageFolder(root, transform, engine="native")
+    return DataLoader(dataset, job.batch_size, shuffle=True, **options)
 
 
 def sequential(root: str, job: Job) -> SequentialLoader:

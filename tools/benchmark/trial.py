@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     imports: tuple[str, ...] = ()  # what the rest of a user's script would bring in
     cold: bool = False  # simulated storage is slow in the first epoch
     evicted: bool = False
+    python: str = ""  # an interpreter other than the harness's
 
 
 def say(message: object) -> None:
@@ -106,6 +107,7 @@ def run(trial: Trial) -> None:
     say(
         {
             **first_epoch,
+            "gil": getattr(sys, "_is_gil_enabled", lambda: True)(),
             "seconds": ended - started,
             "images_per_second": measured / (ended - measured_from),
             "cpu_ms_per_image": 1e3 * (tree_cpu_seconds() - cpu_before) / measured,
