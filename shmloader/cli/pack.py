@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..datasets.originals import Originals
 from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable
-from ..storage import archives
+from ..storage import tars, zips
 from ..storage.pack_writer import PackWriter
 
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
         _gather(source, originals, writer, out)
         total = sum(held.size for held in writer.files.values())
-        comment = archives.UNWRAPPED if originals.is_unwrapped else b""
+        comment = zips.UNWRAPPED if originals.is_unwrapped else b""
         with (
             _atomically(out, force=arguments.force) as file,
             tqdm(
@@ -74,11 +74,7 @@ def _gather(source: str, originals: Originals, writer: PackWriter, out: str) -> 
         ):
             if name != own_name:
                 writer.add(name, file)
-    for name in originals.links:
-        if held := writer.files.get(archives.final_target(name, originals.links)):
-            writer.files[name] = held
-        else:
-            originals.refuse_or_leave_out(name, archives.DANGLING)
+    tars.follow_links(originals.links, writer.files, originals.refuse_or_leave_out)
     writer.files = {name: held for name, held in writer.files.items() if is_visible_path(name)}
     if not any(map(originals.is_image, writer.files)):
         raise DatasetError(f"No images in {printable(source)}")

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..errors import DatasetError, printable
-from ..storage import archives
-from ..storage.archives import Contents, Extent
+from ..storage import archives, tars, zips
+from ..storage.contents import Contents, Extent, clean_name
 from ..storage.places import Places
 from .index import PathTable
 from .sources import Members
@@ -74,7 +74,7 @@ def scan_archives(
     for archive, contents in rows.contents():
         may_be_wrapped &= not contents.unwrapped
         for inner in (inner for name, inner in roots if name == archive):
-            _collect(archive, archives.clean_name(inner), contents, tree.is_image, rows, folders)
+            _collect(archive, clean_name(inner), contents, tree.is_image, rows, folders)
     for folder, files in folders.items():
         tree.add(folder, files)
     if may_be_wrapped:
@@ -105,7 +105,7 @@ def _collect(
     if inner and inner not in contents.folders and not any(within(contents.files)):
         raise DatasetError(f"{printable(archive)} has no folder {printable(inner)}")
     for name, relative in within(contents.unusable):
-        may_be_a_folder = contents.unusable[name] in (archives.DANGLING, archives.ZIP_LINK)
+        may_be_a_folder = contents.unusable[name] in (tars.DANGLING, zips.LINK)
         if is_visible_path(relative) and (is_image(name) or may_be_a_folder):
             raise _unusable(archive, name, contents)
     for _, relative in within(contents.folders):
@@ -123,7 +123,7 @@ def find_members(wanted: list[Inside], places: Places) -> Members:
     rows, numbers = _Rows(places, (archive for archive, _ in wanted)), [0] * len(wanted)
     by_archive = defaultdict(list)
     for index, (archive, name) in enumerate(wanted):
-        by_archive[archive].append((index, archives.clean_name(name)))
+        by_archive[archive].append((index, clean_name(name)))
     for archive, contents in rows.contents():
         for index, name in by_archive[archive]:
             if name not in contents.files:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import IO
 
 from ..errors import DatasetError, printable
-from ..storage import archives
+from ..storage import archives, tars, zips
 from .scan import scan_folder
 from .tree import Tree, is_visible_path
 
@@ -48,7 +48,7 @@ class Originals:
             yield from self._in_folder()
             return
         with open(self._source, "rb") as file:
-            is_zip = archives.is_zip(file.peek(4))
+            is_zip = zips.is_zip(file.peek(4))
             yield from self._in_zip(file) if is_zip else self._in_tar(file)
 
     def explaining_damage(self) -> AbstractContextManager[None]:
@@ -77,27 +77,16 @@ class Originals:
 
     def _in_tar(self, file: IO[bytes]) -> Iterator[Original]:
         with tarfile.open(fileobj=file, mode="r:*") as archive:
-            for member in archives.tar_members(archive):
-                name = archives.clean_name(member.name)
-                if member.isdir():
-                    self.folders.add(name)
-                elif target := archives.link_target(member):
-                    self.links[name] = target
-                elif member.isreg() and (data := archive.extractfile(member)):
+            for name, member in tars.files(archive, self.folders, self.links):
+                if member.isreg() and (data := archive.extractfile(member)):
                     yield name, data
                 else:
                     self.refuse_or_leave_out(name, "is no ordinary file")
 
     def _in_zip(self, file: IO[bytes]) -> Iterator[Original]:
         with zipfile.ZipFile(file) as archive:
-            self.is_unwrapped = archive.comment == archives.UNWRAPPED
-            for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
-                if not is_visible_path(name := archives.zip_name(member)):
-                    continue
-                if archives.is_zip_folder(member):
-                    self.folders.add(name)
-                elif problem := archives.zip_problem(member):
-                    self.refuse_or_leave_out(name, problem)
-                else:
+            self.is_unwrapped = archive.comment == zips.UNWRAPPED
+            for name, member, _ in zips.files(archive, self.folders, self.refuse_or_leave_out):
+                if is_visible_path(name):
                     with archive.open(member) as data:
                         yield name, data

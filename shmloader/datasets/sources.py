@@ -107,12 +107,12 @@ class Members(Source):
         return np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
 
     def _read_rows(self, rows: list[list[int]], limit: int) -> Iterator[memoryview]:
-        from ..storage.archives import Extent, extract  # its imports would slow every start
+        from ..storage import archives, contents  # their imports would slow every start
 
         for _, _, _, size, _, stored_size, _ in rows:
             files.checked(max(size, stored_size), limit)
         archive, first, last = self._archives[rows[0][0]], rows[0][1], rows[-1][2]
         data = memoryview(self.places.read_range(archive, first, last))
         for _, *row in rows:
-            extent = Extent(*row)
-            yield extract(extent, data[extent.start - first : extent.stop - first])
+            extent = contents.Extent(*row)
+            yield archives.extract(extent, data[extent.start - first : extent.stop - first])

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 
-from .archives import UTF8_NAME
+from .zips import UTF8_NAME
 
 _BUCKETS = 128
 _CHUNK = 1 << 20

@@ -1,0 +1,99 @@
+"""The files in a zip: their names, where they lie, and how to get one back from those bytes."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+import deflate
+
+from .contents import Contents, Extent, Refuse, clean_name
+
+LINK = "is a link: make the zip without --symlinks"
+# A zip with this comment has no wrapper folder, whatever it looks like. Stored packs have it.
+UNWRAPPED = b"shmloader pack 1: the top-level folders are the classes"
+
+_ENCRYPTED, UTF8_NAME = 0x1, 0x800
+_UNICODE_NAME = 0x7075  # an extra field
+_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and the extra field
+_LONGEST_HEADER = 2 * 0xFFFF + _HEADER.size
+
+
+def is_zip(start: bytes) -> bool:
+    return start.startswith((b"PK\3\4", b"PK\5\6", b"PK00", b"PK\7\b"))
+
+
+def files(
+    archive: zipfile.ZipFile, folders: set[str], refuse: Refuse
+) -> Iterator[tuple[str, zipfile.ZipInfo, int]]:
+    """Each file as it lies, with its name and where the next thing starts. Fills `folders`."""
+    members = sorted(archive.infolist(), key=lambda member: member.header_offset)
+    ends = [*(member.header_offset for member in members), archive.start_dir][1:]
+    for member, end in zip(members, ends, strict=True):
+        name = _name(member)
+        if member.filename.endswith(("/", "\\")):
+            folders.add(name)
+        elif member.flag_bits & _ENCRYPTED:
+            refuse(name, "is encrypted")
+        elif stat.S_ISLNK(member.external_attr >> 16):
+            refuse(name, LINK)
+        else:
+            yield name, member, end
+
+
+def contents(file: IO[bytes]) -> Contents:
+    with zipfile.ZipFile(file) as archive:
+        found = Contents({}, set(), {}, archive.comment == UNWRAPPED)
+        for name, member, end in files(archive, found.folders, found.refuse):
+            start, method = member.header_offset, member.compress_type
+            if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                found.refuse(name, "is neither stored nor deflated: convert it with shmloader pack")
+            elif not 0 <= start < end:
+                raise zipfile.BadZipFile("its files overlap")
+            else:
+                # Only the file's own header knows where its data starts.
+                stop = min(end, start + _LONGEST_HEADER + member.compress_size)
+                found.files[name] = Extent(
+                    start, stop, member.file_size, method, member.compress_size, member.CRC
+                )
+    return found
+
+
+def extract(extent: Extent, data: memoryview) -> memoryview | None:
+    """None if it is damaged."""
+    try:
+        signature, *lengths = _HEADER.unpack_from(data)
+        data = data[_HEADER.size + sum(lengths) :][: extent.stored_size]
+        if extent.method == zipfile.ZIP_DEFLATED and extent.size:
+            data = memoryview(deflate.deflate_decompress(data, extent.size))
+    except (ValueError, struct.error, deflate.DeflateError):
+        return None
+    data = data[: extent.size]
+    return data if signature == b"PK\3\4" and deflate.crc32(data) == extent.checksum else None
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    name = member.orig_filename.partition("\0")[0]
+    if not member.flag_bits & UTF8_NAME:
+        # zipfile takes unmarked names for DOS's, but Unix and macOS store their own bytes.
+        stored = name.encode("cp437")
+        name = _unicode_name(member.extra, stored) or (
+            os.fsdecode(stored) if member.create_system else name
+        )
+    # PowerShell writes backslashes. Beside slashes, they are halves of Japanese characters.
+    windows = member.create_system == 0 and "/" not in name
+    return clean_name(name.replace("\\", "/") if windows else name)
+
+
+def _unicode_name(extra: bytes, stored: bytes) -> str | None:
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + length], extra[4 + length :]
+        if kind == _UNICODE_NAME and field[:5] == struct.pack("<BI", 1, zlib.crc32(stored)):
+            return field[5:].decode()
+    return None
