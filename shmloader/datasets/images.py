@@ -59,6 +59,15 @@ class ImageList:
     ) -> None:
         if isinstance(paths, str | bytes | os.PathLike):
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
+        self._init_loading(transform, engine, exif_transpose, max_file_bytes)
+        with closing(Places(storage_options)) as places:
+            self._source: Source = open_paths(PathTable(map(_text, paths)), places)
+        self._labels = freeze(_label_array(labels, len(self._paths)))
+
+    def _init_loading(
+        self, transform: Transform | None, engine: str, exif_transpose: bool, max_file_bytes: int
+    ) -> None:
+        """All but the source and the labels, which each kind of dataset finds in its own way."""
         if transform is not None:
             check_transform(transform)
         engines.check(engine)
@@ -66,9 +75,6 @@ class ImageList:
         self._engine = "native" if engines.HAS_KERNELS and engine != "pillow" else "pillow"
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
-        with closing(Places(storage_options)) as places:
-            self._source: Source = open_paths(PathTable(map(_text, paths)), places)
-        self._labels = freeze(_label_array(labels, len(self._paths)))
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -157,14 +163,7 @@ class ImageFolder(ImageList):
         max_file_bytes: int = MAX_FILE_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            [],
-            None,
-            transform,
-            engine=engine,
-            exif_transpose=exif_transpose,
-            max_file_bytes=max_file_bytes,
-        )
+        self._init_loading(transform, engine, exif_transpose, max_file_bytes)
         self.root = _root(root)
         given = None if classes is None else _class_list(classes)
         with closing(Places(storage_options)) as places:

@@ -12,11 +12,12 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from .. import fallbacks
-from ..datasets.images import ImageList
+from ..datasets.images import MAX_FILE_BYTES, ImageList
 from ..datasets.index import LazyList
 from ..datasets.sources import Files
 from ..imaging import engines, native, pillow
 from ..imaging.picture import Picture
+from ..storage.places import Places
 from ..transforms.compose import Transform
 from .rules import Unknown, is_patched
 from .translation import Translation, for_them
@@ -90,11 +91,11 @@ class NativeFolders(ImageList):
     """The dataset as one of ours. Like torchvision, it looks each sample up when it is wanted."""
 
     def __init__(self, dataset: Any) -> None:
-        super().__init__([], exif_transpose=False)
+        self._init_loading(None, "auto", exif_transpose=False, max_file_bytes=MAX_FILE_BYTES)
         self.original = dataset
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
         self.as_bytes = False  # leave the last step, to floats, for the GPU
-        self._source = Files(self._source.places, LazyList(len(dataset), self._path))
+        self._source = Files(Places(None), LazyList(len(dataset), self._path))
         self.translate()
 
     def translate(self) -> None:
