@@ -18,6 +18,7 @@ _GAP = 64 << 10  # between files that are read as one piece: far cheaper to read
 
 
 class Source(ABC):
+    _local_kind: str
     mean_bytes: float | None = None
     description: str | None = None  # for saved states, once one has been asked for
 
@@ -27,9 +28,7 @@ class Source(ABC):
 
     @property
     def kind(self) -> str:
-        if len(self.paths) and is_url(self.paths[0]):
-            return "URLs"
-        return "archives" if isinstance(self, Members) else "files"
+        return "URLs" if len(self.paths) and is_url(self.paths[0]) else self._local_kind
 
     @abstractmethod
     def read(self, index: int, limit: int) -> bytes | memoryview: ...
@@ -56,6 +55,8 @@ class Source(ABC):
 
 
 class Files(Source):
+    _local_kind = "files"
+
     def __init__(
         self, places: Places, paths: Sequence[str], inodes: NDArray[Any] | None = None
     ) -> None:
@@ -77,6 +78,8 @@ class Files(Source):
 
 class Members(Source):
     """Each row of `table` is an archive's number, and then an Extent."""
+
+    _local_kind = "archives"
 
     def __init__(
         self, places: Places, paths: PathTable, archives: list[str], table: NDArray[np.int64]
