@@ -13,7 +13,7 @@ from .access import Access
 def describe(access: Access) -> str:
     if not (source := access.source):
         return states.describe(access.dataset, None)
-    if source.description is None:  # it takes seconds for millions of files
+    if source.description is None:
         labels = access.dataset._labels.tolist()
         samples = zip(map(_plain, source.paths), labels, strict=True)
         source.description = states.describe(access.dataset, samples)
@@ -23,9 +23,10 @@ def describe(access: Access) -> str:
 def describe_shuffle(access: Access, shuffle: bool | str, block: int) -> bool | str:
     if not block:
         return shuffle
-    stored = access.stored_order()
-    layout = 0 if stored is None else zlib.crc32(stored.astype("<i8").data)
-    return f"blocks of {block} in layout {layout:08x}"
+    if (source := access.source) and source.layout is None:
+        stored = source.stored_order()
+        source.layout = 0 if stored is None else zlib.crc32(stored.astype("<i8").data)
+    return f"blocks of {block} in layout {source.layout if source else 0:08x}"
 
 
 def _plain(path: str) -> str:

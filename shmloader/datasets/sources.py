@@ -20,7 +20,9 @@ _GAP = 64 << 10  # between files that are read as one piece: far cheaper to read
 class Source(ABC):
     _local_kind: str
     mean_bytes: float | None = None
-    description: str | None = None  # for saved states, once one has been asked for
+    # For saved states. They take seconds for millions of files, so are kept once asked for.
+    description: str | None = None
+    layout: int | None = None
 
     def __init__(self, places: Places, paths: Sequence[str]) -> None:
         self.places = places
