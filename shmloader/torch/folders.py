@@ -94,13 +94,13 @@ class NativeFolders(ImageList):
         self._init_loading(None, "auto", exif_transpose=False, max_file_bytes=MAX_FILE_BYTES)
         self.original = dataset
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
-        self.as_bytes = False  # leave the last step, to floats, for the GPU
         self._source = Files(Places(None), LazyList(len(dataset), self._path))
-        self.translate()
-
-    def translate(self) -> None:
         self.translations = [Translation(folder.transform) for folder in self.folders]
-        self._steps = [found.steps(as_bytes=self.as_bytes) for found in self.translations]
+        self._steps = [found.steps() for found in self.translations]
+
+    def leave_as_bytes(self) -> None:
+        """The last step, to floats, is then the device's."""
+        self._steps = [found.steps(as_bytes=True) for found in self.translations]
 
     def sample(self, index: Any) -> tuple[Any, Any]:
         """What the original's `__getitem__` gives."""

@@ -9,11 +9,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from .. import interrupts
 from ..epochs import Epoch
-from .transfer import Transfer
+from .transfer import Arrival, Transfer
 
 
 class _Fetched(NamedTuple):
-    arrive: Callable[[], Any] | None
+    arrive: Arrival | None
     error: Exception | None
     batches: int | None  # how many are delivered with this one; None if it ends the epoch
 
@@ -66,7 +66,7 @@ class BatchIterator(Iterator[Any]):
                 self._transfer.wait()
             return _Fetched(None, error, self._epoch.position)
 
-    def _send(self, batch: Any) -> Callable[[], Any]:
+    def _send(self, batch: Any) -> Arrival:
         if self._transfer:
             return self._transfer.start(batch, getattr(self._epoch, "batcher", None))
         ready = pin_memory(batch) if self._pin else batch

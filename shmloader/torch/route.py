@@ -15,6 +15,8 @@ from ..transforms import fixed
 from .folders import NativeFolders
 from .rules import Unknown
 
+_SHAPES_DIFFER = "its samples may differ in shape"
+
 
 class Route:
     def __init__(self, loader: Any) -> None:
@@ -34,8 +36,7 @@ class Route:
             self._floats() if self.by_row and loader._extras.device is not None else None
         )
         if self.native and self.floats_on_device:
-            self.native.as_bytes = True
-            self.native.translate()
+            self.native.leave_as_bytes()
 
     def _obstacle(self, loader: Any) -> str | None:
         """Rows need a shape and a number of them that are known beforehand."""
@@ -48,14 +49,14 @@ class Route:
         if loader.worker_init_fn is not None:
             return "its worker_init_fn might change the dataset"
         if not self.native:
-            return None if _gives_one_shape(loader.dataset) else _SHAPE
+            return None if _gives_one_shape(loader.dataset) else _SHAPES_DIFFER
         for folder in self.native.folders:
             labels = {type(sample[1]) for sample in folder.samples}
             if folder.target_transform is not None or labels - {int}:
                 return "its labels are not plain integers"
         found = self.native.translations
         alike = len({repr(folder.transform) for folder in self.native.folders}) == 1
-        return None if alike and all(each.gives_one_shape for each in found) else _SHAPE
+        return None if alike and all(each.gives_one_shape for each in found) else _SHAPES_DIFFER
 
     def _floats(self) -> Output | None:
         found = {each.floats for each in self.native.translations} if self.native else {None}
@@ -78,9 +79,6 @@ class Route:
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
         return "\n".join(lines)
-
-
-_SHAPE = "its samples may differ in shape"
 
 
 def _gives_one_shape(dataset: ImageList) -> bool:
