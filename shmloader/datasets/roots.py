@@ -11,8 +11,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from ..errors import DatasetError, OptionError, printable
-from ..storage import places as place_names
-from ..storage.places import Places, is_http, is_url
+from ..storage.places import Places, is_http, is_url, join
 from .index import PathTable
 from .scan import list_url, scan_folder, scan_url
 from .sources import Files, Source
@@ -37,7 +36,7 @@ def open_root(
 
 
 def open_paths(paths: PathTable, places: Places) -> Source:
-    if not len(paths) or not (_split(paths[0]) or ("", ""))[1]:
+    if not len(paths) or not _leads_into_archive(paths[0]):
         return Files(places, paths)
     from .members import find_members
 
@@ -53,6 +52,10 @@ def open_paths(paths: PathTable, places: Places) -> Source:
                 f"The first path leads into an archive, so all must: {printable(path)}"
             )
     return find_members(wanted, places)
+
+
+def _leads_into_archive(path: str) -> bool:
+    return (inside := _split(path)) is not None and inside[1] != ""
 
 
 def _is_folder(root: str) -> bool:
@@ -71,9 +74,9 @@ def _open_folder(root: str, places: Places) -> tuple[Tree, Source]:
 
 def _paths(root: str, tree: Tree) -> Iterator[str]:
     for _, folder, listing in tree.listings():
-        prefix = os.path.join(place_names.join(root, folder), "")
+        prefix = os.path.join(join(root, folder), "")
         if is_http(root):
-            yield from (place_names.join(prefix, name) for name in listing.names)
+            yield from (join(prefix, name) for name in listing.names)
         else:
             yield from map(prefix.__add__, listing.names)
 
@@ -114,7 +117,7 @@ def _expand(pattern: str, places: Places) -> list[str]:
         if "*" not in name:
             return [pattern]
         files = (file for file, is_folder in list_url(places, folder) if not is_folder)
-        found = [place_names.join(folder, file) for file in fnmatch.filter(files, name)]
+        found = [join(folder, file) for file in fnmatch.filter(files, name)]
     elif os.path.exists(pattern) or _split(pattern) or glob.escape(pattern) == pattern:
         return [pattern]
     else:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ..errors import DatasetError, printable
-from ..storage import places
-from ..storage.places import Places
+from ..storage.places import Places, is_http, join
 from .tree import is_visible
 
 _THREADS = 16
@@ -78,9 +77,9 @@ def _list(path: str, finds: Finds, *, is_root: bool) -> tuple[list[tuple[str, in
     return files, folders
 
 
-def list_url(storage: Places, url: str) -> list[tuple[str, bool]]:
+def list_url(places: Places, url: str) -> list[tuple[str, bool]]:
     try:
-        return [entry for entry in storage.list(url) if is_visible(entry[0])]
+        return [entry for entry in places.list(url) if is_visible(entry[0])]
     except DatasetError:
         raise
     except Exception as error:
@@ -89,18 +88,18 @@ def list_url(storage: Places, url: str) -> list[tuple[str, bool]]:
         ) from error
 
 
-def scan_url(root: str, finds: Finds, storage: Places) -> None:
+def scan_url(root: str, finds: Finds, places: Places) -> None:
     def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
         folder, above = found
-        entries = list_url(storage, url := places.join(root, folder))
+        entries = list_url(places, url := join(root, folder))
         # A web server follows links, and only its repeating itself shows that they form a loop.
-        if places.is_http(root) and above.count(hash(tuple(entries))) > 2:
+        if is_http(root) and above.count(hash(tuple(entries))) > 2:
             raise DatasetError(f"The folders on this server lead in a circle: {printable(url)}")
         finds.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
         above = [*above, hash(tuple(entries))]
         return [(os.path.join(folder, name), above) for name, is_folder in entries if is_folder]
 
-    if places.is_http(root) and "?" in root:
+    if is_http(root) and "?" in root:
         raise DatasetError(
             "A folder's URL cannot have a query, and an archive's path must end in .zip or .tar. "
             f"For any other archive, pass a list of its one URL: {printable(root)}"
