@@ -94,7 +94,9 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         access, progress = self._access(), self._counter.propose()
-        epoch = self._begin(access, self._order(access), progress)
+        order = self._order(access)
+        order.steps_left(progress.position)  # refuses an epoch that the ranks cannot share evenly
+        epoch = self._begin(access, order, progress)
         self._counter.start(progress)
         return epoch
 

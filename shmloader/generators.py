@@ -18,7 +18,7 @@ import numpy as np
 from .order import mix
 from .reachable import is_users, reachable
 
-_RESEEDING = {
+_RESEEDING = [
     ("random", "seed"),
     ("random", "setstate"),
     ("random", "set_state"),
@@ -26,7 +26,7 @@ _RESEEDING = {
     ("random", "set_rng_state"),
     ("torch", "manual_seed"),
     ("torch", "set_rng_state"),
-}
+]
 
 
 class _Handle(NamedTuple):
@@ -107,17 +107,19 @@ def _private_handle(value: object) -> _Handle | None:
 def warn_if_reseeding(dataset: object) -> None:
     """That is how an image and its mask are often cropped alike, and in threads it fails unseen."""
     for found in reachable(dataset):
-        if type(found) is types.FunctionType and is_users(found) and found.__name__ != "__init__":
-            names = [
-                step.argval for step in dis.get_instructions(found) if step.opcode in dis.hasname
-            ]
-            if call := next(
-                (pair for pair in itertools.pairwise(names) if pair in _RESEEDING), None
-            ):
-                warnings.warn(
-                    f"{found.__qualname__} calls {'.'.join(call)}(), but threads share that "
-                    "generator. If it is to transform an image and its mask alike, they will "
-                    'differ: draw the parameters once, or use backend="process".',
-                    stacklevel=3,
-                )
-                return
+        if type(found) is types.FunctionType and (call := _reseeding_in(found)):
+            warnings.warn(
+                f"{found.__qualname__} calls {call}(), but threads share that generator. If it is "
+                "to transform an image and its mask alike, they will differ: draw the parameters "
+                'once, or use backend="process".',
+                stacklevel=3,
+            )
+            return
+
+
+def _reseeding_in(function: types.FunctionType) -> str | None:
+    if is_users(function) and function.__name__ != "__init__":
+        for owner, member in itertools.pairwise(dis.get_instructions(function)):
+            if member.opcode in dis.hasname and (owner.argval, member.argval) in _RESEEDING:
+                return f"{owner.argval}.{member.argval}"
+    return None

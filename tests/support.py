@@ -16,7 +16,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from shmloader import ImageFolder, SequentialLoader
+from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
 
 REPO = Path(__file__).parent.parent
@@ -24,6 +24,10 @@ SHARED = REPO.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real images")
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def Threaded(*arguments, **options):
+    return DataLoader(*arguments, **options, backend="thread")
 
 
 def augment(size=16):

@@ -3,7 +3,7 @@ import shutil
 import threading
 
 import pytest
-from support import Computed, Numbers, augment, labels, run_script, workers
+from support import Computed, Numbers, Threaded, augment, labels, run_script, workers
 
 from shmloader import (
     DataLoader,
@@ -15,7 +15,7 @@ from shmloader import (
 )
 from shmloader import transforms as T
 
-both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 
 
 @pytest.mark.parametrize(

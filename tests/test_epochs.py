@@ -7,7 +7,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Computed, Numbers, epochs, frozen, labels, resources, run_script, workers
+from support import (
+    Computed,
+    Numbers,
+    Threaded,
+    epochs,
+    frozen,
+    labels,
+    resources,
+    run_script,
+    workers,
+)
 
 import shmloader.loader
 from shmloader import DataLoader, SequentialLoader, ShmLoaderError
@@ -97,7 +107,7 @@ def test_an_iterator_keeps_its_loader_alive(persistent):
     assert not workers()
 
 
-@pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+@pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 def test_a_closed_epoch_does_not_look_finished(kind):
     with kind(Numbers(50), 4) as loader:
         batches = iter(loader)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Numbers, augment, epochs, frozen, labels, workers
+from support import Numbers, Threaded, augment, epochs, frozen, labels, workers
 
 from shmloader import DataLoader, ImageFolder, SampleError, SequentialLoader
 from shmloader.order import substitute
 from shmloader.pipeline.readers import Readers
 
-both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 quiet = pytest.mark.filterwarnings("ignore:In epoch")
 
 

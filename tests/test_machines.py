@@ -145,3 +145,11 @@ def test_running_out_of_descriptors_is_a_clear_error():
             print(error)
     """)
     assert "many open files" in out
+
+
+def test_nameless_memory_is_not_on_a_disk_where_python_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's builds do
+    fd = system.nameless_memory(1)
+    name, inheritable = os.readlink(f"/proc/self/fd/{fd}"), os.get_inheritable(fd)
+    os.close(fd)
+    assert name.startswith("/memfd:") and not inheritable

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Computed, Numbers, epochs, frozen, labels
+from support import Computed, Numbers, Threaded, epochs, frozen, labels
 from test_archives import zip_of
 
 from shmloader import (
@@ -23,7 +23,7 @@ from shmloader import (
 )
 from shmloader.order import Order
 
-both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 
 
 def noisy(size):
@@ -63,7 +63,7 @@ def test_ranks_share_the_rest_of_an_epoch_in_equally_many_steps(
     assert dealt == whole[begin : size - left % (rows * ranks) * drop]
 
 
-@both
+@pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])  # threads share np.random
 def test_augmentation_does_not_depend_on_the_number_of_ranks(kind):
     alone = by_index([SequentialLoader(noisy(41), 4, True)])
     assert by_index(kind(noisy(41), 4, True, rank=r, world_size=3) for r in range(3)) == alone
@@ -194,3 +194,12 @@ def test_a_stored_version_1_state_resumes():
     loader = SequentialLoader(ImageFolder(stored / "pack-1.zip"), 2, True)
     loader.load_state_dict(json.loads((stored / "state-1.json").read_text()))
     assert [level for x, _ in loader for level in x[:, 0, 0, 0].tolist()] == [3, 1, 5, 0]
+
+
+def test_the_rest_of_an_epoch_may_split_evenly_where_the_whole_would_not():
+    first = SequentialLoader(Numbers(5))
+    next(iter(first))
+    ranks = [SequentialLoader(Numbers(5), rank=rank, world_size=2) for rank in range(2)]
+    for loader in ranks:
+        loader.load_state_dict(first.state_dict())
+    assert [labels(loader) for loader in ranks] == [[1, 3], [2, 4]]

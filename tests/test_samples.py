@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Computed, Numbers, augment, epochs, frozen, photo
+from support import Computed, Numbers, Threaded, augment, epochs, frozen, photo
 
 from shmloader import (
     DataLoader,
@@ -18,7 +18,7 @@ from shmloader import (
 from shmloader import transforms as T
 
 Point = namedtuple("Point", "x y")
-both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 
 
 @both

@@ -5,12 +5,12 @@ import threading
 import time
 
 import pytest
-from support import Computed, Numbers, augment, photo, run_script
+from support import Computed, Numbers, Threaded, augment, photo, run_script
 
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader.imaging import engines
 
-both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 
 
 class Slow(Numbers):

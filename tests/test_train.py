@@ -15,7 +15,7 @@ def train(*arguments):
 def test_the_report_counts_what_was_loaded(folder, tmp_path, loader):
     options = "--epochs 2 --batch-size 4 --image-size 16 --recipe ffhq --limit 10 --drop-last"
     options += " --engine pillow --n-readers 2 --n-decoders 3 --read-slots 5 --batch-slots 4"
-    options += " --seed 3 --step-ms 50"
+    options += " --seed 3 --step-ms 50 --backend thread"
     done = train(folder, "--loader", loader, *options.split(), "--json", tmp_path / "report.json")
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "report.json").read_text())

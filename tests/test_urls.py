@@ -5,11 +5,12 @@ import io
 import os
 import shutil
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
 import pytest
-from support import augment, epochs, run_script, seen
+from support import Threaded, augment, epochs, frozen, run_script, seen
 from test_archives import tar_of, zip_of
 
 from shmloader import (
@@ -216,3 +217,14 @@ def test_listings_with_no_end_are_refused(tmp_path):
             ImageFolder(url)
         with pytest.raises(DatasetError, match="query"):
             ImageFolder(f"{url}/?token=1")
+
+
+def test_threads_give_the_local_batches_while_other_loaders_on_the_dataset_end(site, awkward):
+    with http_server(site, lambda *_: time.sleep(0.01)) as (url, _):
+        dataset, batches = ImageFolder(f"{url}/train", augment()), []
+        for batch in Threaded(dataset, 4, shuffle=True, read_slots=4, batch_slots=2):
+            batches.append(frozen(batch))
+            for kind in (Threaded, SequentialLoader):
+                with kind(dataset) as other:
+                    next(iter(other))
+        assert [batches] == seen(awkward)[1]

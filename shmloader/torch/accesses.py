@@ -49,11 +49,18 @@ class Batches:
     """Fetches and collates as PyTorch's workers do."""
 
     def __init__(
-        self, setup: WorkerSetup, collate_fn: Any, *, batched: bool, on_error: str, refill: bool
+        self,
+        setup: WorkerSetup,
+        native: NativeFolders | None,
+        collate_fn: Any,
+        *,
+        batched: bool,
+        on_error: str,
+        refill: bool,
     ) -> None:
         """`refill`: a batch must not be left out, even if all its samples are skipped."""
         self.dataset = setup.dataset
-        self.native: NativeFolders | None = None
+        self.native = native
         self._collate_fn = collate_fn
         self._setup = setup
         self._batched = batched

@@ -66,10 +66,15 @@ class Engine(DataLoader):
         rows = front.batch_sampler.batch_size if route.by_row else None
         # With no workers, a sampler may want to see each step before it gives the next.
         may_peek = bool(front.num_workers) or sampling.is_stock
-        feed = Feed(sampling.sampler, keys, size, rows, may_peek=may_peek)
-        feed.samples, feed.world_size = max(1, size // ranks), ranks if rows else 1
-        feed.pickles_keys = bool(front.num_workers)
-        return feed
+        return Feed(
+            sampling.sampler,
+            keys,
+            size,
+            rows,
+            ranks=ranks,
+            may_peek=may_peek,
+            pickles_keys=bool(front.num_workers),
+        )
 
     def begin(
         self, front: Any, route: Route, feed: Feed, seed: int, progress: Progress
@@ -86,9 +91,13 @@ class Engine(DataLoader):
         setup = WorkerSetup(front.dataset, front.num_workers, seed, front.worker_init_fn)
         batched, on_error = front.batch_sampler is not None, self._given.on_error
         batches = Batches(
-            setup, front.collate_fn, batched=batched, on_error=on_error, refill=_world_size() > 1
+            setup,
+            route.native,
+            front.collate_fn,
+            batched=batched,
+            on_error=on_error,
+            refill=_world_size() > 1,
         )
-        batches.native = route.native
         path_of = self._path_of or (route.native._path if route.native else None)
         access = BatchAccess(batches, path_of, batched=batched)
         epoch = self._begin(access, feed, progress)

@@ -19,8 +19,6 @@ class Feed:
     """A Course whose positions count batches. With `batch_size`, each sample is a row."""
 
     block = 0
-    world_size = 1
-    pickles_keys = True
 
     def __init__(
         self,
@@ -29,9 +27,14 @@ class Feed:
         size: int,
         batch_size: int | None,
         *,
+        ranks: int,
         may_peek: bool,
+        pickles_keys: bool,
     ) -> None:
-        self.size = self.samples = size
+        self.size = size
+        self.samples = max(1, size // ranks)
+        self.world_size = ranks if batch_size else 1
+        self.pickles_keys = pickles_keys
         self.rows = batch_size or 1
         self._by_row = batch_size is not None
         self._sampler = sampler
