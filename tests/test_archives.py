@@ -226,3 +226,12 @@ def test_names_in_a_windows_code_page(tmp_path):
     data = (archive := zip_with(tmp_path / "a.zip", *entries)).read_bytes()
     archive.write_bytes(data.replace(b"AA/1.png", russian).replace(b"BB/1.png", japanese))
     assert ImageFolder(archive).classes == [japanese[:2].decode("cp437"), "яб"]
+
+
+def test_folders_in_dos_code_beside_files_in_utf8_add_no_class(tmp_path):
+    """As Python 3.14.7 writes them."""
+    data = (archive := zip_with(tmp_path / "a.zip", "AAA/", "BBB/", "été/1.png")).read_bytes()
+    for stand_in, name in {b"AAA/": "été/", b"BBB/": "île/"}.items():
+        data = data.replace(stand_in, name.encode("cp437"))
+    archive.write_bytes(data)
+    assert ImageFolder(archive).classes == ["été", "île"]

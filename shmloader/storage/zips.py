@@ -34,9 +34,14 @@ def files(
     """Each file as it lies, with its name and where the next thing starts. Fills `folders`."""
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     ends = [*(member.header_offset for member in members), archive.start_dir][1:]
+    # The zipfile of Python 3.14.7 marks files' names as UTF-8, but writes folders' in DOS's code.
+    dos_on_unix = archive.comment != UNWRAPPED and all(
+        _is_folder(member) or member.flag_bits & UTF8_NAME or member.orig_filename.isascii()
+        for member in members
+    )
     for member, end in zip(members, ends, strict=True):
-        name = _name(member)
-        if member.filename.endswith(("/", "\\")):
+        name = _name(member, dos_on_unix=dos_on_unix)
+        if _is_folder(member):
             folders.add(name)
         elif member.flag_bits & _ENCRYPTED:
             refuse(name, "is encrypted")
@@ -77,17 +82,24 @@ def extract(extent: Extent, data: memoryview) -> memoryview | None:
     return data if signature == b"PK\3\4" and deflate.crc32(data) == extent.checksum else None
 
 
-def _name(member: zipfile.ZipInfo) -> str:
+def _is_folder(member: zipfile.ZipInfo) -> bool:
+    return member.filename.endswith(("/", "\\"))
+
+
+def _name(member: zipfile.ZipInfo, *, dos_on_unix: bool) -> str:
     name = member.orig_filename.partition("\0")[0]
     if not member.flag_bits & UTF8_NAME:
         # zipfile takes unmarked names for DOS's, but Unix and macOS store their own bytes.
         stored = name.encode("cp437")
-        name = _unicode_name(member.extra, stored) or (
-            os.fsdecode(stored) if member.create_system else name
-        )
+        is_dos = not member.create_system or (dos_on_unix and not _is_utf8(stored))
+        name = _unicode_name(member.extra, stored) or (name if is_dos else os.fsdecode(stored))
     # PowerShell writes backslashes. Beside slashes, they are halves of Japanese characters.
     windows = member.create_system == 0 and "/" not in name
     return clean_name(name.replace("\\", "/") if windows else name)
+
+
+def _is_utf8(stored: bytes) -> bool:
+    return stored.decode(errors="ignore").encode() == stored
 
 
 def _unicode_name(extra: bytes, stored: bytes) -> str | None:
