@@ -13,8 +13,8 @@ from .checks import whole_number
 from .datasets import identity
 from .datasets.access import Access
 from .datasets.mixing import warn_if_sorted_by_class
-from .epochs import Brief, Epoch
-from .errors import OptionError, SampleError
+from .epochs import CLOSED, Brief, Epoch
+from .errors import OptionError, SampleError, ShmLoaderError
 from .event_loop import EventLoop
 from .options import Options
 from .order import Course, Order, block_length
@@ -33,6 +33,7 @@ class Loader(ABC):
         access = self._access()  # refuses what is no dataset now, rather than at the first epoch
         self._options = options
         self._counter = EpochCounter(in_step_with_others=options.world_size > 1)
+        self._closes = 0
         self._errors: list[SampleError] = []
         self._tally = Tally(0, self._parameters(access))
         # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
@@ -101,14 +102,23 @@ class Loader(ABC):
         return epoch
 
     def _begin(self, access: Access, course: Course, progress: Progress) -> Epoch:
-        parameters = self._parameters(access)
-        epoch = self._start(Brief(self, self._options, parameters, access, course, progress))
+        brief = Brief(self, self._options, self._parameters(access), access, course, progress)
+        closes = self._closes  # another thread, or a signal handler, may close it meanwhile
+        try:
+            epoch = self._start(brief)
+        except Exception:
+            if self._closes != closes:
+                raise ShmLoaderError(CLOSED) from None
+            raise
         self._epochs = [*(ref for ref in self._epochs if ref() is not None), weakref.ref(epoch)]
         self._errors, self._tally = epoch.failures.errors, epoch.tally
+        if self._closes != closes:
+            epoch.abort()
         return epoch
 
     def close(self) -> None:
         """End all unfinished epochs and stop the workers. A later `iter()` starts afresh."""
+        self._closes += 1
         try:
             for ref in self._epochs:
                 if (epoch := ref()) is not None:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from . import interrupts, system
 from .datasets.access import Access
+from .errors import DatasetError
 from .imaging.settings import PillowSettings, user_plugins
 from .options import Options
 from .order import Course
-from .pipeline import parcel, sizing
+from .pipeline import parcel, sizing, threads
 from .pipeline.batcher import Batcher
 from .pipeline.cache_owner import CacheOwner
 from .pipeline.job import Job
 from .pipeline.layout import Layout
 from .pipeline.processes import Processes
-from .pipeline.threads import Threads
 from .pipeline.workers import Workers
 
 
@@ -73,13 +75,23 @@ class Crew:
 
 def _way_to_start(job: Job) -> Callable[[], Workers]:
     if job.options.in_threads:
-        return functools.partial(Threads, job)
-    packed = None if _should_fork(job) else parcel.pack(job, PillowSettings())
-    return functools.partial(Processes, job, packed)
+        return functools.partial(threads.Threads, job)
+    return functools.partial(Processes, job, _parcel_unless_forking(job))
 
 
-def _should_fork(job: Job) -> bool:
+def _parcel_unless_forking(job: Job) -> parcel.Parcel | None:
     """A fresh interpreter shares nothing with the trainer, but is slow to import users' code."""
-    if context := job.options.multiprocessing_context:
-        return context == "fork"
-    return system.LINUX and (not job.access.is_builtin or bool(user_plugins()))
+    context = job.options.multiprocessing_context
+    if context == "fork":
+        return None
+    if context == "spawn" or not system.LINUX or (job.access.is_builtin and not user_plugins()):
+        return parcel.pack(job, PillowSettings())
+    if threads.may_hold_locks():
+        with suppress(DatasetError):
+            return parcel.pack(job, PillowSettings())
+        warnings.warn(
+            "This dataset cannot be pickled, so its workers are forked while another loader's "
+            "threads run. They hang if they inherit a held lock: give both loaders one backend.",
+            stacklevel=1,
+        )
+    return None

@@ -19,6 +19,8 @@ from .pipeline.messages import Notes
 from .pipeline.tally import Tally
 from .progress import Progress
 
+CLOSED = "The loader was closed before this epoch ended."
+
 
 class Brief(NamedTuple):
     """What a loader tells a new epoch."""
@@ -122,7 +124,7 @@ class Epoch(Iterator[Any]):
 
     def _refuse_if_aborted(self) -> None:
         if self._aborted:
-            raise ShmLoaderError("The loader was closed before this epoch ended.") from None
+            raise ShmLoaderError(CLOSED) from None
 
     def _judge(self, step: Step, notes: Notes) -> None:
         if notes.failures:

@@ -51,13 +51,12 @@ class EventLoop:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Puts off any `close`, which would cut this thread's requests short, to the end."""
+        """Meanwhile `close` does nothing: another loader's would cut these requests short."""
         self._keepers.append(pid := os.getpid())
         try:
             yield
         finally:
             self._keepers.remove(pid)
-            self.close()
 
     def close(self) -> None:
         with self._locks.setdefault(pid := os.getpid(), threading.RLock()):

@@ -71,7 +71,8 @@ class SequentialEpoch(Epoch):
     def _fetch(self) -> Any:
         while self._step is None or self._step.begin < self._position:
             self._step = next(self._steps)
-        return self._load(self._step)
+        with self._access.connections_kept():
+            return self._load(self._step)
 
     def _load(self, step: Step) -> Any:
         notes = Notes.empty()

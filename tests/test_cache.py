@@ -90,7 +90,7 @@ def test_the_budget_is_only_a_ceiling_and_close_frees_it(folder):
     before = descriptors()
     with DataLoader(ImageFolder(folder, T.Resize((8, 8))), 5, cache="100TB") as loader:
         epoch(loader)
-        [(fd, _)] = descriptors() - before
+        (fd, _), _ = descriptors() - before  # and its mapping's copy
         assert os.fstat(fd).st_blocks * 512 < 5_000_000 and loader.stats().cache_bytes < 7000
     assert descriptors() == before
 

@@ -13,6 +13,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code, tmp_path, monkeypatch):
+    if "import torch" in code:
+        pytest.importorskip("torchvision")
     (tmp_path / "data/train/cat").mkdir(parents=True)
     for number in range(5):
         photo(80, 70, number).save(tmp_path / f"data/train/cat/{number}.jpg")

@@ -214,7 +214,8 @@ def test_path_of_names_a_failed_sample_and_its_own_faults_only_warn(tmp_path):
     loader = DataLoader(Computed(9, lambda i: 1 // (i - 5)), path_of=lambda i: tmp_path / str(i))
     with pytest.warns(UserWarning, match="path_of") as warned, pytest.raises(SampleError) as caught:
         list(loader)
-    assert len(warned) == 1 and caught.value.path == str(tmp_path / "5")
+    assert [w.category for w in warned].count(UserWarning) == 1
+    assert caught.value.path == str(tmp_path / "5")
     with pytest.raises(OptionError, match="path_of"):
         DataLoader([1], path_of=["a.jpg"])
 

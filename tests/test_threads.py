@@ -43,10 +43,12 @@ from shmloader import (
     OptionError,
     SampleError,
     SequentialLoader,
+    ShmLoaderError,
     decode_image,
     system,
 )
 from shmloader import transforms as T
+from shmloader.pipeline.batcher import Batcher
 
 quiet = pytest.mark.filterwarnings("ignore:In epoch")
 
@@ -248,7 +250,7 @@ def test_code_that_only_draws_is_not_warned_of_and_does_not_repeat():
 
 def test_stats_are_kept_as_for_processes(folder):
     dataset = ImageFolder(folder, augment())
-    ours, theirs = (kind(dataset, 4, n_decoders=2) for kind in (Threaded, DataLoader))
+    ours, theirs = (kind(dataset, 4, n_readers=2) for kind in (Threaded, DataLoader))
     assert epochs(ours) == epochs(theirs)
     ours, theirs = ours.stats(), theirs.stats()
     for name in ("images", "batches", "bytes_read", "pillow_fallbacks", "restarts"):
@@ -258,14 +260,19 @@ def test_stats_are_kept_as_for_processes(folder):
 
 
 @pytest.mark.skipif(not system.has_gil(), reason="needs a GIL")
-def test_threads_that_wait_for_the_gil_are_told_so():
+@pytest.mark.parametrize("splits", [True, False])
+def test_threads_that_wait_for_the_gil_are_told_so_and_get_no_company(splits):
     class Busy(Numbers):
         def decode(self, i, data):
             return sum(number for number in range(100_000)), i
 
     sys.setswitchinterval(0.005)
-    epochs(loader := Threaded(Busy(96), 4, n_decoders=4))
-    assert "wait for the GIL" in loader.stats().advice
+    dataset = Busy(200) if splits else Computed(200, lambda i: Busy(1).decode(i, b""))
+    epochs(loader := Threaded(dataset, 4, n_decoders=4 if splits else None))
+    if splits:
+        assert "wait for the GIL" in loader.stats().advice
+    else:
+        assert loader.stats().parameters["n_decoders"] <= 2 * system.cpu_share()
 
 
 @pytest.mark.parametrize(
@@ -394,3 +401,41 @@ def test_running_out_of_threads_or_descriptors_is_a_clear_error(option, shortage
         assert resources() == before
     """)
     assert ("can't start new thread" if shortage == "threads" else "many open files") in out
+
+
+def test_many_threads_read_one_cache():
+    with Threaded(Numbers(2000), 50, cache="1GB", n_decoders=8) as loader:
+        assert all(labels(loader) == list(range(2000)) for _ in range(12))
+        assert loader.stats().cache_hits == 2000
+
+
+def test_a_transform_replaced_under_a_cache_is_an_error(folder):
+    dataset = ImageFolder(folder, T.Resize((8, 8)))
+    with Threaded(dataset, cache="1GB", persistent_workers=True) as loader:
+        assert len(labels(loader)) == 23
+        dataset.transform = T.CenterCrop(8)
+        with pytest.raises(SampleError, match="call close"):
+            labels(loader)
+
+
+def test_other_loaders_are_not_forked_while_threads_run_a_users_code():
+    def context(dataset):
+        loader = DataLoader(dataset)
+        assert labels(loader) == [0]
+        return loader.stats().parameters["multiprocessing_context"]
+
+    (unpicklable := Numbers(1)).lock = threading.Lock()
+    with Threaded(Numbers(99)) as threaded:
+        batches = iter(threaded)
+        assert context(Numbers(1)) == "spawn"
+        with pytest.warns(UserWarning, match="held lock"):
+            assert context(unpicklable) == "fork"
+    assert context(Numbers(1)) == "fork" and batches
+
+
+@pytest.mark.parametrize("kind", [Threaded, DataLoader])
+def test_a_close_while_an_epoch_starts_ends_that_epoch(kind, monkeypatch):
+    loader, aim = kind(Numbers(9)), Batcher.aim
+    monkeypatch.setattr(Batcher, "aim", lambda *given: loader.close() or aim(*given))
+    with pytest.raises(ShmLoaderError, match="was closed"):
+        next(iter(loader))

@@ -228,3 +228,19 @@ def test_threads_give_the_local_batches_while_other_loaders_on_the_dataset_end(s
                 with kind(dataset) as other:
                     next(iter(other))
         assert [batches] == seen(awkward)[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*blocks")
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_closing_ends_the_requests_that_threads_wait_for(site, shuffle):
+    stalling, stalled = threading.Event(), threading.Event()
+
+    def fault(*_):
+        return (stalled.set() or "stall") if stalling.is_set() else None
+
+    with http_server(site, fault) as (url, _):
+        with Threaded(ImageFolder(f"{url}/a.zip", augment()), 4, shuffle) as loader:
+            stalling.set()
+            batches = iter(loader)
+            assert stalled.wait(20)
+        assert batches and not [t for t in threading.enumerate() if "shmloader" in t.name]

@@ -127,7 +127,7 @@ class Access:
             self.source.places.close()
 
     def connections_kept(self) -> AbstractContextManager[None]:
-        """Disconnects at the end, unless another loader's threads are using this dataset."""
+        """Against the `disconnect` of another loader on this dataset."""
         return self.source.places.kept_open() if self.source else nullcontext()
 
     def _given_paths(self, index: int) -> list[str | bytes]:

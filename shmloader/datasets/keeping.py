@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import struct
 from typing import Any
 
 import numpy as np
 
+from ..errors import DatasetError
 from ..imaging import engines
 from ..imaging.picture import Picture
 from ..memory.cache import Cache
 from ..transforms import fixed
-from ..transforms.compose import transform_picture
+from ..transforms.compose import Compose, transform_picture
 from .access import Access
 from .index import LazyList
 
@@ -51,12 +51,18 @@ class Keeper:
 class _PixelKeeper(Keeper):
     def __init__(self, access: Access, cache: Cache) -> None:
         super().__init__(access, cache)
-        self._dataset = copy.copy(access.dataset)  # a thread would see its transform replaced
-        self._parts = {id(steps): fixed.split(steps) for steps in self._dataset._transforms()}
+        self._dataset = access.dataset
+        self._transforms = self._dataset._transforms()  # kept, so that their ids stay theirs
+        self._parts = {id(steps): fixed.split(steps) for steps in self._transforms}
+
+    def _parts_of(self, index: int) -> tuple[Compose, Compose]:
+        if parts := self._parts.get(id(self._dataset._transform_of(index))):
+            return parts
+        raise DatasetError("the transform was replaced under running threads: call close() first")
 
     def decode_and_keep(self, index: int, data: memoryview) -> Any:
         with engines.using(self._dataset._engine):
-            first, rest = self._parts[id(self._dataset._transform_of(index))]
+            first, rest = self._parts_of(index)
             picture = first._apply(self._dataset._open(index, data))
             width, height = picture.size
             fits = self.cache.has_room(_SHAPE.size + 3 * width * height)
@@ -68,5 +74,5 @@ class _PixelKeeper(Keeper):
     def decode_kept(self, index: int, kept: memoryview) -> Any:
         pixels = np.ndarray((*_SHAPE.unpack_from(kept), 3), np.uint8, kept, _SHAPE.size)
         with engines.using(self._dataset._engine):
-            _, rest = self._parts[id(self._dataset._transform_of(index))]
+            _, rest = self._parts_of(index)
             return transform_picture(Picture.of_pixels(pixels), rest), self._dataset._label(index)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from multiprocessing.shared_memory import SharedMemory
 
 from .. import system
@@ -65,10 +65,7 @@ class Block(SharedMemory):
         return self._mmap
 
     def close(self) -> None:
-        if self._buf is not None:
-            mapping, self._buf, self._mmap = self.mapping, None, None
-            with suppress(BufferError):
-                mapping.close()
+        self._buf = self._mmap = None
 
     # The mapping closes itself. Even an empty Python method here could swallow a Ctrl-C.
     __del__ = tuple  # type: ignore[assignment]

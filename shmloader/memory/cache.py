@@ -69,7 +69,8 @@ class Cache:
         if index not in self:
             return None
         start = self._words[1 + index]
-        return self._words.cast("B").toreadonly()[start + 8 :][: self._words[start // 8]]
+        # Not a slice of `_words`: with no GIL, Python miscounts the slices that threads share.
+        return memoryview(self._words.obj).toreadonly()[start + 8 :][: self._words[start // 8]]
 
     def has_room(self, length: int) -> bool:
         stop = self._first + self._words[0] + aligned(8 + length)

@@ -25,5 +25,6 @@ class Ring:
         self.slot_bytes = slot_bytes
 
     def all_slots(self) -> list[memoryview]:
-        memory, size = memoryview(self.block.mapping), self.slot_bytes
-        return [memory[number * size :][:size] for number in range(self.slots)]
+        """Not slices of one view: with no GIL, Python miscounts the slices that threads share."""
+        mapping, size = self.block.mapping, self.slot_bytes
+        return [memoryview(mapping)[number * size :][:size] for number in range(self.slots)]

@@ -7,7 +7,9 @@ import pickle
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,6 +34,8 @@ from .messages import (
     Spill,
 )
 from .samples import SampleMaker
+
+_Result = TypeVar("_Result")
 
 
 def run_decoder(
@@ -103,14 +107,12 @@ class _Decoder:
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
             ticket, epoch, position, index, read_slot, length, slot, row = task
             self._board.begin(self._seat, ticket)
-            data = None if read_slot == NO_SLOT else self._read_slots[read_slot][:length]
-            if ticket in self._spills:
-                data = memoryview(self._spills.pop(ticket))
+            data = self._data(ticket, read_slot, length)
             try:
-                sample = self._make(epoch, position, index, data)
+                sample = self._off_the_leash(self._maker.make, epoch, position, index, data)
                 layout = self._layout or self._offer_layout(sample, index, ticket)
                 if others := layout.write(sample, self._batch_slots[slot], row):
-                    notes.others[number] = messages.dumps(others)
+                    notes.others[number] = self._off_the_leash(messages.dumps, others)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 notes.failures[number] = Failure.of(error)
         self._board.clear(self._seat)
@@ -118,14 +120,21 @@ class _Decoder:
         notes_packed = messages.pack_notes(notes)
         return Done(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, notes_packed)
 
-    def _make(self, epoch: int, position: int, index: int, data: memoryview | None) -> object:
+    def _data(self, ticket: int, read_slot: int, length: int) -> memoryview | None:
+        if ticket in self._spills:
+            return memoryview(self._spills.pop(ticket))
+        if read_slot == NO_SLOT:
+            return None
+        data = self._read_slots[read_slot][:length]
+        # A thread that is given up on loses the slot, and would cache another sample's bytes.
+        return memoryview(bytes(data)) if self._leash and self._job.options.sample_timeout else data
+
+    def _off_the_leash(self, users_code: Callable[..., _Result], *arguments: object) -> _Result:
         if not self._leash:
-            return self._maker.make(epoch, position, index, data)
-        if data is not None and self._job.options.sample_timeout:
-            data = memoryview(bytes(data))  # once given up on, it would cache another's bytes
+            return users_code(*arguments)
         self._leash.let_go()
         try:
-            return self._maker.make(epoch, position, index, data)
+            return users_code(*arguments)
         finally:
             self._leash.take_up()
 

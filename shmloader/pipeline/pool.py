@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from .. import system
 from ..errors import Failure, WorkerError, describe_exit
 from . import messages, sizing
 from .board import Board
@@ -126,7 +127,9 @@ class DecoderPool:
         """Add decoders while they wait on storage, until they would keep the CPUs busy."""
         if self._climber.most == self._cpus:
             return
-        needed = 0.8 * self._cpus * (1 + self._recent_blocked / self._recent_cpu)
+        # A wait for the GIL looks like one for storage, so under it only one CPU can be counted on.
+        cpus = self._cpus if self._has_own_processes or not system.has_gil() else 1
+        needed = 0.8 * cpus * (1 + self._recent_blocked / self._recent_cpu)
         wanted = needed > self.count and not self.idle
         self.count = self._climber.observe(time.monotonic(), wanted=wanted, needed=needed)
         self.start()

@@ -174,7 +174,9 @@ class Readers:
                 for data in self._access.read_together([task.index for task in tasks]):
                     done += 1
                     yield data
-        yield from map(self._read_one, tasks[done:])
+        for task in tasks[done:]:
+            # If it was `close` that broke the request, another would connect again.
+            yield Failure("the loader was closed") if self._closed else self._read_one(task)
 
     def _read_one(self, task: Task) -> Result:
         try:

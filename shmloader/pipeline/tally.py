@@ -117,10 +117,14 @@ class Tally:
         return "decode", self._decode_advice()
 
     def _threads_wait_for_the_gil(self) -> bool:
-        """With reading left to the readers, there is little else for a decoder to wait on."""
-        usage, in_threads = self.usage, self.parameters["backend"] == "thread"
-        waits = usage.decoders_blocked > _STARVED * usage.decoding and bool(self.read_ring)
-        return in_threads and waits and system.has_gil()
+        usage = self.usage
+        if self.parameters["backend"] != "thread" or not system.has_gil():
+            return False
+        # With reading left to the readers, there is little else for a decoder to wait on. Else it
+        # is the GIL if together they use about one CPU.
+        one_cpu = 0.7 < (usage.decoding - usage.decoders_blocked) / max(1, usage.elapsed) < 1.3
+        waits = usage.decoders_blocked > _STARVED * usage.decoding
+        return waits and (bool(self.read_ring) or one_cpu)
 
     def _getitem_waits_for_the_disk(self) -> bool:
         usage = self.usage

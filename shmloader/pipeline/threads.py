@@ -20,6 +20,13 @@ from .workers import GRACE
 _PATIENCE = 1.0  # seconds for a sample under way to end, after which its thread is left to it
 _LEASH_CHECK = 0.005
 
+_running_users_code: set[threading.Thread] = set()  # by their supervisors
+
+
+def may_hold_locks() -> bool:
+    """Whether a fork could inherit a lock, such as NumPy's generator's, that one of ours holds."""
+    return any(thread.is_alive() for thread in _running_users_code.copy())
+
 
 class Threads:
     """The training process's hold on the supervisor thread."""
@@ -37,6 +44,8 @@ class Threads:
                 undo.pop_all()
         except OSError as error:
             raise WorkerError(f"Cannot start the workers: {error}") from error
+        if not job.access.is_builtin:
+            _running_users_code.add(self._thread)
 
     def exit_code(self) -> int | None:
         return None if self._thread.is_alive() else 0
@@ -46,6 +55,7 @@ class Threads:
         self.feeder.hang_up()
         if not self._commons.owns_this_thread:  # the collector may run in any
             self._thread.join(GRACE + 2 * _PATIENCE)
+        _running_users_code.discard(self._thread)
         self.lifeline.close()
         self.feeder.close()
 
@@ -92,7 +102,8 @@ class _Supervisor:
                 for decoder in self._decoders.values():
                     decoder.dismiss()
                 commons.join_others(GRACE)
-            commons.join_others(_PATIENCE - GRACE)  # with the connections, their requests ended
+            self._job.access.disconnect()  # which ends the requests that readers still wait for
+            commons.join_others(_PATIENCE - GRACE)
 
     def _serve(self, batcher: Channel) -> None:
         job = self._job
