@@ -1,3 +1,4 @@
+SHELL := bash
 PYTHON ?= python3
 VENV := .venv
 PEER_VENV ?= .venv-peers
@@ -97,7 +98,7 @@ $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
 .PRECIOUS: .venv-%/bin/python .venv-%/.installed-$(TEST_EXTRA)
 VERSION = $(subst oldest,3.10,$*)
 PACKAGE = $(if $(filter %t,$(VERSION)),python-freethreading,python)=$(VERSION:t=)
-OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/^ *\([a-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
+OLDEST = $(shell sed -n 's/^ \+\([a-z0-9_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 
 .venv-%/bin/python:
 	python=$$(tools/provide.sh python$(VERSION) $(PACKAGE)) && "$$python" -m venv .venv-$*
@@ -107,7 +108,8 @@ OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/^ *\([a-z_]*\)>=\([0-9.]*\).
 	touch $@
 
 .venv-%/.installed-$(TEST_EXTRA): $(BUILD_INPUTS) | .venv-%/bin/python
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(TEST_EXTRA)]" $(if $(filter oldest,$*),$(OLDEST))
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(TEST_EXTRA)]" \
+		$(if $(filter oldest,$*),--constraint <(printf '%s\n' $(OLDEST)))
 	touch $@ $(@D)/.installed
 
 $(PEER_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/peers/requirements.txt

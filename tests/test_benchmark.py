@@ -28,6 +28,16 @@ def test_a_report_is_one_document_with_its_figures_and_plots(folder, tmp_path):
             assert name in text and plot.width > 300
 
 
+def test_the_backends_are_compared_on_each_python(folder, tmp_path):
+    options = ["--job", "jpeg", "--limit", "8", "--rounds", "1", "--free-threaded", sys.executable]
+    done = benchmark("backends", *options, "--data", folder, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    cases = json.loads((tmp_path / "backends.json").read_text())["backends"]
+    assert [len(runs) for runs in cases.values()] == [4, 6] and "x one thread" in done.stdout
+    for name, [run] in cases["JPEG job: With a step in pure Python"].items():
+        assert run["stats"]["parameters"]["backend"] in name.rpartition(",")[2]
+
+
 def test_a_folder_with_nothing_to_run_on_is_explained(tmp_path):
     done = benchmark("loaders", "--data", tmp_path, "--out", tmp_path)
     assert done.returncode == 1 and "Found no jpeg or png files" in done.stderr

@@ -1,7 +1,13 @@
+import enum
+import inspect
 import re
 
+import numpy as np
 import pytest
+from PIL import Image
 from support import REPO, photo, run_script
+
+import shmloader
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -11,15 +17,48 @@ EXAMPLES = [
 ]
 
 
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    for folder in ("train/cat", "images", "masks"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    for number in range(5):
+        photo(80, 70, number).save(f"data/train/cat/{number}.jpg")
+        mask = np.random.default_rng(number).integers(0, 2, (5, 6), np.uint8)
+        mask = mask.repeat(16, 0).repeat(16, 1)
+        Image.fromarray(mask).save(f"data/masks/{number}.png")
+        Image.fromarray(255 * mask).save(f"data/images/{number}.jpg")
+
+
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path, monkeypatch):
+def test_an_example_runs(code, data):
     if "import torch" in code:
         pytest.importorskip("torchvision")
-    (tmp_path / "data/train/cat").mkdir(parents=True)
-    for number in range(5):
-        photo(80, 70, number).save(tmp_path / f"data/train/cat/{number}.jpg")
-    monkeypatch.chdir(tmp_path)
     assert run_script(code).strip()
+
+
+@pytest.mark.parametrize("backend", ["process", "thread"])
+def test_the_examples_masks_match_their_images(data, backend):
+    [code] = [example.values[0] for example in EXAMPLES if "class Segmented" in example.values[0]]
+    check = f"""
+for _ in range(3):
+    for images, masks in DataLoader(Segmented(), backend={backend!r}):
+        assert ((images[:, 0] > 0.5) == masks).mean() > 0.95
+"""
+    run_script(code + check)
+
+
+def test_the_manual_has_every_public_name_and_flag():
+    manual = " ".join(page.read_text() for page in PAGES)
+    names = {*shmloader.__all__, *shmloader.transforms.__all__}
+    for module in (shmloader, shmloader.transforms):
+        for value in filter(callable, map(vars(module).get, module.__all__)):
+            if not (isinstance(value, type) and issubclass(value, Exception | enum.Enum)):
+                names |= {*inspect.signature(value).parameters, *dir(value)}
+    for path in [REPO / "train.py", *REPO.glob("shmloader/cli/*.py")]:
+        names |= set(re.findall(r'"(--[a-z-]+)",', path.read_text()))
+    public = sorted(name for name in names if not name.startswith("_"))
+    assert [name for name in public if not re.search(rf"(?<![\w-]){name}\b", manual)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
