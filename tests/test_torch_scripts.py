@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import sys
 import zipfile
 from pathlib import Path
 
@@ -233,6 +234,7 @@ def test_lightning_fits_and_resumes(tmp_path):
     )
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a dependency has no free-threaded wheel")
 def test_an_accelerate_loop_with_the_loader_kept_out_of_prepare():
     run_script("""
         from accelerate import Accelerator
