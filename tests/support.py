@@ -162,6 +162,7 @@ PRELUDE = """
 import os, signal, sys, time, warnings
 from pathlib import Path
 warnings.filterwarnings("ignore", "Starting the workers took")
+warnings.filterwarnings("ignore", ".*GIL.* to load module 'triton")  # torchvision imports it
 import numpy as np
 from shmloader import *
 from shmloader import transforms as T

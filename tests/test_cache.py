@@ -82,7 +82,8 @@ def test_when_only_part_fits_that_part_stays(folder, persistent):
         for _ in range(5):
             assert epoch(loader) == epoch(oracle)
             hits.append(loader.stats().cache_hits)
-    assert hits[0] == 0 and 5 < hits[2] == hits[3] == hits[4] < 15
+    assert persistent or hits[0] == 0  # the next epoch's prefetch may get to a sample first
+    assert 5 < hits[2] == hits[3] == hits[4] < 15
     assert 130_000 < loader.stats().cache_bytes <= 150_000
 
 

@@ -85,7 +85,7 @@ def test_so_they_are_beside_pytorchs_real_workers():
             results = []
             for kind in (torch.utils.data.DataLoader, Ours):
                 torch.manual_seed(1)
-                options |= {"num_workers": 3, "worker_init_fn": mark}
+                options |= dict(num_workers=3, worker_init_fn=mark, multiprocessing_context="fork")
                 loader = kind(Computed(30, sample), 4, True, **options)
                 results.append([list(loader) for _ in range(3)])
             assert_same(*results)

@@ -52,11 +52,12 @@ loaders = [shmloader.DataLoader(ours, 2, rank=rank, world_size=2, **lenient)] + 
     shmloader.torch.DataLoader(theirs, 1, sampler=sampler, num_workers=1, native=native, **lenient)
     for native in (True, False)
 ]
+one = torch.ones(1)  # kept: PyTorch 2.6 can hang at the end if gloo's thread has to free it
 results = []
 for loader in loaders:
     results.append([])
     for _, labels in loader:
-        torch.distributed.all_reduce(torch.ones(1))  # hangs if the other rank has fewer steps
+        torch.distributed.all_reduce(one)  # hangs if the other rank has fewer steps
         results[-1].append(labels.tolist())
 json.dump(results, open(f"{root}/{rank}.json", "w"))
 torch.distributed.destroy_process_group()

@@ -73,7 +73,7 @@ class Store:
         return _whole(await self._filesystem._cat_file(url, start=start, end=stop), stop - start)
 
     async def list(self, url: str) -> Entries:
-        folder = self._filesystem._strip_protocol(url).rstrip("/") + "/"
+        folder = fsspec.core.strip_protocol(url).rstrip("/") + "/"
         return [
             (entry["name"].removeprefix(folder).rstrip("/"), entry["type"] == "directory")
             for entry in await self._filesystem._ls(url, detail=True)
