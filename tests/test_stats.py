@@ -16,11 +16,15 @@ both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 class Slow(Numbers):
     def __init__(self, stage):
         super().__init__(48)
-        self.stage, self.one_head = stage, threading.Lock()
+        self.stage, self.lock, self.free_at = stage, threading.Lock(), 0.0
 
     def read(self, i):
-        with self.one_head:  # latency alone would be hidden
-            time.sleep(0.02 * (self.stage == "storage"))
+        # One at a time, as latency alone would be hidden. And in turn: sleeping in the lock can
+        # keep one read waiting until the whole next epoch has been prefetched.
+        with self.lock:
+            now = time.monotonic()
+            self.free_at = done = max(now, self.free_at) + 0.02 * (self.stage == "storage")
+        time.sleep(done - now)
         return super().read(i)
 
     def decode(self, i, data):
