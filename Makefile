@@ -45,7 +45,7 @@ fuzz: $(VENV)/.installed-test
 dist: $(VENV)/.installed-dist
 	rm -rf dist build/dist
 	$(RUN) -m build --outdir build/dist
-	@$(RUN) -m zipfile --list build/dist/*.whl | grep -q '/_jpeg.*\.so' || \
+	@$(RUN) -m zipfile --list build/dist/*.whl | grep '/_jpeg.*\.so' >/dev/null || \
 		{ echo "The JPEG decoder did not compile: see the README for what it needs."; exit 1; }
 	patchelf=$$(tools/provide.sh patchelf patchelf) && PATH="$${patchelf%/*}:$$PATH" \
 		$(RUN) -m auditwheel repair --wheel-dir dist build/dist/*.whl
