@@ -1,4 +1,4 @@
-"""The baseline: a careful loop by hand, with Pillow and NumPy and nothing of shmloader."""
+"""The baseline: a careful loop with Pillow and NumPy and nothing of shmloader."""
 
 from __future__ import annotations
 
