@@ -49,6 +49,9 @@ from shmloader import (
 )
 from shmloader import transforms as T
 from shmloader.pipeline.batcher import Batcher
+from shmloader.pipeline.messages import Usage
+from shmloader.pipeline.sizing import RingSize
+from shmloader.pipeline.tally import Tally
 
 quiet = pytest.mark.filterwarnings("ignore:In epoch")
 
@@ -264,15 +267,40 @@ def test_stats_are_kept_as_for_processes(folder):
 def test_threads_that_wait_for_the_gil_are_told_so_and_get_no_company(splits):
     class Busy(Numbers):
         def decode(self, i, data):
-            return sum(number for number in range(100_000)), i
+            return sum(number for number in range(600_000)), i  # many switch intervals
 
     sys.setswitchinterval(0.005)
-    dataset = Busy(200) if splits else Computed(200, lambda i: Busy(1).decode(i, b""))
+    dataset = Busy(64) if splits else Computed(64, lambda i: Busy(1).decode(i, b""))
     epochs(loader := Threaded(dataset, 4, n_decoders=4 if splits else None))
     if splits:
         assert "wait for the GIL" in loader.stats().advice
     else:
         assert loader.stats().parameters["n_decoders"] <= 2 * system.cpu_share()
+
+
+@pytest.mark.skipif(not system.has_gil(), reason="needs a GIL")
+@pytest.mark.parametrize(
+    ("cpus", "seconds", "decoding", "on_cpu", "blocked", "is_the_gil"),
+    [
+        (2, 1, 3.7, 0.95, 0.6, True),  # the waiters are mostly queued, not blocked
+        (16, 1, 8.0, 4.0, 3.9, True),
+        (2, 1, 3.7, 1.3, 0.5, False),
+        (2, 0.3, 1.1, 0.3, 0.15, False),
+        (2, 1, 1.0, 0.98, 0.0, False),
+        (1, 1, 3.7, 0.95, 0.6, False),
+    ],
+)
+def test_the_gil_is_blamed_however_the_kernel_counts_the_wait(
+    monkeypatch, cpus, seconds, decoding, on_cpu, blocked, is_the_gil
+):
+    monkeypatch.setattr(system, "cpu_share", lambda: cpus)
+    tally = Tally(0, {"backend": "thread", "n_decoders": 4, "engine": None})
+    tally.read_ring = RingSize(8, 4096)
+    times = dict(elapsed=seconds, decoding=decoding, decoders_cpu=on_cpu, decoders_blocked=blocked)
+    tally.add(Usage(**{name: int(value * 1e9) for name, value in times.items()}))
+    for _ in range(2):
+        tally.waited_since(time.perf_counter() - 60, delivered=True)
+    assert ("wait for the GIL" in tally.stats(errors=0).advice) == is_the_gil
 
 
 @pytest.mark.parametrize(

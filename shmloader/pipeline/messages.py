@@ -66,6 +66,7 @@ class Usage(NamedTuple):
     bytes_read: int = 0
     disk_bytes: int = 0
     decoders_blocked: int = 0  # nanoseconds of `decoding` that were spent waiting on something
+    decoders_cpu: int = 0  # and those that were spent on a CPU
 
 
 class Capacity(NamedTuple):

@@ -58,9 +58,9 @@ class Meter:
         self.restart(self._mark)
         return usage
 
-    def _counters(self) -> tuple[int, int, int]:
+    def _counters(self) -> tuple[int, ...]:
         from_disk = system.disk_bytes() + self._decoders.disk_bytes
-        return self._intake.bytes_read, from_disk, self._decoders.blocked
+        return self._intake.bytes_read, from_disk, self._decoders.blocked, self._decoders.cpu_time
 
     def _advance(self) -> None:
         now = time.monotonic_ns()

@@ -77,7 +77,7 @@ class DecoderPool:
         self._idle_deaths = self._restarts = 0
         self._stray_kills: deque[float] = deque(maxlen=_MOST_STRAY_KILLS)  # when each was proven
         self.count = self._cpus = job.n_decoders  # of the seats, those that get work
-        self.disk_bytes = self.blocked = 0
+        self.disk_bytes = self.blocked = self.cpu_time = 0
         self._climber = Climber(job.n_decoders, job.most_decoders, time.monotonic())
         self._recent_cpu, self._recent_blocked = 1.0, 0.0
         switchboard.watch(supervisor, self._hear_supervisor)
@@ -196,6 +196,7 @@ class DecoderPool:
         if self._has_own_processes:  # a thread's figure is its process's, which the feeder takes
             self.disk_bytes += done.disk_bytes
         self.blocked += done.blocked
+        self.cpu_time += done.cpu
         seconds = done.nanoseconds / 1e9
         self._pace.record(len(run), seconds)
         self._climber.record(time.monotonic() - seconds, len(run), seconds)

@@ -15,8 +15,10 @@ from .sizing import RingSize
 
 _KEEPS_UP = 0.1  # a loop that waits less than this share of its time is the slowest stage
 _STARVED = 0.25  # decoders that wait for reads this much of the time have outrun the storage
+_WARM_UP = 0.5e9  # nanoseconds; in less, any threads may use only one CPU
 _GIL_ADVICE = (
-    'The decoder threads wait for the GIL: use backend="process", or free-threaded Python.'
+    "Unless other programs have the CPUs, the decoder threads wait for the GIL: "
+    'use backend="process", or free-threaded Python.'
 )
 
 
@@ -120,11 +122,15 @@ class Tally:
         usage = self.usage
         if self.parameters["backend"] != "thread" or not system.has_gil():
             return False
-        # With reading left to the readers, there is little else for a decoder to wait on. Else it
-        # is the GIL if together they use about one CPU.
-        one_cpu = 0.7 < (usage.decoding - usage.decoders_blocked) / max(1, usage.elapsed) < 1.3
-        waits = usage.decoders_blocked > _STARVED * usage.decoding
-        return waits and (bool(self.read_ring) or one_cpu)
+        cpus = usage.decoders_cpu / max(1, usage.elapsed)
+        if usage.decoders_blocked > _STARVED * usage.decoding:
+            # With reading left to the readers, there is little else for a decoder to wait on. Else
+            # it is the GIL if together they use about one CPU.
+            return bool(self.read_ring) or 0.7 < cpus < 1.3
+        # The kernel may queue the waiters behind the GIL's holder, where they do not count as
+        # blocked. They still use only one CPU between them.
+        waits = usage.decoders_cpu < (1 - _STARVED) * usage.decoding
+        return waits and 0.7 < cpus <= 1 < system.cpu_share() and usage.elapsed > _WARM_UP
 
     def _getitem_waits_for_the_disk(self) -> bool:
         usage = self.usage
