@@ -24,13 +24,11 @@ from shmloader import (
     ShmLoaderError,
     Stats,
 )
-from shmloader import transforms as T
+from shmloader.transforms.recipes import IMAGE_SIZES, recipe
 
 if TYPE_CHECKING:
     from tools.cnn import Learner
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-IMAGE_SIZES = {"imagenet": 224, "ffhq": 256}
 FILES = ("json", "checkpoint")
 WORKER_OPTIONS = ("n_readers", "n_decoders", "read_slots", "batch_slots")
 
@@ -92,9 +90,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_dataset(arguments: argparse.Namespace) -> ImageList:
-    size = arguments.image_size
-    first = T.RandomResizedCrop(size) if arguments.recipe == "imagenet" else T.Resize((size, size))
-    steps = T.Compose([first, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+    steps = recipe(arguments.recipe, arguments.image_size)
     folder = ImageFolder(arguments.data, steps, engine=arguments.engine)
     if (limit := arguments.limit) is None or limit >= len(folder):
         return folder

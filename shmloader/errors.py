@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import signal
+import sys
 import traceback
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +71,14 @@ class Failure:
         if self.trace:
             error.__cause__ = WorkerTraceback("\n" + self.trace.rstrip())
         return error
+
+
+def warn(message: str) -> None:
+    """Give a warning that points to the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("shmloader."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def name_sample(index: int, path: str | None) -> str:

@@ -1,32 +1,62 @@
-"""DataLoader and its epochs. `crew` starts the workers, and `pipeline` has what they do."""
+"""DataLoader: the loader with workers. Its members are in `epoch/base_loader.py`."""
 
 from __future__ import annotations
 
-import time
-import warnings
 from typing import Any
 
-from . import interrupts
-from .base_loader import Loader
-from .crew import Crew
-from .datasets.access import Access, PathOf
-from .epochs import Brief, Epoch
-from .errors import OptionError
-from .generators import warn_if_reseeding
+from .datasets.source import PathOf, source_for
+from .epoch.base_loader import BaseLoader
+from .errors import OptionError, warn
 from .options import Options
-from .pipeline.batcher import Batcher
-from .pipeline.cache_owner import CacheOwner
+from .rng.generators import warn_if_reseeding
 
 _SLOW_START = 1.0  # seconds
 
 
-class DataLoader(Loader):
-    """Loads batches in other processes or threads, and yields them as views of shared memory.
+class DataLoader(BaseLoader):
+    """Loads batches in worker processes or threads, and yields them as NumPy arrays.
 
-    docs/reference.md describes each option.
+    Reader threads fetch the files, and decoders write each sample into shared memory. A batch is a
+    view of that memory, and stays valid for as long as you refer to it.
+
+    Args:
+        dataset: An ImageFolder, an ImageList, or any object with `__len__` and either
+            `__getitem__(i)` or both `read(i)` and `decode(i, data)`.
+        batch_size: The number of samples in a batch.
+        shuffle: True shuffles each epoch. "blocks" shuffles in a way that suits a hard disk.
+        drop_last: Whether to leave out a last batch that is not full.
+        seed: With the epoch, it decides the order and the augmentation.
+        n_readers: The number of reads under way at once. None adapts it to the storage.
+        n_decoders: The number of decoders. None starts one for each CPU.
+        read_slots: How many files can wait in memory for a decoder. None chooses.
+        batch_slots: How many batches the shared memory holds. None chooses.
+        persistent_workers: Whether to keep the workers between epochs, until `close()`.
+        multiprocessing_context: "spawn" or "fork". None chooses by the dataset.
+        on_error: What a failed sample does: "raise", "skip" or "replace".
+        max_errors: The share (a float) or number (an int) of an epoch's samples that may be
+            skipped or replaced. One more raises SampleError.
+        sample_timeout: The seconds that one read or decode may take before its sample fails.
+        rank: This process's number in distributed training, from 0.
+        world_size: The number of ranks that share each epoch.
+        cache: Memory for work that later epochs need not repeat, such as "8GB".
+        path_of: A function from an index to that sample's file. It lets the readers prefetch the
+            files of a `__getitem__` dataset.
+        backend: "process" or "thread".
+
+    Raises:
+        OptionError: An argument is invalid, or the batches do not fit in memory.
+        DatasetError: `dataset` is no dataset, or cannot be sent to the workers.
+        SampleError: While iterating, a sample did not load. The iterator can go on.
+        WorkerError: While iterating, the workers broke.
+
+    Example:
+        >>> from shmloader import DataLoader, ImageFolder, transforms as T
+        >>> steps = T.Compose([T.RandomResizedCrop(224), T.ToTensor()])
+        >>> loader = DataLoader(ImageFolder("data/train", steps), batch_size=4, shuffle=True)
+        >>> images, labels = next(iter(loader))
+        >>> images.shape
+        (4, 3, 224, 224)
     """
-
-    _timeout = 0.0  # seconds to wait for a batch, if not for ever
 
     def __init__(
         self,
@@ -52,103 +82,25 @@ class DataLoader(Loader):
         backend: str = "process",
     ) -> None:
         options = Options(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            seed=seed,
-            n_readers=n_readers,
-            n_decoders=n_decoders,
-            read_slots=read_slots,
-            batch_slots=batch_slots,
-            persistent_workers=persistent_workers,
-            multiprocessing_context=multiprocessing_context,
-            on_error=on_error,
-            max_errors=max_errors,
-            sample_timeout=sample_timeout,
-            cache=cache,
-            rank=rank,
-            world_size=world_size,
-            backend=backend,
+            *(batch_size, shuffle, drop_last, seed, on_error, max_errors, sample_timeout),
+            *(n_readers, n_decoders, read_slots, batch_slots, persistent_workers),
+            *(multiprocessing_context, cache, rank, world_size, backend),
         )
-        if path_of is not None and not callable(path_of):
-            raise OptionError(
-                "path_of must be a function from an index to a path, as paths.__getitem__ is"
-            )
-        self._path_of = path_of
-        super().__init__(dataset, options)
-        if options.cache and not self._access().splits:
+        super().__init__(dataset, options, path_of)
+        source = source_for(dataset, path_of)
+        if options.cache and not source.has_read:
             raise OptionError(
                 "cache= cannot tell which part of a __getitem__ is the same in every epoch. Use "
                 "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."
             )
-        if options.in_threads and not self._access().is_builtin:
+        if options.in_threads and source.runs_user_code:
             warn_if_reseeding(dataset)
-        self._cache = CacheOwner(int(options.cache or 0))
-        self._persistent = Crew()
         self._warn_of_slow_start = not persistent_workers
 
-    def close(self) -> None:
-        with interrupts.postponed():
-            super().close()
-
-    def _let_go(self) -> None:
-        self._persistent.dismiss()
-        self._cache.drop()
-        super()._let_go()
-
-    def _access(self) -> Access:
-        return Access(self._dataset, self._path_of, self._loop)
-
-    def _start(self, brief: Brief) -> Epoch:
-        crew = self._persistent if self._options.persistent_workers else Crew()
-        return PipelinedEpoch(brief, crew)
-
-    def _check_startup(self, seconds: float) -> None:
+    def _on_startup(self, seconds: float) -> None:
         if self._warn_of_slow_start and seconds > _SLOW_START:
             self._warn_of_slow_start = False
-            warnings.warn(
+            warn(
                 f"Starting the workers took {seconds:.1f} s, and every epoch will pay that. "
-                "Pass persistent_workers=True to pay it once.",
-                stacklevel=6,
+                "Pass persistent_workers=True to pay it once."
             )
-
-
-class PipelinedEpoch(Epoch):
-    _loader: DataLoader
-
-    def __init__(self, brief: Brief, crew: Crew) -> None:
-        super().__init__(brief)
-        self._crew = crew
-        self.batcher: Batcher | None = None  # the one that gave the latest batch
-        if self._course.end_of(self._position) is not None:
-            try:
-                asked = time.perf_counter()
-                with crew.turn():
-                    self._batcher().aim(self._course, self._epoch, self._position)
-                self.tally.waited_since(asked, delivered=False)
-            except BaseException:
-                crew.dismiss()
-                raise
-
-    def _batcher(self) -> Batcher:
-        batcher = self._crew.batcher(
-            self._access, self._options, self._course, self._layout, self._loader._cache
-        )
-        batcher.report_to(self.tally)
-        return batcher
-
-    def _fetch(self) -> Any:
-        with self._crew.turn():
-            self.batcher = batcher = self._batcher()
-            try:
-                batcher.aim(self._course, self._epoch, self._position)
-                batch = batcher.fetch(self._judge, self._loader._timeout)
-            finally:
-                self._layout = batcher.layout or self._layout
-        self._loader._check_startup(batcher.startup_seconds or 0)
-        return batch
-
-    def release(self, *, broken: bool = False) -> None:
-        self.batcher = None
-        if broken or not self._options.persistent_workers:
-            self._crew.dismiss()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from .checks import flag, one_of, whole_number
 from .errors import OptionError
 
 
@@ -88,3 +88,22 @@ def _seconds(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
         return float(value)
     raise OptionError(f"{name} must be a positive number of seconds or None, not {value!r}")
+
+
+def whole_number(name: str, value: object, least: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise OptionError(f"{name} must be a whole number, not {value!r}")
+    if least is not None and int(value) < least:
+        raise OptionError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False, None):
+        raise OptionError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

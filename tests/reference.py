@@ -24,7 +24,7 @@ def pillows(data):
 
 
 def draw_operations(data, size, most=4):
-    """Crops, flips and resizes in any order, as (method of Picture, arguments)."""
+    """Crops, flips and resizes in any order, as (method of PlannedImage, arguments)."""
     operations = []
     for kind in data.draw(st.lists(st.sampled_from(["crop", "resize", "flip"]), max_size=most)):
         if kind == "crop":
@@ -55,7 +55,8 @@ def on_image(image, operations):
 
 def on_picture(picture, operations):
     for kind, arguments in operations:
-        picture.flip(vertical=arguments) if kind == "flip" else getattr(picture, kind)(*arguments)
+        method = getattr(picture, kind)
+        picture = method(vertical=arguments) if kind == "flip" else method(*arguments)
     return picture
 
 

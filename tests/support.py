@@ -4,10 +4,12 @@ import io
 import os
 import subprocess
 import sys
+import tarfile
 import textwrap
 import threading
 import time
 import uuid
+import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -227,3 +229,24 @@ def seen(root, kind=SequentialLoader, **options):
     """All that training would see of a root."""
     dataset = ImageFolder(root, augment(), **options)
     return dataset.classes, epochs(kind(dataset, 4, shuffle=True))
+
+
+PNG = encode(photo(4, 3), "PNG")
+
+
+def zip_of(folder, out, prefix="", method=zipfile.ZIP_STORED, paths=None):
+    with zipfile.ZipFile(out, "w", method) as archive:
+        for path in paths or sorted(folder.rglob("*"), reverse=True):
+            archive.write(path, prefix + str(path.relative_to(folder)))
+    return out
+
+
+def tar_of(folder, out, name=".", mode="w", **options):
+    with tarfile.open(out, mode, **options) as archive:
+        archive.add(folder, name)
+    return out
+
+
+def train(*arguments):
+    command = [sys.executable, REPO / "train.py", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90)

@@ -12,11 +12,11 @@ from typing import IO
 
 from tqdm import tqdm
 
-from ..datasets.originals import Originals
 from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable
 from ..storage import tars, zips
 from ..storage.pack_writer import PackWriter
+from .pack_input import PackInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the unfinished file is removed
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    originals = Originals(source)
+    inputs = PackInput(source)
     with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
-        _gather(source, originals, writer, out)
+        _gather(source, inputs, writer, out)
         total = sum(held.size for held in writer.files.values())
-        comment = zips.UNWRAPPED if originals.is_unwrapped else b""
+        comment = zips.UNWRAPPED if inputs.is_unwrapped else b""
         with (
             _atomically(out, force=arguments.force) as file,
             tqdm(
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
             ) as progress,
         ):
             writer.write(
-                file, filter(is_visible_path, originals.folders - {""}), comment, progress.update
+                file, filter(is_visible_path, inputs.folders - {""}), comment, progress.update
             )
     print(f"Packed {len(writer.files)} files, {total / 1e6:.1f} MB, into {printable(out)}")
     return 0
@@ -66,17 +66,17 @@ def _refuse_to_replace(out: str, *, force: bool) -> None:
         raise OptionError(f"{printable(out)} exists. Pass --force to replace it.")
 
 
-def _gather(source: str, originals: Originals, writer: PackWriter, out: str) -> None:
+def _gather(source: str, inputs: PackInput, writer: PackWriter, out: str) -> None:
     own_name = os.path.relpath(out, source)  # an earlier pack, inside the folder
-    with originals.explaining_damage():
+    with inputs.explaining_damage():
         for name, file in tqdm(
-            originals, "Reading", originals.count, leave=False, mininterval=0.5, unit="file"
+            inputs, "Reading", inputs.count, leave=False, mininterval=0.5, unit="file"
         ):
             if name != own_name:
                 writer.add(name, file)
-    tars.follow_links(originals.links, writer.files, originals.refuse_or_leave_out)
+    tars.follow_links(inputs.links, writer.files, inputs.refuse_or_leave_out)
     writer.files = {name: held for name, held in writer.files.items() if is_visible_path(name)}
-    if not any(map(originals.is_image, writer.files)):
+    if not any(map(inputs.is_image, writer.files)):
         raise DatasetError(f"No images in {printable(source)}")
 
 

@@ -8,11 +8,11 @@ import os
 
 from PIL import Image, ImageDraw
 
-from .. import transforms as T
-from ..checks import whole_number
 from ..datasets.images import ImageFolder
 from ..errors import DatasetError, OptionError, printable
+from ..options import whole_number
 from ..sequential import SequentialLoader
+from ..transforms.recipes import IMAGE_SIZES, recipe
 
 _GAP, _CAPTION = 4, 14  # pixels
 _MOST_PIXELS = 50_000_000
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image-size", type=int, default=224, help="default: %(default)s")
     add(
         "--recipe",
-        choices=["imagenet", "ffhq"],
+        choices=list(IMAGE_SIZES),
         default="imagenet",
         help="imagenet (default): a random resized crop; ffhq: a resize. Both flip",
     )
@@ -43,8 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         not in Image.SAVE
     ):
         raise OptionError("--output must end in an image extension, such as .png or .jpg")
-    first = T.RandomResizedCrop(size) if arguments.recipe == "imagenet" else T.Resize((size, size))
-    dataset = ImageFolder(arguments.data, T.Compose([first, T.RandomHorizontalFlip()]))
+    dataset = ImageFolder(arguments.data, recipe(arguments.recipe, size, normalize=False))
     with SequentialLoader(
         dataset, shuffle=True, seed=arguments.seed, on_error="skip", max_errors=1.0
     ) as loader:

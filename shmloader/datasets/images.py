@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -11,19 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..checks import flag, whole_number
-from ..deferred import Deferred
-from ..errors import PATH_NOTE, DatasetError, OptionError, printable
+from ..batch.records import Deferred
+from ..errors import PATH_NOTE, DatasetError, OptionError, printable, warn
 from ..imaging import engines
-from ..imaging.picture import Picture
 from ..imaging.pillow import Data
+from ..imaging.planned import PlannedImage
 from ..memory.frozen import freeze
-from ..storage.places import Places
-from ..transforms.compose import Transform, check_transform, transform_picture
+from ..options import flag, whole_number
+from ..storage.filesystem import FileSystem
+from ..transforms.compose import Transform, check_transform, transform_image
+from .file_tables import FileTable
 from .index import LazyList, PathTable
+from .old_pickles import renamed
 from .roots import open_paths, open_root
-from .sources import Source
-from .tree import LOOSE, Tree
+from .tree import LOOSE, FolderTree
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -35,8 +35,8 @@ def decode_image(data: Data, transform: Transform | None = None) -> Any:
 
     With no transform the result is a uint8 (H, W, 3) array.
     """
-    picture = Picture.open(memoryview(data).cast("B"), exif_transpose=True)
-    return _computed(transform_picture(picture, transform))
+    image = PlannedImage.open(memoryview(data).cast("B"), exif_transpose=True)
+    return _computed(transform_image(image, transform))
 
 
 def _computed(image: Any) -> Any:
@@ -60,14 +60,14 @@ class ImageList:
         if isinstance(paths, str | bytes | os.PathLike):
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
-        with closing(Places(storage_options)) as places:
-            self._source: Source = open_paths(PathTable(map(_text, paths)), places)
+        with closing(FileSystem(storage_options)) as filesystem:
+            self._files: FileTable = open_paths(PathTable(map(_text, paths)), filesystem)
         self._labels = freeze(_label_array(labels, len(self._paths)))
 
     def _init_loading(
         self, transform: Transform | None, engine: str, exif_transpose: bool, max_file_bytes: int
     ) -> None:
-        """All but the source and the labels, which each kind of dataset finds in its own way."""
+        """All but the source and the labels, which each kind of dataset listener in its own way."""
         if transform is not None:
             check_transform(transform)
         engines.check(engine)
@@ -75,6 +75,9 @@ class ImageList:
         self._engine = "native" if engines.HAS_KERNELS and engine != "pillow" else "pillow"
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(renamed(state, _source="_files"))
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -88,11 +91,11 @@ class ImageList:
             raise
 
     def read(self, index: int) -> bytes:
-        return bytes(self._source.read(index, self._max_file_bytes))
+        return bytes(self._files.read(index, self._max_file_bytes))
 
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
-        image, label = self._decode_deferred(index, data)
-        return _computed(image), label
+        with engines.using(self._engine):
+            return _computed(transform_image(self._open(data), self.transform)), self._label(index)
 
     @property
     def targets(self) -> Sequence[Any]:
@@ -104,7 +107,7 @@ class ImageList:
 
     @property
     def _paths(self) -> Sequence[str]:
-        return self._source.paths
+        return self._files.paths
 
     def _label(self, index: int) -> Any:
         label = self._labels[index]
@@ -112,19 +115,8 @@ class ImageList:
             return label.copy()
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
-    def _transforms(self) -> list[Transform | None]:
-        return [self.transform]
-
-    def _transform_of(self, index: int) -> Transform | None:
-        return self.transform
-
-    def _open(self, index: int, data: Data) -> Picture:
-        return Picture.open(data, exif_transpose=self._exif_transpose)
-
-    def _decode_deferred(self, index: int, data: Data) -> tuple[Any, Any]:
-        with engines.using(self._engine):
-            picture = self._open(index, data)
-            return transform_picture(picture, self._transform_of(index)), self._label(index)
+    def _open(self, data: Data) -> PlannedImage:
+        return PlannedImage.open(data, exif_transpose=self._exif_transpose)
 
 
 def _text(path: PathLike) -> str:
@@ -166,23 +158,22 @@ class ImageFolder(ImageList):
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
         self.root = _root(root)
         given = None if classes is None else _class_list(classes)
-        with closing(Places(storage_options)) as places:
-            tree, self._source = open_root(self.root, places, given or ())
+        with closing(FileSystem(storage_options)) as filesystem:
+            tree, self._files = open_root(self.root, filesystem, given or ())
         if not len(self._paths):
             raise tree.nothing_found()
         self.classes = tree.classes if given is None else given
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         self._labels = freeze(self._labels_from(tree))
         for omission in tree.omissions():
-            warnings.warn(omission, stacklevel=2)
+            warn(omission)
         if LOOSE in self.classes[1:] and given is None:
-            warnings.warn(
+            warn(
                 f"{len(tree.listings()[-1][2].numbers)} images lie directly in {tree.title}, "
-                f'beside the class folders. They form a last class, "{LOOSE}".',
-                stacklevel=2,
+                f'beside the class folders. They form a last class, "{LOOSE}".'
             )
 
-    def _labels_from(self, tree: Tree) -> NDArray[np.int64]:
+    def _labels_from(self, tree: FolderTree) -> NDArray[np.int64]:
         labels: list[int] = []
         counts: list[int] = []
         for name, _, listing in tree.listings():

@@ -1,8 +1,7 @@
-"""Finds a dataset's images inside archives."""
+"""ScanListener a dataset's images inside archives."""
 
 from __future__ import annotations
 
-import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..errors import DatasetError, printable
+from ..errors import DatasetError, printable, warn
 from ..storage import archives, tars, zips
 from ..storage.contents import Contents, Extent, clean_name
-from ..storage.places import Places
+from ..storage.filesystem import FileSystem
+from .file_tables import ArchiveMembers
 from .index import PathTable
-from .sources import Members
-from .tree import Tree, is_visible, is_visible_path
+from .tree import FolderTree, is_visible, is_visible_path
 
 Inside = tuple[str, str]  # an archive, and a name in it
 
@@ -26,8 +25,8 @@ _AT_ONCE = 4  # archives being indexed
 class _Rows:
     """The files met so far, numbered."""
 
-    def __init__(self, places: Places, archive_names: Iterable[str]) -> None:
-        self._places = places
+    def __init__(self, filesystem: FileSystem, archive_names: Iterable[str]) -> None:
+        self._filesystem = filesystem
         self._archives = {name: number for number, name in enumerate(dict.fromkeys(archive_names))}
         self._names: list[Inside] = []
         self._table = array("q")
@@ -42,7 +41,7 @@ class _Rows:
 
     def _index(self, archive: str) -> Contents:
         try:
-            with self._places.open(archive) as file:
+            with self._filesystem.open(archive) as file:
                 return archives.contents(file, archive)
         except DatasetError as error:
             if printable(archive) in str(error):
@@ -58,17 +57,17 @@ class _Rows:
         self._table.extend((self._archives[archive], *extent))
         return len(self._names) - 1
 
-    def source(self, numbers: list[int]) -> Members:
+    def source(self, numbers: list[int]) -> ArchiveMembers:
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(Extent._fields))
         paths = PathTable("/".join(self._names[number]) for number in numbers)
-        return Members(self._places, paths, list(self._archives), table[numbers])
+        return ArchiveMembers(self._filesystem, paths, list(self._archives), table[numbers])
 
 
 def scan_archives(
-    roots: list[Inside], tree: Tree, places: Places, known_classes: Collection[str]
-) -> Members:
+    roots: list[Inside], tree: FolderTree, filesystem: FileSystem, known_classes: Collection[str]
+) -> ArchiveMembers:
     """Fill `tree` as if the archives had all been extracted into one folder."""
-    rows = _Rows(places, (archive for archive, _ in roots))
+    rows = _Rows(filesystem, (archive for archive, _ in roots))
     folders: dict[str, list[tuple[str, int]]] = defaultdict(list)
     may_be_wrapped = not any(inner for _, inner in roots)
     for archive, contents in rows.contents():
@@ -80,11 +79,10 @@ def scan_archives(
     if may_be_wrapped:
         tree.unwrap(known_classes)
         if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
-            warnings.warn(
+            warn(
                 f"The classes are taken to be {', '.join(map(printable, tree.classes[:3]))} and so "
                 "on, but those have subfolders of the same names. If these are the classes, name "
-                'each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].',
-                stacklevel=4,
+                'each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
             )
     return rows.source([number for *_, listing in tree.listings() for number in listing.numbers])
 
@@ -119,8 +117,8 @@ def _collect(
                 listed.append((file, rows.add(archive, name, contents.files[name])))
 
 
-def find_members(wanted: list[Inside], places: Places) -> Members:
-    rows, numbers = _Rows(places, (archive for archive, _ in wanted)), [0] * len(wanted)
+def find_members(wanted: list[Inside], filesystem: FileSystem) -> ArchiveMembers:
+    rows, numbers = _Rows(filesystem, (archive for archive, _ in wanted)), [0] * len(wanted)
     by_archive = defaultdict(list)
     for index, (archive, name) in enumerate(wanted):
         by_archive[archive].append((index, clean_name(name)))

@@ -11,33 +11,33 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from ..errors import DatasetError, OptionError, printable
-from ..storage.places import Places, is_http, is_url, join
+from ..storage.filesystem import FileSystem, is_http, is_url, join
+from .file_tables import FileTable, LooseFiles
 from .index import PathTable
 from .scan import list_url, scan_folder, scan_url
-from .sources import Files, Source
-from .tree import Tree
+from .tree import FolderTree
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/.|$)", re.IGNORECASE)
 
 
 def open_root(
-    root: str | list[str], places: Places, known_classes: Collection[str]
-) -> tuple[Tree, Source]:
+    root: str | list[str], filesystem: FileSystem, known_classes: Collection[str]
+) -> tuple[FolderTree, FileTable]:
     if isinstance(root, str) and _is_folder(root):
-        return _open_folder(root, places)
+        return _open_folder(root, filesystem)
     from .members import scan_archives  # its imports would slow every start
 
     patterns = [root] if isinstance(root, str) else root
-    found = [_archive(place) for pattern in patterns for place in _expand(pattern, places)]
+    found = [_archive(place) for pattern in patterns for place in _expand(pattern, filesystem)]
     if not found or len(set(found)) < len(found):
         raise OptionError("A list as root must name one archive or more, each once")
-    tree = Tree(", ".join(patterns[:3]))
-    return tree, scan_archives(found, tree, places, known_classes)
+    tree = FolderTree(", ".join(patterns[:3]))
+    return tree, scan_archives(found, tree, filesystem, known_classes)
 
 
-def open_paths(paths: PathTable, places: Places) -> Source:
+def open_paths(paths: PathTable, filesystem: FileSystem) -> FileTable:
     if not len(paths) or not _leads_into_archive(paths[0]):
-        return Files(places, paths)
+        return LooseFiles(filesystem, paths)
     from .members import find_members
 
     wanted: list[tuple[str, str]] = []
@@ -51,7 +51,7 @@ def open_paths(paths: PathTable, places: Places) -> Source:
             raise OptionError(
                 f"The first path leads into an archive, so all must: {printable(path)}"
             )
-    return find_members(wanted, places)
+    return find_members(wanted, filesystem)
 
 
 def _leads_into_archive(path: str) -> bool:
@@ -62,17 +62,17 @@ def _is_folder(root: str) -> bool:
     return not ("*" in root or _split(root)) if is_url(root) else os.path.isdir(root)
 
 
-def _open_folder(root: str, places: Places) -> tuple[Tree, Source]:
+def _open_folder(root: str, filesystem: FileSystem) -> tuple[FolderTree, FileTable]:
     if is_url(root):
-        scan_url(root, tree := Tree(root), places)
+        scan_url(root, tree := FolderTree(root), filesystem)
     else:
-        scan_folder(root, tree := Tree(os.path.abspath(root)))
+        scan_folder(root, tree := FolderTree(os.path.abspath(root)))
     inodes = b"".join(listing.numbers for *_, listing in tree.listings())
     known = None if is_url(root) else np.frombuffer(inodes, np.uint64)
-    return tree, Files(places, PathTable(_paths(root, tree)), known)
+    return tree, LooseFiles(filesystem, PathTable(_paths(root, tree)), known)
 
 
-def _paths(root: str, tree: Tree) -> Iterator[str]:
+def _paths(root: str, tree: FolderTree) -> Iterator[str]:
     for _, folder, listing in tree.listings():
         prefix = os.path.join(join(root, folder), "")
         if is_http(root):
@@ -111,12 +111,12 @@ def _archive(place: str) -> tuple[str, str]:
     )
 
 
-def _expand(pattern: str, places: Places) -> list[str]:
+def _expand(pattern: str, filesystem: FileSystem) -> list[str]:
     if is_url(pattern):
         folder, _, name = pattern.rpartition("/")
         if "*" not in name:
             return [pattern]
-        files = (file for file, is_folder in list_url(places, folder) if not is_folder)
+        files = (file for file, is_folder in list_url(filesystem, folder) if not is_folder)
         found = [join(folder, file) for file in fnmatch.filter(files, name)]
     elif os.path.exists(pattern) or _split(pattern) or glob.escape(pattern) == pattern:
         return [pattern]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ..errors import DatasetError, printable
-from ..storage.places import Places, is_http, join
+from ..storage.filesystem import FileSystem, is_http, join
 from .tree import is_visible
 
 _THREADS = 16
@@ -18,7 +18,7 @@ _Identity = tuple[int, int]
 _Folder = TypeVar("_Folder")
 
 
-class Finds(Protocol):
+class ScanListener(Protocol):
     """Is told of each folder's visible files. A local file's number is its inode."""
 
     dangling: list[str]
@@ -41,7 +41,7 @@ def _identity(path: str | Path) -> _Identity:
     return status.st_dev, status.st_ino
 
 
-def scan_folder(root: str, finds: Finds) -> None:
+def scan_folder(root: str, listener: ScanListener) -> None:
     def visit(found: tuple[str, frozenset[_Identity]]) -> list[tuple[str, frozenset[_Identity]]]:
         folder, ancestors = found
         path = os.path.join(root, folder)
@@ -49,10 +49,10 @@ def scan_folder(root: str, finds: Finds) -> None:
             # A link to a folder above would loop, and is left out.
             if (identity := _identity(path)) in ancestors:
                 return []
-            files, folders = _list(path, finds, is_root=not folder)
+            files, folders = _list(path, listener, is_root=not folder)
         except OSError as error:
             raise DatasetError(f"Cannot list {printable(path)}: {error.strerror}") from error
-        finds.add(folder, files)
+        listener.add(folder, files)
         ancestors |= {identity}
         return [(os.path.join(folder, name), ancestors) for name in folders]
 
@@ -60,26 +60,28 @@ def scan_folder(root: str, finds: Finds) -> None:
     _walk(("", above - {_identity(root)}), visit)
 
 
-def _list(path: str, finds: Finds, *, is_root: bool) -> tuple[list[tuple[str, int]], list[str]]:
+def _list(
+    path: str, listener: ScanListener, *, is_root: bool
+) -> tuple[list[tuple[str, int]], list[str]]:
     """The listing says what each entry is, so no image costs a `stat`, even if it is a link."""
     files, folders = [], []
     with os.scandir(path) as entries:
         for entry in list(entries):
             if not is_visible(name := entry.name):
                 continue
-            unknown = entry.is_symlink() and not finds.is_image(name)
+            unknown = entry.is_symlink() and not listener.is_image(name)
             if os.path.isdir(entry) if unknown else entry.is_dir(follow_symlinks=False):
                 folders.append(name)
             else:
                 files.append((name, entry.inode()))
                 if unknown and is_root and not os.path.exists(entry):
-                    finds.dangling.append(entry.path)
+                    listener.dangling.append(entry.path)
     return files, folders
 
 
-def list_url(places: Places, url: str) -> list[tuple[str, bool]]:
+def list_url(filesystem: FileSystem, url: str) -> list[tuple[str, bool]]:
     try:
-        return [entry for entry in places.list(url) if is_visible(entry[0])]
+        return [entry for entry in filesystem.list(url) if is_visible(entry[0])]
     except DatasetError:
         raise
     except Exception as error:
@@ -88,14 +90,14 @@ def list_url(places: Places, url: str) -> list[tuple[str, bool]]:
         ) from error
 
 
-def scan_url(root: str, finds: Finds, places: Places) -> None:
+def scan_url(root: str, listener: ScanListener, filesystem: FileSystem) -> None:
     def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
         folder, above = found
-        entries = list_url(places, url := join(root, folder))
+        entries = list_url(filesystem, url := join(root, folder))
         # A web server follows links, and only its repeating itself shows that they form a loop.
         if is_http(root) and above.count(hash(tuple(entries))) > 2:
             raise DatasetError(f"The folders on this server lead in a circle: {printable(url)}")
-        finds.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
+        listener.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
         above = [*above, hash(tuple(entries))]
         return [(os.path.join(folder, name), above) for name, is_folder in entries if is_folder]
 

@@ -39,7 +39,7 @@ class Listing(NamedTuple):
         return self.joined_names.split("/") if self.numbers else []
 
 
-class Tree:
+class FolderTree:
     """Folders are named relative to the root, which is "". Threads may add them at once."""
 
     def __init__(self, title: str) -> None:

@@ -27,3 +27,13 @@ class Encoded(ABC):
     @abstractmethod
     def region(self, box: Box) -> Pixels | None:
         """That part of the image as stored, or None if the file had better go to Pillow."""
+
+
+class Decoded(Encoded):
+    def __init__(self, pixels: Pixels) -> None:
+        super().__init__(b"", pixels.shape[1], pixels.shape[0], orientation=1)
+        self._pixels = pixels
+
+    def region(self, box: Box) -> Pixels:
+        left, top, right, bottom = box
+        return self._pixels[top:bottom, left:right]

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 
 from PIL import features
 
-from ..checks import one_of
 from ..errors import OptionError
+from ..options import one_of
 
 try:
     from . import _kernels as kernels

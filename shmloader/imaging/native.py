@@ -13,7 +13,7 @@ from . import engines
 from .encoded import Encoded, Pixels
 from .jpeg import Jpeg
 from .pillow import Data
-from .plan import Form, Output, Plan
+from .plan import Conversion, Form, Plan
 from .png import Png
 
 _PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
@@ -23,7 +23,7 @@ def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
     return Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
 
 
-def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], output: Output) -> bool:
+def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conversion) -> bool:
     """False if the file had better go to Pillow."""
     # Turn the plan rather than the image: then only the small result is ever transposed.
     width, height = file.size
@@ -36,18 +36,18 @@ def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], output: Output) 
         return False
     if sideways:
         turned = np.empty((x.size, y.size, 3), np.uint8)
-        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, Output(Form.HWC))
+        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, Conversion(Form.HWC))
         upright = np.ascontiguousarray(turned.transpose(1, 0, 2))
-        _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, output)
+        _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, conversion)
     else:
-        _render(pixels, box[:2], stored, _vertical_first(plan), out, output)
+        _render(pixels, box[:2], stored, _vertical_first(plan), out, conversion)
     return True
 
 
-def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], output: Output) -> None:
+def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
     box = plan.needed()
     pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
-    _render(pixels, box[:2], plan, _vertical_first(plan), out, output)
+    _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
 
 
 def _render(
@@ -56,10 +56,10 @@ def _render(
     plan: Plan,
     vertical_first: bool,
     out: NDArray[Any],
-    output: Output,
+    conversion: Conversion,
 ) -> None:
     resample = plan.resample or Image.Resampling.NEAREST
-    form, mean, std = output
+    form, mean, std = conversion
     engines.kernels.render(
         pixels,
         *corner,

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from ..errors import ImageError
-from .plan import Form, Output, Plan
+from .plan import Conversion, Form, Plan
 
 Data = bytes | bytearray | memoryview
 
@@ -109,13 +109,13 @@ def render(image: Image.Image, plan: Plan) -> Image.Image:
     return _cut(image, x.offset, y.offset, x.size, y.size, x.flip_after, y.flip_after)
 
 
-def write(image: Image.Image, plan: Plan, out: NDArray[Any], output: Output) -> None:
+def write(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
     pixels = np.asarray(render(image, plan))
-    out[...] = pixels if output.form == Form.HWC else pixels.transpose(2, 0, 1)
-    if output.form == Form.FLOAT:
+    out[...] = pixels if conversion.form == Form.HWC else pixels.transpose(2, 0, 1)
+    if conversion.form == Form.FLOAT:
         out /= np.float32(255)
-        out -= np.array(output.mean, np.float32)[:, None, None]
-        out /= np.array(output.std, np.float32)[:, None, None]
+        out -= np.array(conversion.mean, np.float32)[:, None, None]
+        out /= np.array(conversion.std, np.float32)[:, None, None]
 
 
 def _cut(

@@ -67,6 +67,8 @@ class Axis(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """How to get from a source image to the result. Like its axes, it is immutable."""
+
     x: Axis
     y: Axis
     resample: Resampling | None = None  # None until there is a resize
@@ -75,7 +77,13 @@ class Plan(NamedTuple):
     def whole(cls, width: int, height: int) -> Plan:
         return cls(Axis.whole(width), Axis.whole(height))
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the result."""
+        return self.x.size, self.y.size
+
     def needed(self) -> Box:
+        """Return the part of the source that the result depends on."""
         support = 0.0 if self.resample is None else SUPPORT[self.resample]
         (left, right), (top, bottom) = self.x.needed(support), self.y.needed(support)
         return left, top, right, bottom
@@ -87,7 +95,7 @@ class Form(enum.IntEnum):
     FLOAT = 2  # float32 CHW: (level / 255 - mean) / std
 
 
-class Output(NamedTuple):
+class Conversion(NamedTuple):
     """The kind of array that a plan's result becomes."""
 
     form: Form

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import pickle
 import time
@@ -13,67 +14,73 @@ from typing import TypeVar
 
 import numpy as np
 
-from .. import fallbacks, system
+from .. import system
+from ..batch.layout import Columns, Layout
+from ..diagnostics import fallbacks
 from ..errors import Failure, WorkerError
-from . import messages
-from .board import Board
-from .channel import Channel
-from .job import Job
-from .layout import Columns, Layout
-from .leash import Dismissed, Leash
-from .messages import (
+from .fetcher import Fetcher
+from .ipc import messages
+from .ipc.cancellation import CancellationToken, DecoderCancelled
+from .ipc.channel import Channel
+from .ipc.messages import (
     NO_SLOT,
     TASK,
     BatchRing,
-    Broken,
-    Done,
+    FatalError,
     FoundLayout,
-    Notes,
     ReadRing,
+    RowReport,
     Run,
-    Spill,
+    RunDone,
+    TaskData,
 )
-from .samples import SampleMaker
+from .ipc.status_table import WorkerStatusTable
+from .job import Job
 
 _Result = TypeVar("_Result")
 
 
 def run_decoder(
-    job: Job, board: Board, feeder: Channel, seat: int, leash: Leash | None = None
+    job: Job,
+    status_table: WorkerStatusTable,
+    feeder: Channel,
+    worker_id: int,
+    token: CancellationToken | None = None,
 ) -> None:
-    """A thread has a `leash`."""
-    with suppress(Dismissed), closing(system.BlockedClock()) as blocked:
+    """A thread has a `token`."""
+    with suppress(DecoderCancelled), closing(system.BlockedClock()) as blocked:
         try:
-            _Decoder(job, board, feeder, seat, leash, blocked).serve()
+            _Decoder(job, status_table, feeder, worker_id, token, blocked).serve()
         except Exception:  # no sample's fault, so another decoder would fare no better
             error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
-            feeder.send(Broken(pickle.dumps(error)))
+            feeder.send(FatalError(pickle.dumps(error)))
 
 
 class _Decoder:
     def __init__(
         self,
         job: Job,
-        board: Board,
+        status_table: WorkerStatusTable,
         feeder: Channel,
-        seat: int,
-        leash: Leash | None,
+        worker_id: int,
+        token: CancellationToken | None,
         blocked: system.BlockedClock,
     ) -> None:
-        self._leash = leash
+        self._token = token
         self._job = job
-        self._rows = job.rows
-        self._board = board
-        self._seat = seat
+        self._format = copy.copy(job.batch_format)  # it gets its layout with the batch ring
+        self._status_table = status_table
+        self._worker_id = worker_id
         self._feeder = feeder
-        job.access.enter_decoder(seat)
-        self._maker = SampleMaker(job.access, job.options.seed, job.cache, in_threads=bool(leash))
+        job.source.start_worker(worker_id)
+        self._fetcher = Fetcher(
+            job.source, self._format, job.options.seed, job.cache, in_threads=bool(token)
+        )
         self._blocked = blocked
-        self._spills: dict[int, bytes] = {}
+        self._sent_data: dict[int, bytes] = {}
         self._runs: deque[Run] = deque()
         self._read_slots: list[memoryview] = []
         self._batch_slots: list[Columns] = []
-        self._layout: Layout | None = None
         self._started = self._gauges()
 
     def serve(self) -> None:
@@ -86,71 +93,70 @@ class _Decoder:
         try:
             received = self._feeder.receive()
         except EOFError:
-            raise Dismissed from None
+            raise DecoderCancelled from None
         for message in received:
             if isinstance(message, Run):
                 self._runs.append(message)
-            elif isinstance(message, Spill):
-                self._spills[message.ticket] = message.data
+            elif isinstance(message, TaskData):
+                self._sent_data[message.task_id] = message.data
             elif isinstance(message, ReadRing):
-                self._read_slots += self._job.commons.map(message).all_slots()
+                self._read_slots += self._job.resources.map(message).all_slots()
             elif isinstance(message, BatchRing):
-                ring = self._job.commons.map(message)
-                self._layout = layout = pickle.loads(message.layout)
+                ring = self._job.resources.map(message)
+                self._format.layout = pickle.loads(message.layout)
                 slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
-                self._batch_slots = [layout.columns(slot, self._rows) for slot in slots]
+                self._batch_slots = [self._format.columns(slot) for slot in slots]
 
-    def _work(self, run: Run) -> Done:
+    def _work(self, run: Run) -> RunDone:
         self._started = self._gauges()
-        notes = Notes.empty()
+        report = RowReport.empty()
         fallbacks.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
-            ticket, epoch, position, index, read_slot, length, slot, row = task
-            self._board.begin(self._seat, ticket)
-            data = self._data(ticket, read_slot, length)
+            task_id, epoch, position, index, read_slot, length, slot, row = task
+            self._status_table.begin(self._worker_id, task_id)
+            data = self._data(task_id, read_slot, length)
             try:
-                sample = self._off_the_leash(self._maker.make, epoch, position, index, data)
-                layout = self._layout or self._offer_layout(sample, index, ticket)
-                if others := layout.write(sample, self._batch_slots[slot], row):
-                    notes.others[number] = self._off_the_leash(messages.dumps, others)
+                sample = self._cancellable(self._fetcher.fetch, epoch, position, index, data)
+                if not self._batch_slots:
+                    self._await_batch_ring(sample, index, task_id)
+                if others := self._format.write(sample, self._batch_slots[slot], row):
+                    report.others[number] = self._cancellable(messages.dumps, others)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
-                notes.failures[number] = Failure.of(error)
-        self._board.clear(self._seat)
+                report.failures[number] = Failure.of(error)
+        self._status_table.clear(self._worker_id)
         wall, cpu, blocked, disk, hits = map(operator.sub, self._gauges(), self._started)
-        notes_packed = messages.pack_notes(notes)
-        return Done(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, notes_packed)
+        report_packed = messages.dump_report(report)
+        return RunDone(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, report_packed)
 
-    def _data(self, ticket: int, read_slot: int, length: int) -> memoryview | None:
-        if ticket in self._spills:
-            return memoryview(self._spills.pop(ticket))
+    def _data(self, task_id: int, read_slot: int, length: int) -> memoryview | None:
+        if task_id in self._sent_data:
+            return memoryview(self._sent_data.pop(task_id))
         if read_slot == NO_SLOT:
             return None
         data = self._read_slots[read_slot][:length]
         # A thread that is given up on loses the slot, and would cache another sample's bytes.
-        return memoryview(bytes(data)) if self._leash and self._job.options.sample_timeout else data
+        return memoryview(bytes(data)) if self._token and self._job.options.sample_timeout else data
 
-    def _off_the_leash(self, users_code: Callable[..., _Result], *arguments: object) -> _Result:
-        if not self._leash:
+    def _cancellable(self, users_code: Callable[..., _Result], *arguments: object) -> _Result:
+        if not self._token:
             return users_code(*arguments)
-        self._leash.let_go()
+        self._token.release()
         try:
             return users_code(*arguments)
         finally:
-            self._leash.take_up()
+            self._token.acquire()
 
     def _gauges(self) -> tuple[int, ...]:
         clocks = time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
-        return *clocks, system.disk_bytes(), self._maker.cache_hits
+        return *clocks, system.disk_bytes(), self._fetcher.cache_hits
 
-    def _offer_layout(self, sample: object, index: int, ticket: int) -> Layout:
-        given = self._job.layout
-        layout = (
-            given.tried_on(sample) if given else Layout.of(sample, self._job.access.name(index))
-        )
-        self._feeder.send(FoundLayout(layout.nbytes(self._rows), messages.dumps(layout)))
-        self._board.clear(self._seat)  # allocating the ring is not this sample's time
-        while self._layout is None:
+    def _await_batch_ring(self, sample: object, index: int, task_id: int) -> None:
+        """Tell the feeder the first sample's layout, and wait for the ring that it makes for it."""
+        given = self._format.layout
+        layout = given.checked(sample) if given else Layout.of(sample, self._job.source.name(index))
+        self._feeder.send(FoundLayout(layout.nbytes(self._format.rows), messages.dumps(layout)))
+        self._status_table.clear(self._worker_id)  # allocating the ring is not this sample's time
+        while not self._batch_slots:
             self._listen()
         self._started = *self._gauges()[:3], *self._started[3:]
-        self._board.begin(self._seat, ticket)
-        return self._layout
+        self._status_table.begin(self._worker_id, task_id)

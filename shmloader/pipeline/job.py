@@ -1,32 +1,90 @@
-"""All that the workers are told when they start."""
+"""What the workers are given when they start."""
 
 from __future__ import annotations
 
+import os
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..datasets.access import Access
+from .. import system
+from ..batch.formats import BatchFormat
+from ..datasets.source import SampleSource
+from ..errors import WorkerError
 from ..memory.cache import Cache
+from ..memory.ring import Ring
 from ..options import Options
 from . import sizing
-from .commons import Commons
-from .layout import Layout
+from .ipc.messages import BatchRing, ReadRing
+
+
+class ProcessResources:
+    """The ring mappings and threads that the workers within one process share."""
+
+    def __init__(self) -> None:
+        self._rings: dict[int | None, Ring] = {}
+        self._threads: list[threading.Thread] = []
+
+    def map(self, message: ReadRing | BatchRing) -> Ring:
+        """Map a ring and close its descriptor. Threads share one mapping, to save page faults."""
+        key = message.first_slot if isinstance(message, ReadRing) else None
+        try:
+            return self._rings.get(key) or self._rings.setdefault(
+                key, Ring(message.fd, message.slots, message.slot_bytes)
+            )
+        finally:
+            os.close(message.fd)
+
+    def forget_rings(self) -> None:
+        self._rings = {}
+
+    def start_thread(self, role: str, work: Callable[[], None], option: str) -> threading.Thread:
+        thread = threading.Thread(None, work, f"shmloader-{role}", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise WorkerError(f"Cannot start a {role} thread ({error}). Lower {option}.") from None
+        self._threads.append(thread)
+        return thread
+
+    @property
+    def owns_this_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def join_others(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:  # which may still grow
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
 
 
 @dataclass(frozen=True)
 class Job:
-    access: Access
+    """The work of one pipeline. Every worker has it, through a fork, a pickle or a reference."""
+
+    source: SampleSource
+    batch_format: BatchFormat  # it has a layout already if these workers take over mid-epoch
     options: Options
+    cache: Cache | None
     size: int  # of the dataset
-    rows: int  # in a batch slot
-    n_readers: int
-    n_decoders: int
-    layout: Layout | None = None  # given when workers take over in the middle of an epoch
-    cache: Cache | None = None
-    commons: Commons = field(default_factory=Commons)  # empty when it is forked or pickled
+    n_readers: int  # at the start
+    n_decoders: int  # at the start
+    resources: ProcessResources = field(default_factory=ProcessResources)
+
+    @classmethod
+    def of(
+        cls, source: SampleSource, batch_format: BatchFormat, options: Options, cache: Cache | None
+    ) -> Job:
+        size = source.size
+        decoders = sizing.decoders(options, system.cpu_share(), -(-size // options.world_size))
+        in_pieces = options.shuffle == "blocks" and source.storage == "archives"
+        readers = sizing.readers(options, decoders, in_pieces=in_pieces) * source.has_readers
+        return cls(source, batch_format, options, cache, size, readers, decoders)
 
     @property
     def most_decoders(self) -> int:
-        """Only `__getitem__` waits on storage in a decoder."""
-        if self.access.splits or self.options.n_decoders:
+        """The limit for adding decoders, which helps only if `__getitem__` waits for storage."""
+        if self.source.has_read or self.options.n_decoders:
             return self.n_decoders
         return sizing.most_decoders(self.n_decoders, self.size)

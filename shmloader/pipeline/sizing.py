@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from ..errors import OptionError
-from ..memory.ring import whole_pages
+from ..errors import OptionError, WorkerError
+from ..memory.ring import RingSize, allocate, whole_pages
 from ..options import Options
 
 _KIB, _MIB = 1 << 10, 1 << 20
@@ -16,15 +14,6 @@ _MAX_READERS = 512
 _SPARSE_SLOT_BYTES = 1024 * _MIB
 _PIECE_BYTES = 4 * _MIB
 _PULLED_AHEAD = 256  # files, with path_of
-
-
-class RingSize(NamedTuple):
-    slots: int
-    slot_bytes: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.slots * self.slot_bytes
 
 
 def decoders(options: Options, cpus: int, samples: int) -> int:
@@ -84,16 +73,7 @@ def sparse_ring(slots: int, address_space: int) -> RingSize:
     return RingSize(slots, whole_pages(min(room, _SPARSE_SLOT_BYTES)))
 
 
-def check_fits(name: str, size: RingSize, available: int, lower: str) -> None:
-    if size.nbytes > available:
-        raise OptionError(
-            f"The {name} ring needs {size.nbytes:,} bytes ({size.slots} slots of "
-            f"{size.slot_bytes:,}), but only {available:,} bytes of memory are available. "
-            f"Lower {lower}."
-        )
-
-
-class Pace:
+class RunSizer:
     """Learns how long a sample takes, to make runs that last about `target` seconds.
 
     Long runs save messages; short ones share the work evenly and free their slots sooner.
@@ -108,3 +88,20 @@ class Pace:
 
     def run_length(self, most: int) -> int:
         return max(1, min(most, int(self._target / max(self.seconds_each, 1e-7))))
+
+
+def allocate_ring(name: str, size: RingSize, available: int, options: str) -> int:
+    """Return a descriptor for a ring's memory. Errors advise the user to lower `options`."""
+    if size.nbytes > available:
+        raise OptionError(
+            f"The {name} ring needs {size.nbytes:,} bytes ({size.slots} slots of "
+            f"{size.slot_bytes:,}), but only {available:,} bytes of memory are available. "
+            f"Lower {options}."
+        )
+    try:
+        return allocate(size.nbytes)
+    except OSError as error:
+        raise WorkerError(
+            f"Cannot allocate {size.nbytes:,} bytes for the {name} ring ({error.strerror}). "
+            f"Lower {options}."
+        ) from None

@@ -1,4 +1,4 @@
-"""Finds stock torchvision ImageFolders in a dataset, and loads their samples natively."""
+"""ScanListener stock torchvision ImageFolders in a dataset, and loads their samples natively."""
 
 from __future__ import annotations
 
@@ -11,40 +11,42 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from .. import fallbacks
-from ..datasets.images import MAX_FILE_BYTES, ImageList
+from ..datasets.file_tables import LooseFiles
+from ..datasets.images import MAX_FILE_BYTES
 from ..datasets.index import LazyList
-from ..datasets.sources import Files
+from ..datasets.source import ImageSource
+from ..diagnostics import fallbacks
 from ..imaging import engines, native, pillow
-from ..imaging.picture import Picture
-from ..storage.places import Places
-from ..transforms.compose import Transform
-from .rules import Unknown, is_patched
-from .translation import Translation, for_them
+from ..imaging.planned import PlannedImage
+from ..storage.filesystem import FileSystem
+from .rules import NotNative, is_patched
+from .translation import Translation, torchvision_value
 
 
 def folders_in(dataset: Any) -> Iterator[Any]:
-    """Raises Unknown unless every sample comes from one."""
+    """Yield the ImageFolders in a dataset. Raises NotNative if it has any other samples."""
     kind, module = type(dataset), sys.modules.get("torchvision.datasets.folder")
     stock = (Subset, ConcatDataset, *([module.ImageFolder] if module else []))
     if kind not in stock and not _only_builds_differently(kind, module):
-        raise Unknown(f"{kind.__name__} is not torchvision's ImageFolder, or loads in its own way")
+        raise NotNative(
+            f"{kind.__name__} is not torchvision's ImageFolder, or loads in its own way"
+        )
     bases = (base for base in kind.__mro__ if base.__module__.startswith("torch"))
     if any(map(is_patched, bases)) or "__getitems__" in vars(dataset):
-        raise Unknown(f"a method of {kind.__name__} has been replaced")
+        raise NotNative(f"a method of {kind.__name__} has been replaced")
     if kind is Subset:
         yield from folders_in(dataset.dataset)
     elif kind is ConcatDataset:
         for part in dataset.datasets:
             yield from folders_in(part)
     elif not _loads_with_pillow(dataset.loader, module):
-        raise Unknown("it has a loader of its own")
+        raise NotNative("it has a loader of its own")
     else:
         yield dataset
 
 
 def _only_builds_differently(kind: type, module: Any) -> bool:
-    """As torchvision's ImageNet does, or a subclass that overrides find_classes."""
+    """Return whether a subclass, such as torchvision's ImageNet, loads samples as its base does."""
     names = ("__getitem__", "__getitems__", "__len__", "__getattribute__", "__getattr__")
     return (
         module is not None
@@ -63,7 +65,7 @@ def _loads_with_pillow(loader: Any, module: Any) -> bool:
 
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """The folder that holds a sample, and the sample's index there."""
+    """Return the ImageFolder that holds a sample, and the sample's index there."""
     while True:
         if type(dataset) is Subset:
             dataset, index = dataset.dataset, dataset.indices[index]
@@ -76,66 +78,53 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
             return dataset, index
 
 
-class _PictureWithInfo(Picture):
-    """For users' steps, which may look at an image's EXIF data."""
+class FolderSource(ImageSource):
+    """A dataset made of stock ImageFolders. Like torchvision, it looks up each sample when needed.
 
-    info: dict[Any, Any]
+    Raises NotNative for any other dataset.
+    """
 
-    def to_pil(self) -> Any:
-        image = super().to_pil()
-        image.info.update(self.info)
-        return image
-
-
-class NativeFolders(ImageList):
-    """The dataset as one of ours. Like torchvision, it looks each sample up when it is wanted."""
+    engine, max_file_bytes = "native", MAX_FILE_BYTES
 
     def __init__(self, dataset: Any) -> None:
-        self._init_loading(None, "auto", exif_transpose=False, max_file_bytes=MAX_FILE_BYTES)
-        self.original = dataset
+        super().__init__(dataset)
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
-        self._source = Files(Places(None), LazyList(len(dataset), self._path))
+        self.file_table = LooseFiles(FileSystem(None), LazyList(len(dataset), self.path))
         self.translations = [Translation(folder.transform) for folder in self.folders]
-        self._steps = [found.steps() for found in self.translations]
+        self.transforms = [translation.steps() for translation in self.translations]
 
     def leave_as_bytes(self) -> None:
-        """The last step, to floats, is then the device's."""
-        self._steps = [found.steps(as_bytes=True) for found in self.translations]
+        """Make the images uint8, because the device is to convert them to floats."""
+        self.transforms = [translation.steps(as_bytes=True) for translation in self.translations]
 
     def sample(self, index: Any) -> tuple[Any, Any]:
-        """What the original's `__getitem__` gives."""
-        with engines.using(self._engine):
-            picture = self._open(index, self.read(index))
-            image = for_them(self._steps[self._number(index)]._apply(picture))
-        change, label = locate(self.original, index)[0].target_transform, self._label(index)
-        return image, label if change is None else change(label)
+        """Return what `dataset[index]` returns."""
+        with engines.using(self.engine):
+            image = self.open_image(index, self.read(index))
+            result = torchvision_value(self.transform_of(index)._apply(image))
+        change, label = locate(self.dataset, index)[0].target_transform, self.label(index)
+        return result, label if change is None else change(label)
 
-    def _number(self, index: int) -> int:
-        folder, _ = locate(self.original, index)
-        return next(number for number, known in enumerate(self.folders) if known is folder)
-
-    def _path(self, index: int) -> str:
-        folder, index = locate(self.original, index)
+    def path(self, index: int) -> str:
+        folder, index = locate(self.dataset, index)
         return os.fsdecode(folder.samples[index][0])
 
-    def _label(self, index: int) -> Any:
-        folder, index = locate(self.original, index)
+    def label(self, index: int) -> Any:
+        folder, index = locate(self.dataset, index)
         return folder.samples[index][1]
 
-    def _transforms(self) -> list[Transform | None]:
-        return list(self._steps)
+    def transform_of(self, index: int) -> Any:
+        return self.transforms[self._folder_number(index)]
 
-    def _transform_of(self, index: int) -> Transform:
-        return self._steps[self._number(index)]
+    def open_image(self, index: int, data: pillow.Data) -> PlannedImage:
+        if not (file := native.recognise(data, exif_transpose=False)):
+            fallbacks.note()  # torchvision's loader clips 16-bit images, where ours scales them
+            return PlannedImage(locate(self.dataset, index)[0].loader(self.path(index)))
+        if not self.translations[self._folder_number(index)].has_users_code:
+            return PlannedImage(file)
+        with pillow.opened(data) as header:  # a user's step may look at the EXIF data
+            return PlannedImage(file, info=header.info)
 
-    def _open(self, index: int, data: pillow.Data) -> Picture:
-        file = native.recognise(data, exif_transpose=False) if engines.native.get() else None
-        if not file:  # theirs, since it clips 16-bit images where ours scales them
-            fallbacks.note()
-            return Picture(locate(self.original, index)[0].loader(self._path(index)))
-        if not self.translations[self._number(index)].has_users_code:
-            return Picture(file)
-        picture = _PictureWithInfo(file)
-        with pillow.opened(data) as header:
-            picture.info = header.info
-        return picture
+    def _folder_number(self, index: int) -> int:
+        folder, _ = locate(self.dataset, index)
+        return next(number for number, known in enumerate(self.folders) if known is folder)

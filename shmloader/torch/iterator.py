@@ -1,4 +1,4 @@
-"""The drop-in's iterator: it pins or moves each batch, and counts those that it hands over."""
+"""The drop-in's iterator. It pins or moves each batch, and counts those that it has yielded."""
 
 from __future__ import annotations
 
@@ -8,31 +8,35 @@ from typing import Any, NamedTuple
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from .. import interrupts
-from ..epochs import Epoch
+from ..epoch.iterator import EpochIterator
+from ..errors import SampleError
 from .transfer import Arrival, Transfer
+
+
+class FileError(SampleError, OSError):
+    """A SampleError that is also an OSError, which torchvision raises for a bad file."""
 
 
 class _Fetched(NamedTuple):
     arrive: Arrival | None
     error: Exception | None
-    batches: int | None  # how many are delivered with this one; None if it ends the epoch
+    position: int | None  # after this batch; None if it ends the epoch
 
 
-class BatchIterator(Iterator[Any]):
+class TorchIterator(Iterator[Any]):
+    """Wraps an EpochIterator. With a device, it stays one batch ahead of the training loop."""
+
     def __init__(
         self,
-        epoch: Epoch,
-        steps: Iterator[tuple[Any, ...]],
-        delivered: Callable[[int | None], None],
+        epoch: EpochIterator,
+        on_yield: Callable[[int | None], None],
         transfer: Transfer | None,
         *,
         pin: bool,
+        by_row: bool,
     ) -> None:
-        self._epoch = epoch
-        self._steps = steps
-        self._delivered = delivered
-        self._transfer = transfer
-        self._pin = pin
+        self._epoch, self._on_yield, self._transfer = epoch, on_yield, transfer
+        self._pin, self._by_row = pin, by_row
         self._ahead: _Fetched | None = None
         if transfer:
             interrupts.Finalizer(self, transfer.wait, at_exit=False)
@@ -47,20 +51,20 @@ class BatchIterator(Iterator[Any]):
             self._ahead = self._fetch()
         else:
             self._ahead = None
-        self._delivered(fetched.batches)
+        self._on_yield(fetched.position)
         if fetched.arrive:
             return fetched.arrive()
         try:
+            if self._by_row and isinstance(error := fetched.error, SampleError):
+                raise FileError(str(error), error.index, error.path) from error.__cause__
             assert fetched.error
             raise fetched.error
         finally:
-            del fetched  # or the error and its traceback would keep each other, and the workers
+            fetched = error = None  # type: ignore[assignment]  # or they would form a cycle
 
     def _fetch(self) -> _Fetched:
         try:
-            while not (step := next(self._steps)):
-                pass
-            return _Fetched(self._send(step[0]), None, self._epoch.position)
+            return _Fetched(self._send(next(self._epoch)), None, self._epoch.position)
         except Exception as error:  # StopIteration too
             if self._transfer:
                 self._transfer.wait()
@@ -68,6 +72,6 @@ class BatchIterator(Iterator[Any]):
 
     def _send(self, batch: Any) -> Arrival:
         if self._transfer:
-            return self._transfer.start(batch, getattr(self._epoch, "batcher", None))
+            return self._transfer.start(batch, self._by_row and self._epoch.prefetcher.pipeline)
         ready = pin_memory(batch) if self._pin else batch
         return lambda: ready

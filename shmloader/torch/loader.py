@@ -1,38 +1,71 @@
-"""PyTorch's DataLoader with our pipeline behind it. docs/pytorch.md lists the differences."""
+"""The drop-in: PyTorch's DataLoader, with our pipeline behind it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.utils import data
 
-from .. import states
-from ..checks import flag
-from ..datasets import identity
-from ..datasets.access import Access, PathOf
 from ..datasets.images import ImageList
-from ..errors import OptionError
-from ..progress import Progress
+from ..datasets.source import PathOf, check_path_of, source_for
+from ..epoch import states
+from ..epoch.runner import EpochRunner
+from ..errors import OptionError, warn
+from ..options import Options, flag
 from ..stats import Stats
-from .bookmark import Bookmark, Sampling
-from .engine import Engine
-from .extras import Extras
-from .folders import NativeFolders
-from .iterator import BatchIterator
-from .route import Route
-from .rules import Unknown
+from .analysis import Analysis
+from .epoch import epoch_config
+from .folders import FolderSource
+from .iterator import TorchIterator
+from .rules import NotNative
+from .state import EpochState, SamplerSetup
 from .transfer import CudaTransfer, Transfer, checked_device
 
 _Sample = TypeVar("_Sample", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
 
 
+class Extras(NamedTuple):
+    """The options that PyTorch lacks. They are kept apart, as subclasses reuse their names."""
+
+    options: Options
+    native: bool
+    device: Any
+    path_of: PathOf | None
+
+
 class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
+    """A faster replacement for `torch.utils.data.DataLoader`, of which it is a subclass.
+
+    Under the same `torch.manual_seed` it gives the same order, structure and dtypes. Random
+    augmentation draws other numbers. `explain()` says which parts of your dataset run natively.
+
+    Args:
+        dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory,
+        drop_last, timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor,
+        persistent_workers, pin_memory_device, in_order:
+            These mean the same as in PyTorch.
+        native: False runs the dataset and its transform exactly as they are.
+        device: A device, such as "cuda", to which each batch is moved before it is yielded.
+        n_readers, read_slots, batch_slots, on_error, max_errors, sample_timeout, cache, path_of:
+            These mean the same as in `shmloader.DataLoader`.
+
+    Raises:
+        ValueError: An argument is invalid. For our own arguments it is an OptionError.
+        SampleError: While iterating, a natively loaded file is bad, or a sample keeps killing its
+            worker. An exception from your own dataset keeps its type.
+        WorkerError: While iterating, the workers broke, or `timeout` has passed.
+
+    Example:
+        >>> from shmloader.torch import DataLoader
+        >>> list(DataLoader([1, 2, 3], batch_size=2, num_workers=1))
+        [tensor([1, 2]), tensor([3])]
+    """
+
     def __init__(
         self,
         dataset: Any,
@@ -74,88 +107,91 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        self._extras = extras = Extras(
-            flag("native", native),
-            None if device is None else checked_device(device),
-            n_readers,
-            read_slots,
-            batch_slots,
-            on_error,
-            max_errors,
-            sample_timeout,
-            cache,
-            path_of,
-        )
-        for name, value in extras._asdict().items():  # Lightning copies a loader by these
+        native, device = flag("native", native), None if device is None else checked_device(device)
+        ours: dict[str, Any] = {
+            "n_readers": n_readers,
+            "read_slots": read_slots,
+            "batch_slots": batch_slots,
+            "on_error": on_error,
+            "max_errors": max_errors,
+            "sample_timeout": sample_timeout,
+            "cache": cache,
+        }
+        options = Options(batch_size=1, shuffle=False, drop_last=False, seed=0, **ours)
+        check_path_of(path_of)
+        self._extras = Extras(options, native, device, path_of)
+        ours |= {"native": native, "device": device, "path_of": path_of}
+        for name, value in ours.items():  # Lightning copies a loader by these attributes
             self.__dict__.setdefault(name, value)
-        self._engine = Engine(extras)
-        self._mark = Bookmark()
-        self._is_loaded = False  # whether the mark is a loaded state that no batch has followed
+        self._epoch_runner = EpochRunner(vars(options) | {"engine": None})
+        self._epoch_state = EpochState()
+        self._is_loaded = False  # whether `_epoch_state` was loaded, and no batch has followed yet
+        self._floats_on_device: object = None
         self._description: tuple[int, str] | None = None
         self._is_stream = isinstance(dataset, data.IterableDataset)
         if self._is_stream and (device is not None or on_error != "raise" or cache):
             raise OptionError("device=, on_error= and cache= do not apply to an IterableDataset")
         if cache:
-            self._engine.check(Route(self), self)
+            Analysis(self).check_cache(self)
 
     def __iter__(self) -> Iterator[Any]:
+        """Start an epoch, and return an iterator over its batches."""
         if self._is_stream:
             return super().__iter__()  # type: ignore[no-any-return]
-        sampling = Sampling(self)
-        mark, earlier = self._mark_to_start(sampling)
-        position = mark.batches or 0
-        with sampling.rewound(earlier):
-            # These calls are in PyTorch's sequence, so that the order is PyTorch's too.
-            keys = iter(sampling.sampler)
-            if mark.seed is None:
-                mark.seed = int(
-                    torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-                )
-                keys = iter(sampling.sampler) if self.num_workers else keys
-            route = Route(self)
-            sampling.note(mark)
-            feed = self._engine.feed(self, route, sampling, sampling.noting_first_draw(keys, mark))
-            if position or "global" in earlier:
-                feed.skip(position)
-                feed.is_known_to_end(position)  # it must draw while the generators are rewound
-        epoch, steps = self._engine.begin(
-            self, route, feed, mark.seed, Progress(mark.epoch, position)
+        setup, analysis = SamplerSetup(self), Analysis(self)
+        analysis.check_cache(self)
+        if self._is_loaded and self._epoch_state.can_resume(setup):
+            state = dataclasses.replace(self._epoch_state)
+        else:
+            state, self._is_loaded = self._next_epoch(), False
+        config = epoch_config(self, analysis, setup, state)
+        if analysis.floats_on_device != self._floats_on_device:  # the workers' steps have changed
+            self._epoch_runner.persistent.close()
+            self._floats_on_device = analysis.floats_on_device
+        epoch = self._epoch_runner.start(
+            config, vars(config.options) | {"engine": config.source.engine}
         )
-        self._mark, mark.batches = mark, position
-        delivered = functools.partial(self._note_delivery, mark)
-        return BatchIterator(epoch, steps, delivered, self._transfer(route), pin=self._pins())
+        self._epoch_state, state.batches = state, config.progress.position
+        on_yield = functools.partial(self._note_position, state)
+        transfer, pin = self._transfer(analysis), self._pins()
+        return TorchIterator(epoch, on_yield, transfer, pin=pin, by_row=analysis.by_row)
 
     def explain(self) -> str:
-        """Which steps run natively, and why the others do not."""
+        """Return a text that says which steps run natively, and why the others do not."""
         if self._is_stream:
             return "Dataset: an IterableDataset, which goes to PyTorch's own iterator."
-        return Route(self).explain()
+        return Analysis(self).explain()
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the latest epoch has been delivered."""
-        mark = self._mark
-        if mark.batches is None and not self._is_loaded:
-            mark = self._following(mark)
-            mark.generators = Sampling(self).states(with_global=False)
-        return states.header("torch", self._describe()) | dataclasses.asdict(mark)
+        """Return the loader's progress, as a dict that JSON can hold."""
+        state = self._epoch_state
+        if state.batches is None and not self._is_loaded:
+            state = self._next_epoch()
+            state.generators = SamplerSetup(self).states(with_global=False)
+        return states.header("torch", self._describe()) | dataclasses.asdict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from `state`."""
+        """Make the next `iter()` continue from `state`, which `state_dict()` returned.
+
+        Raises DatasetError if the state is from another dataset, and OptionError if it is damaged.
+        """
         states.check(state, self.state_dict())
-        self._mark, self._is_loaded = Bookmark.of(state), True
-        if self._mark.batches is not None:
-            Sampling(self).set_epoch(self._mark.sampler_epoch)
+        self._epoch_state, self._is_loaded = EpochState.of(state), True
+        if self._epoch_state.batches is not None:
+            SamplerSetup(self).set_epoch(self._epoch_state.sampler_epoch)
 
     def stats(self) -> Stats:
-        return self._engine.stats()
+        """Return where the time went in the latest epoch. `print(loader.stats())` shows it."""
+        return self._epoch_runner.stats()
+
+    def close(self) -> None:
+        """Stop the workers and free the cache. `with loader:` calls this at its end."""
+        self._epoch_runner.close()
 
     def __getattr__(self, name: str) -> Any:
         if name == "errors":  # not a property, which would keep a subclass from using the name
-            return self._engine.errors
+            return list(self._epoch_runner.errors)
         return object.__getattribute__(self, name)
-
-    def close(self) -> None:
-        self._engine.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -163,69 +199,48 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _following(self, mark: Bookmark) -> Bookmark:
-        """Persistent workers keep their first seed, as PyTorch's do."""
-        goes_on = self.persistent_workers and mark.seed is not None
-        return Bookmark(mark.seed, mark.epoch + 1) if goes_on else Bookmark()
+    def _next_epoch(self) -> EpochState:
+        """Return the state at the next epoch's start. Persistent workers keep their first seed."""
+        keeps_seed = self.persistent_workers and self._epoch_state.seed is not None
+        return (
+            EpochState(self._epoch_state.seed, self._epoch_state.epoch + 1)
+            if keeps_seed
+            else EpochState()
+        )
 
-    def _mark_to_start(self, sampling: Sampling) -> tuple[Bookmark, Mapping[str, str]]:
-        """And the states that the generators are to start it from."""
-        mark = self._mark
-        if not self._is_loaded or not _can_resume(mark, sampling):
-            mark, self._is_loaded = self._following(mark), False
-        return dataclasses.replace(mark), mark.generators
-
-    def _note_delivery(self, mark: Bookmark, batches: int | None) -> None:
-        mark.batches = batches
-        self._is_loaded &= mark is not self._mark
+    def _note_position(self, state: EpochState, position: int | None) -> None:
+        state.batches = position
+        self._is_loaded &= state is not self._epoch_state
 
     def _describe(self) -> str:
-        dataset = self.dataset
         if self._is_stream:
             return "an IterableDataset"
-        size = states.length_of(dataset) or 0
+        size = states.length_of(self.dataset) or 0
         if not self._description or self._description[0] != size:
-            self._description = size, _describe(dataset)
+            self._description = size, _describe(self.dataset)
         return self._description[1]
 
-    def _transfer(self, route: Route) -> Transfer | None:
-        if (device := self._extras.device) is None:
+    def _transfer(self, analysis: Analysis) -> Transfer | None:
+        if self._extras.device is None:
             return None
-        kind = CudaTransfer if device.type == "cuda" else Transfer
-        return kind(device, route.floats_on_device)
+        kind = CudaTransfer if self._extras.device.type == "cuda" else Transfer
+        return kind(self._extras.device, analysis.floats_on_device)
 
     def _pins(self) -> bool:
         if not self.pin_memory or self._extras.device is not None:
             return False
         accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
         if not accelerator or accelerator.type == "mps":
-            warnings.warn("'pin_memory' is set, but no accelerator here can use it.", stacklevel=3)
+            warn("'pin_memory' is set, but no accelerator here can use it.")
             return False
         return True
 
 
-def _can_resume(mark: Bookmark, sampling: Sampling) -> bool:
-    if mark.batches is None:
-        return True
-    if mark.sampler_epoch != sampling.epoch:  # the script has chosen another
-        return False
-    if mark.batches and mark.sampler != sampling.shape:
-        problem = f"was saved with {mark.sampler}, not {sampling.shape}. Its epoch starts afresh."
-    elif mark.batches and not sampling.is_stock:
-        problem = (
-            f"cannot restore this sampler. Its first {mark.batches} batches are passed over, which "
-            "is exact only if it gives the same order again."
-        )
-    else:
-        return True
-    warnings.warn(f"The loader's state {problem}", stacklevel=4)
-    return mark.sampler == sampling.shape
-
-
 def _describe(dataset: Any) -> str:
     if isinstance(dataset, ImageList):
-        return identity.describe(Access(dataset))
+        return states.describe_source(source_for(dataset))
     try:
-        return states.describe(dataset, NativeFolders(dataset).samples)
-    except Unknown:
+        source = FolderSource(dataset)
+    except NotNative:
         return states.describe(dataset, None)
+    return states.describe(dataset, ((source.path(i), source.label(i)) for i in range(source.size)))

@@ -12,11 +12,14 @@ from PIL.Image import Resampling
 
 from .. import transforms as T
 from ..errors import OptionError
+from ..imaging.plan import Conversion
 from ..transforms.arguments import resampling
 from ..transforms.compose import Step
 
 
 class Kind(enum.Enum):
+    """The kinds of value that pass between steps."""
+
     IMAGE = "an RGB image"
     BYTES = "a uint8 tensor"
     FLOATS = "a float tensor"
@@ -27,13 +30,15 @@ IMAGE, BYTES, FLOATS, NORMALISED = Kind
 
 
 class Rule(NamedTuple):
-    ours: Step | None  # None if only the kind changes
+    """How one of torchvision's steps runs natively."""
+
+    ours: Step | None  # None if it moves no pixel
     gives: Mapping[Kind, Kind]  # for each kind that it can take
-    fixes_size: bool = False
+    conversion: Conversion | None = None  # if it decides how levels become floats
 
 
-class Unknown(Exception):
-    """Why a step must run as it is."""
+class NotNative(Exception):
+    """A step or a dataset has to run as it is. The message says why."""
 
 
 def _keeping(*kinds: Kind) -> dict[Kind, Kind]:
@@ -48,12 +53,12 @@ def _resizable(step: Any) -> dict[Kind, Kind]:
 
 def _resize(step: Any) -> Rule:
     ours = T.Resize(step.size, step.interpolation, step.max_size)
-    return Rule(ours, _resizable(step), not isinstance(ours.size, int))
+    return Rule(ours, _resizable(step))
 
 
 def _random_resized_crop(step: Any) -> Rule:
     ours = T.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
-    return Rule(ours, _resizable(step), True)
+    return Rule(ours, _resizable(step))
 
 
 def _random_crop(step: Any) -> Rule:
@@ -61,14 +66,14 @@ def _random_crop(step: Any) -> Rule:
     if padding is not None and ".v2." in type(step).__module__:
         padding = [padding[side] for side in (0, 2, 1, 3)]  # it keeps left, right, top, bottom
     if step.pad_if_needed and step.padding_mode != "constant":
-        raise Unknown("it pads twice from the image's own pixels")
+        raise NotNative("it pads twice from the image's own pixels")
     ours = T.RandomCrop(step.size, padding, step.pad_if_needed, step.fill, step.padding_mode)
-    return Rule(ours, _keeping(IMAGE) if any(ours.fill) else _keeping(IMAGE, BYTES, FLOATS), True)
+    return Rule(ours, _keeping(IMAGE) if any(ours.fill) else _keeping(IMAGE, BYTES, FLOATS))
 
 
 def _to_tensor(_: Any) -> Rule:
     if torch.get_default_dtype() != torch.float32:
-        raise Unknown("the default dtype is not float32")
+        raise NotNative("the default dtype is not float32")
     return Rule(None, {IMAGE: FLOATS})
 
 
@@ -76,15 +81,15 @@ def _convert(step: Any) -> Rule:
     if step.dtype == torch.uint8:
         return Rule(None, _keeping(BYTES))
     if step.dtype != torch.float32 or not getattr(step, "scale", True):
-        raise Unknown("only uint8, and float32 from 0 to 1, are made natively")
+        raise NotNative("only uint8, and float32 from 0 to 1, are made natively")
     return Rule(None, {BYTES: FLOATS} | _keeping(FLOATS, NORMALISED))
 
 
 def _normalize(step: Any) -> Rule:
     ours = T.Normalize(step.mean, step.std)
     if not {len(ours.mean), len(ours.std)} <= {1, 3}:
-        raise Unknown("it is not for three channels")
-    return Rule(ours, {FLOATS: NORMALISED})
+        raise NotNative("it is not for three channels")
+    return Rule(None, {FLOATS: NORMALISED}, ours._rgb_conversion())
 
 
 # By class: the attributes that are known, and how to make the rule from them.
@@ -97,7 +102,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], Rule]]] = {
     "RandomCrop": ("size padding pad_if_needed fill _fill padding_mode", _random_crop),
     "CenterCrop": (
         "size",
-        lambda s: Rule(T.CenterCrop(s.size), _keeping(IMAGE, BYTES, FLOATS), True),
+        lambda s: Rule(T.CenterCrop(s.size), _keeping(IMAGE, BYTES, FLOATS)),
     ),
     "RandomHorizontalFlip": ("p", lambda s: Rule(T.RandomHorizontalFlip(s.p), _keeping(*Kind))),
     "RandomVerticalFlip": ("p", lambda s: Rule(T.RandomVerticalFlip(s.p), _keeping(*Kind))),
@@ -121,7 +126,7 @@ _MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
 
 
 def stock_name(step: object) -> str | None:
-    """Its class's name, if that is torchvision's and nothing about it has been changed."""
+    """Return the name of the step's class if it is torchvision's and unchanged, or else None."""
     kind = type(step)
     if not kind.__module__.startswith("torchvision.transforms."):
         return None
@@ -142,16 +147,16 @@ def is_patched(kind: type) -> bool:
 
 def rule_for(step: object) -> Rule:
     if (name := stock_name(step)) is None:
-        raise Unknown("it is your own code, or has been changed")
+        raise NotNative("it is your own code, or has been changed")
     if name not in _RULES:
-        raise Unknown("there is no native version")
+        raise NotNative("there is no native version")
     known, make = _RULES[name]
     if extra := vars(step).keys() - _MODULE_ATTRIBUTES - set(known.split()):
-        raise Unknown(f"its attribute {min(extra)} is not known")
+        raise NotNative(f"its attribute {min(extra)} is not known")
     try:
         return make(step)
     except OptionError as error:
-        raise Unknown(f"the native version takes other arguments ({error})") from None
+        raise NotNative(f"the native version takes other arguments ({error})") from None
 
 
 def keeps_the_shape(step: Any) -> bool:

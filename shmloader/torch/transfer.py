@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
 from ..errors import OptionError
-from ..imaging.plan import Output
-from ..pipeline.batcher import Batcher
+from ..imaging.plan import Conversion
+from ..pipeline.pipeline import Pipeline
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
+
+
+_page_locked: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
 def checked_device(device: Any) -> Any:
@@ -33,7 +37,9 @@ def _each(kinds: Any, function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 class Transfer:
-    def __init__(self, device: Any, floats: Output | None) -> None:
+    """Moves batches to any device, when they are yielded."""
+
+    def __init__(self, device: Any, floats: Conversion | None) -> None:
         """With `floats`, a batch's first item is uint8 and is to be normalised on the device."""
         self._device = device
         self._floats = floats and [
@@ -41,11 +47,12 @@ class Transfer:
             for values in (floats.mean, floats.std)
         ]
 
-    def start(self, batch: Any, batcher: Batcher | None) -> Arrival:
+    def start(self, batch: Any, pipeline: object) -> Arrival:
+        """Begin to move a batch. `pipeline` is its Pipeline, if the ring may be page-locked."""
         return lambda: self._finished(batch)
 
     def wait(self) -> None:
-        """Until no copy needs its source any more."""
+        """Wait until all copies have finished reading their source."""
 
     def _finished(self, batch: Any) -> Any:
         batch = _each((torch.Tensor, PackedSequence), lambda left: left.to(self._device), batch)
@@ -56,14 +63,16 @@ class Transfer:
 
 
 class CudaTransfer(Transfer):
-    def __init__(self, device: Any, floats: Output | None) -> None:
+    """Copies each batch to a GPU on a side stream, while the batch before it is in use."""
+
+    def __init__(self, device: Any, floats: Conversion | None) -> None:
         self._stream = torch.cuda.Stream(device)
         self._under_way: list[tuple[Any, Any]] = []  # holding a batch keeps its slot from reuse
         super().__init__(self._stream.device, floats)
 
-    def start(self, batch: Any, batcher: Batcher | None) -> Arrival:
-        if batcher and not batcher.job.access.whole_batches and not batcher.before_close:
-            self._lock_pages(batcher)
+    def start(self, batch: Any, pipeline: object) -> Arrival:
+        if isinstance(pipeline, Pipeline) and pipeline.ring and pipeline not in _page_locked:
+            self._lock_pages(pipeline)
         self.wait()
         with torch.cuda.stream(self._stream):
             moved = _each(torch.Tensor, self._copy, batch)
@@ -93,9 +102,9 @@ class CudaTransfer(Transfer):
         source = tensor if tensor.is_pinned() or not tensor.numel() else tensor.pin_memory()
         return source.to(self._device, non_blocking=True)
 
-    def _lock_pages(self, batcher: Batcher) -> None:
-        assert batcher.ring
-        mapping, runtime = batcher.ring.block.mapping, torch.cuda.cudart()
+    def _lock_pages(self, pipeline: Pipeline) -> None:
+        assert pipeline.ring
+        mapping, runtime = pipeline.ring.block.mapping, torch.cuda.cudart()
         address, device = np.frombuffer(mapping, np.uint8).ctypes.data, self._device
         with torch.cuda.device(device):
             torch.cuda.check_error(runtime.cudaHostRegister(address, len(mapping), 0))
@@ -104,4 +113,5 @@ class CudaTransfer(Transfer):
             torch.cuda.synchronize(device)  # a copy may still be reading the ring
             runtime.cudaHostUnregister(address)
 
-        batcher.before_close.append(unlock)
+        pipeline.on_close.append(unlock)
+        _page_locked.add(pipeline)

@@ -1,4 +1,4 @@
-"""The forms in which torchvision takes sizes, filters and ranges, each read into one."""
+"""Checks the steps' arguments, which may have any of the forms that torchvision accepts."""
 
 from __future__ import annotations
 
@@ -11,14 +11,25 @@ from typing import Any
 import numpy as np
 from PIL.Image import Resampling
 
-from ..checks import whole_number
 from ..errors import OptionError
 from ..imaging.plan import SUPPORT
+from ..options import whole_number
 
 Size = int | Sequence[int]
 
 
 class InterpolationMode(enum.Enum):
+    """The filters for resizing, named as in torchvision. Steps also accept their values as strings.
+
+    Raises:
+        ValueError: `InterpolationMode(value)` is given no known name.
+
+    Example:
+        >>> from shmloader import transforms as T
+        >>> T.Resize(256, T.InterpolationMode.BICUBIC).interpolation.value
+        'bicubic'
+    """
+
     NEAREST = "nearest"
     NEAREST_EXACT = "nearest-exact"
     BOX = "box"
@@ -38,7 +49,7 @@ _FILTERS: dict[object, Resampling] = {
 
 
 def resampling(interpolation: Interpolation) -> Resampling:
-    """Takes a name, our enum, torchvision's or Pillow's."""
+    """Return Pillow's filter for a name, or for a member of our, torchvision's or Pillow's enum."""
     try:
         return _FILTERS[getattr(interpolation, "value", interpolation)]
     except (KeyError, TypeError):

@@ -1,30 +1,45 @@
-"""Runs steps in order. Known ones add to one plan; any other callable first carries it out."""
+"""The base class of the built-in steps, and Compose, which runs steps in order."""
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ..errors import OptionError
-from ..imaging.picture import Picture
-from ..imaging.plan import Form
-from .values import Rendering, for_torchvision, plain
+from ..imaging.plan import Conversion, Form
+from ..imaging.planned import PlannedImage
+from .values import PlannedArray, for_torchvision, plain
 
 Transform = Callable[[Any], Any]
 
 
+class StepOutput(NamedTuple):
+    """What is known of a step's result before any sample is loaded. The default is any image."""
+
+    size: tuple[int, ...] | None = None  # height and width, if they are the same for all samples
+    dtype: str | None = None  # of the array, or None while the result is still an image
+
+
 class Step(ABC):
-    """A transform that can join a plan."""
+    """A built-in transform. It declares its output, and adds its work to the image's plan."""
+
+    _is_random: ClassVar[bool]
+
+    @abstractmethod
+    def _output(self, given: StepOutput) -> StepOutput:
+        """Describe the result, from the description of the input."""
 
     @abstractmethod
     def _apply(self, value: Any) -> Any:
-        """Takes and returns the types of `values`, or plain ones."""
+        """Run the step. It takes and returns the types in `values`, or images and arrays."""
 
     def __call__(self, image: Any) -> Any:
+        """Transform a PIL image or an array, and return the result."""
         return plain(self._apply(image))
 
     def __repr__(self) -> str:
@@ -33,12 +48,38 @@ class Step(ABC):
 
 
 class Compose(Step):
+    """Runs several transforms, one after the other.
+
+    Built-in steps that follow each other run as one pass. Any other function may stand among them.
+    It is given a PIL image, or a NumPy array if it comes after ToTensor.
+
+    Args:
+        transforms: The steps, in order.
+
+    Raises:
+        OptionError: `transforms` is no list, or holds something that cannot be called.
+
+    Example:
+        >>> from PIL import Image
+        >>> from shmloader import transforms as T
+        >>> steps = T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor()])
+        >>> steps(Image.new("RGB", (500, 375))).shape
+        (3, 224, 224)
+    """
+
+    _is_random = True  # any of its steps may be
+
     def __init__(self, transforms: Iterable[Transform]) -> None:
         if not isinstance(transforms, Iterable):
             raise OptionError(f"Compose takes a list of transforms, not {transforms!r}")
         self.transforms = list(transforms)
         for step in self.transforms:
             check_transform(step)
+
+    def _output(self, given: StepOutput) -> StepOutput:
+        for step in self.transforms:
+            given = step._output(given) if isinstance(step, Step) else StepOutput()
+        return given
 
     def _apply(self, value: Any) -> Any:
         for step in self.transforms:
@@ -54,27 +95,46 @@ def check_transform(transform: object) -> None:
         raise OptionError(f"A transform must be callable, not {transform!r}{hint}")
 
 
+def transform_image(image: PlannedImage, transform: Transform | None) -> Any:
+    """Apply a transform. An image is returned as an array, which is Deferred if it can be."""
+    value = image if transform is None else _run(transform, image)
+    if isinstance(value, PlannedImage) and value.is_rgb:
+        return PlannedArray(value, Conversion(Form.HWC))
+    if isinstance(value, PlannedArray):
+        return value
+    value = plain(value)
+    return np.array(value) if isinstance(value, Image.Image) else value
+
+
+def is_builtin(transform: Transform | None) -> bool:
+    """Return whether a transform runs no code from outside this package."""
+    return all(type(step).__module__.startswith(f"{__package__}.") for step in _flat(transform))
+
+
+def output_of(transform: Transform | None) -> StepOutput:
+    return Compose(_flat(transform))._output(StepOutput())
+
+
+def split_fixed(transform: Transform | None) -> tuple[Compose, Compose]:
+    """Split a transform into the first steps, which give one image in every epoch, and the rest."""
+    steps = _flat(transform)
+    fixed = list(itertools.takewhile(_gives_a_fixed_image, steps))
+    return Compose(fixed), Compose(steps[len(fixed) :])
+
+
+def _gives_a_fixed_image(step: Any) -> bool:
+    return is_builtin(step) and not step._is_random and not step._output(StepOutput()).dtype
+
+
+def _flat(transform: Transform | None) -> list[Transform]:
+    if type(transform) is Compose:
+        return [inner for step in transform.transforms for inner in _flat(step)]
+    return [] if transform is None else [transform]
+
+
 def _run(step: Transform, value: Any) -> Any:
     if isinstance(step, Step) and type(step).__call__ is Step.__call__:
         return step._apply(value)
     if any(base.__module__.startswith("torchvision.") for base in type(step).__mro__):
         return step(for_torchvision(value))
     return step(plain(value))
-
-
-def is_builtin(transform: Transform | None) -> bool:
-    """Whether running it runs no code from outside this package."""
-    if type(transform) is Compose:
-        return all(map(is_builtin, transform.transforms))
-    return transform is None or type(transform).__module__.startswith(f"{__package__}.")
-
-
-def transform_picture(picture: Picture, transform: Transform | None) -> Any:
-    """The transform's result. An image comes as an array, deferred where that is possible."""
-    value = picture if transform is None else _run(transform, picture)
-    if isinstance(value, Picture) and value.is_rgb:
-        return Rendering(value, Form.HWC)
-    if isinstance(value, Rendering):
-        return value
-    value = plain(value)
-    return np.array(value) if isinstance(value, Image.Image) else value

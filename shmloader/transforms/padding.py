@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ..imaging.plan import Box
-from .values import Canvas, Planes
+from ..imaging.planned import PlannedImage
+from .values import AnyImage, ArrayImage
 
 MODES = ("constant", "edge", "reflect", "symmetric")
 
 
-def pad(canvas: Canvas, border: Box, fill: Sequence[float] = (0,), mode: Any = "constant") -> None:
+def pad(
+    image: AnyImage, border: Box, fill: Sequence[float] = (0,), mode: Any = "constant"
+) -> AnyImage:
     if not any(border):
-        return
-    if isinstance(canvas, Planes):
-        canvas.array = _pad_planes(canvas.array, border, fill, mode)
-    else:
-        canvas.replace(_pad_image(canvas.to_pil(), border, fill, mode))
+        return image
+    if isinstance(image, ArrayImage):
+        return replace(image, array=_pad_planes(image.array, border, fill, mode))
+    return PlannedImage(_pad_image(image.to_pil(), border, fill, mode))
 
 
 def _pad_planes(array: Any, border: Box, fill: Sequence[float], mode: Any) -> Any:

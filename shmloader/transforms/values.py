@@ -1,88 +1,88 @@
-"""What travels between known steps. Any other callable gets a PIL image or an array instead.
+"""The values that built-in steps pass to each other. All of them are immutable.
 
-Picture  --ToTensor-->  Rendering  --any step that cannot join the plan-->  Planes
-(a plan)                (a plan, and the form of its result)                (an array)
+    PlannedImage  --ToTensor-->  PlannedArray  --a step that cannot join the plan-->  ArrayImage
+
+Any other function is given a PIL image or an array instead, which `plain` makes.
 """
 
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..deferred import Deferred
-from ..imaging.picture import Picture
-from ..imaging.plan import Form, Output
+from ..batch.records import Deferred
+from ..imaging.plan import Conversion, Form
+from ..imaging.planned import PlannedImage
 
 
-class Rendering(Deferred):
-    """An RGB picture on its way to being an array."""
+class PlannedArray(Deferred):
+    """An RGB PlannedImage, and the kind of array that it is to become."""
 
-    def __init__(self, picture: Picture, form: Form) -> None:
-        width, height = picture.size
-        self.shape = (height, width, 3) if form == Form.HWC else (3, height, width)
-        self.dtype = np.dtype(np.float32 if form == Form.FLOAT else np.uint8)
-        self.output = Output(form)
-        self.picture = picture
+    def __init__(self, image: PlannedImage, conversion: Conversion) -> None:
+        width, height = image.size
+        self.shape = (height, width, 3) if conversion.form == Form.HWC else (3, height, width)
+        self.dtype = np.dtype(np.float32 if conversion.form == Form.FLOAT else np.uint8)
+        self.image, self.conversion = image, conversion
 
     def write(self, out: NDArray[Any]) -> None:
-        self.picture.write(out, self.output)
+        self.image.write(out, self.conversion)
 
 
-class Planes:
-    """An array with Picture's operations. It is kept as (..., H, W) however it came."""
+@dataclass(frozen=True)
+class ArrayImage:
+    """An array with the operations of PlannedImage. `array` is always (..., H, W)."""
 
-    def __init__(
-        self, array: NDArray[Any], *, channels_last: bool = False, tensor: bool = False
-    ) -> None:
-        self.tensor = tensor  # it came as a torch tensor, and leaves as one
-        self.array = np.moveaxis(array, -1, 0) if channels_last else array
-        self.channels_last = channels_last
+    array: NDArray[Any]
+    channels_last: bool = False  # it came as (H, W, C), and leaves as that
+    tensor: bool = False  # it came as a torch tensor, and leaves as one
 
     @property
     def size(self) -> tuple[int, int]:
         return self.array.shape[-1], self.array.shape[-2]
 
-    def crop(self, left: int, top: int, width: int, height: int) -> None:
-        self.array = self.array[..., top : top + height, left : left + width]
+    def crop(self, left: int, top: int, width: int, height: int) -> ArrayImage:
+        return replace(self, array=self.array[..., top : top + height, left : left + width])
 
-    def flip(self, *, vertical: bool) -> None:
-        self.array = np.flip(self.array, -2 if vertical else -1)
+    def flip(self, *, vertical: bool) -> ArrayImage:
+        return replace(self, array=np.flip(self.array, -2 if vertical else -1))
 
-    def resize(self, width: int, height: int, resample: Image.Resampling) -> None:
+    def resize(self, width: int, height: int, resample: Image.Resampling) -> ArrayImage:
         if (width, height) == self.size:
-            return
+            return self
         source = self.array if self.array.dtype == np.uint8 else self.array.astype(np.float32)
         planes = source.reshape(-1, *source.shape[-2:])
         images = [Image.fromarray(plane).resize((width, height), resample) for plane in planes]
         resized = np.stack([np.asarray(image) for image in images])
         if resized.dtype.kind == "f" and self.array.dtype.kind != "f":
             resized = resized.round()
-        self.array = resized.astype(self.array.dtype).reshape(*source.shape[:-2], height, width)
+        shape = (*source.shape[:-2], height, width)
+        return replace(self, array=resized.astype(self.array.dtype).reshape(shape))
 
     def to_array(self) -> Any:
         array = np.moveaxis(self.array, 0, -1) if self.channels_last else self.array
         return as_tensor(array) if self.tensor else np.ascontiguousarray(array)
 
 
-Canvas = Picture | Planes
+AnyImage = PlannedImage | ArrayImage
 
 
-def as_canvas(value: Any) -> Canvas:
-    if isinstance(value, Picture | Planes):
+def as_image(value: Any) -> AnyImage:
+    """Return the value as something that can be cropped, flipped and resized."""
+    if isinstance(value, PlannedImage | ArrayImage):
         return value
     if isinstance(value, Image.Image):
-        return Picture(value)
-    if isinstance(value, Rendering):
-        return Planes(value.compute())
+        return PlannedImage(value)
+    if isinstance(value, PlannedArray):
+        return ArrayImage(value.compute())
     array = as_array(value)
-    if is_tensor(value):
-        return Planes(array, tensor=True)
-    interleaved = array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]
-    return Planes(array, channels_last=interleaved)
+    if not is_tensor(value) and array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]:
+        return ArrayImage(np.moveaxis(array, -1, 0), channels_last=True)
+    return ArrayImage(array, tensor=is_tensor(value))
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -93,12 +93,14 @@ def as_array(value: Any) -> NDArray[Any]:
 
 
 def is_channels_first(value: object) -> bool:
-    """Whether an earlier known step has left it so."""
-    return isinstance(value, Rendering) or (isinstance(value, Planes) and not value.channels_last)
+    """Return whether the value is a (C, H, W) array that a built-in step has made."""
+    return isinstance(value, PlannedArray) or (
+        isinstance(value, ArrayImage) and not value.channels_last
+    )
 
 
 def is_tensor(value: object) -> bool:
-    if isinstance(value, Planes):
+    if isinstance(value, ArrayImage):
         return value.tensor
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -108,14 +110,14 @@ def as_tensor(array: NDArray[Any]) -> Any:
 
 
 def for_torchvision(value: Any) -> Any:
-    """Its steps want a tensor where ours have made one, and v2 passes over an array in silence."""
+    """Return the value for a torchvision step. Those need tensors: v2 silently ignores arrays."""
     return as_tensor(as_array(value)) if is_channels_first(value) else plain(value)
 
 
 def plain(value: Any) -> Any:
-    """The value as code outside this package knows it."""
-    if isinstance(value, Picture):
+    """Return the value as a PIL image or an array, for code outside this package."""
+    if isinstance(value, PlannedImage):
         return value.to_pil()
-    if isinstance(value, Rendering):
+    if isinstance(value, PlannedArray):
         return value.compute()
-    return value.to_array() if isinstance(value, Planes) else value
+    return value.to_array() if isinstance(value, ArrayImage) else value

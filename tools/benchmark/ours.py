@@ -10,17 +10,16 @@ from PIL import Image
 
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
-from shmloader.pipeline.meter import Meter
-from shmloader.pipeline.tally import Tally
+from shmloader.diagnostics.counters import EpochCounters
+from shmloader.pipeline.feeder.meter import Meter
+from shmloader.transforms.recipes import recipe
 
-from .jobs import MEAN, STD, Job
+from .jobs import Job
 from .peers import Epochs
 
 
 def steps(job: Job) -> T.Compose:
-    size = job.image_size
-    first = T.RandomResizedCrop(size) if job.random_crop else T.Resize((size, size))
-    return T.Compose([first, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+    return recipe("imagenet" if job.random_crop else "ffhq", job.image_size)
 
 
 def _dataset(root: str, job: Job) -> ImageFolder:
@@ -87,7 +86,9 @@ def with_stats_timed(root: str, job: Job, **options: Any) -> DataLoader:
 
         return wrapper
 
-    for cell, (kind, names) in enumerate([(Meter, "observe take"), (Tally, "add waited_since")]):
+    for cell, (kind, names) in enumerate(
+        [(Meter, "observe take"), (EpochCounters, "add add_batch")]
+    ):
         for name in names.split():
             setattr(kind, name, timed(getattr(kind, name), cell))
 

@@ -1,0 +1,1 @@
+"""What a batch is on its way through the pipeline, and how its samples lie in a slot."""

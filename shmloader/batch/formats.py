@@ -1,0 +1,65 @@
+"""The interface that says how samples lie in a batch slot, and its usual implementation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from ..datasets.source import SampleSource
+from ..memory.leases import Bytes
+from .layout import Columns, Layout
+from .records import LoadedBatch
+
+WrittenRows = dict[int, list[Any]]  # each row that was written, with what `write` returned for it
+
+
+class BatchFormat(ABC):
+    """How a decoder writes to a slot, and how the training process makes a batch of that slot.
+
+    It is `RowFormat`, or `CollatedFormat` in the drop-in. A task is the work that fills one row.
+    """
+
+    # False: each sample is a task. True: one task loads and collates the whole batch.
+    collates: ClassVar[bool] = False
+    rows = 1  # in a slot
+    layout: Layout | None = None  # of a row, once a sample has shown it
+
+    def load(self, source: SampleSource, index: int, data: Any) -> Any:
+        """Do one task, and return the value for `write`. `data` was read for it, or is its keys."""
+        return source.decode(index, data)
+
+    @abstractmethod
+    def columns(self, slot: Bytes) -> Columns:
+        """Cut a slot into arrays that each have `rows` rows."""
+
+    @abstractmethod
+    def write(self, value: Any, columns: Columns, row: int) -> list[object]:
+        """Store a task's value in `row`. Returns the objects that have to be pickled instead."""
+
+    @abstractmethod
+    def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
+        """Make a batch. It refers to the memory of `columns`, unless `copy` is True."""
+
+
+class RowFormat(BatchFormat):
+    """All samples have one structure and shape, and each is written straight to its own row."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def columns(self, slot: Bytes) -> Columns:
+        assert self.layout
+        return self.layout.columns(slot, self.rows)
+
+    def write(self, value: Any, columns: Columns, row: int) -> list[object]:
+        assert self.layout
+        return self.layout.write(value, columns, row)
+
+    def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
+        if not self.layout:  # no sample has loaded yet
+            return LoadedBatch()
+        if rows and max(rows) >= len(rows):  # close the gaps that failed samples left
+            for column in columns:
+                column[: len(rows)] = column[list(rows)]
+        columns = [column[: len(rows)] for column in columns] if rows else self.layout.allocate(0)
+        return LoadedBatch(self.layout.assemble(columns, rows.values(), copy=copy), len(rows))

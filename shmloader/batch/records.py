@@ -1,0 +1,58 @@
+"""What goes into a pipeline for one batch, what a dataset may hand it, and what comes out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import Failure
+
+
+class Deferred(ABC):
+    """An array that is computed straight into its destination, such as a row of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @abstractmethod
+    def write(self, out: NDArray[Any]) -> None:
+        """Fill `out`, a C-contiguous array of this shape and dtype."""
+
+    def compute(self) -> NDArray[Any]:
+        out = np.empty(self.shape, self.dtype)
+        self.write(out)
+        return out
+
+
+class BatchRequest(NamedTuple):
+    """The samples of one batch."""
+
+    epoch: int
+    position: int  # the sampler's position before this batch
+    start: int  # the first sample's place in the epoch, which goes into its seed
+    indices: NDArray[np.int64]  # one for each task
+    turns: NDArray[np.int64] | None = None  # with shuffle="blocks": when each sample is read
+    settled: int = 0  # with shuffle="blocks": no later batch has a turn below this
+    keys: Any = b""  # if the batch is one task: the sampler's keys, pickled if they go to workers
+
+
+class FailedSample(NamedTuple):
+    """A sample that did not load."""
+
+    sample: int  # its index
+    failure: Failure
+    replaced: bool  # whether another sample took its place
+    fatal: bool = False  # whether it raises whatever `on_error` says
+
+
+class LoadedBatch(NamedTuple):
+    """The result of one BatchRequest."""
+
+    data: Any = None  # what the training loop gets
+    samples: int = 0  # how many are in `data`
+    failed: Sequence[FailedSample] = ()
+    error: Exception | None = None  # to be raised in place of the batch

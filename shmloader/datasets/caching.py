@@ -1,0 +1,108 @@
+"""What `cache=` keeps of a sample, and how long the cache lives."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from .. import interrupts
+from ..errors import DatasetError
+from ..imaging import engines
+from ..imaging.planned import PlannedImage
+from ..memory.cache import Cache
+from ..transforms.compose import Compose, split_fixed, transform_image
+from .index import LazyList
+from .source import ImageSource, SampleSource
+
+_SHAPE = struct.Struct("=II")
+
+
+class CacheOwner:
+    """Holds a loader's cache in the training process, where it outlives the workers."""
+
+    def __init__(self) -> None:
+        self._held: tuple[Cache, object, interrupts.Finalizer] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheOwner, ()  # a copy of a loader starts with an empty cache
+
+    def cache_for(self, source: SampleSource, budget: int) -> Cache:
+        """Return the cache. It is a new one if the source has changed since the last call."""
+        signature = _signature(source)
+        if not self._held or self._held[1] != signature:
+            with interrupts.postponed():
+                self.drop()
+                cache = Cache(source.size, budget)
+                finalizer = interrupts.Finalizer(self, cache.close, at_exit=False)
+                self._held = cache, signature, finalizer
+        return self._held[0]
+
+    def drop(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held[2].run()
+
+
+def _signature(source: SampleSource) -> object:
+    """Return a value that changes when the cached data is out of date, as after a new Resize."""
+    transforms = source.transforms if isinstance(source, ImageSource) else []
+    steps = [repr(split_fixed(transform)[0]) for transform in transforms]
+    # Our own datasets' paths cannot change, but those that are looked up in torchvision's can.
+    paths = source.file_table.paths if source.file_table else ()
+    return source.size, steps, isinstance(paths, LazyList) and hash(tuple(paths))
+
+
+class BytesCaching:
+    """Caches what `read` returned, because a dataset's own `decode` may be random anywhere."""
+
+    def __init__(self, source: SampleSource, cache: Cache) -> None:
+        self._source = source
+        self.cache = cache
+
+    def decode_and_store(self, index: int, data: memoryview) -> Any:
+        sample = self._source.decode(index, data)
+        self.cache.put(index, [data])
+        return sample
+
+    def decode_stored(self, index: int, stored: memoryview) -> Any:
+        return self._source.decode(index, stored)
+
+
+class PixelCaching(BytesCaching):
+    """Caches an image's pixels as they are after the leading steps that are not random."""
+
+    _source: ImageSource
+
+    def __init__(self, source: ImageSource, cache: Cache) -> None:
+        super().__init__(source, cache)
+        self._parts = {id(transform): split_fixed(transform) for transform in source.transforms}
+
+    def decode_and_store(self, index: int, data: memoryview) -> Any:
+        with engines.using(self._source.engine):
+            fixed, rest = self._parts_of(index)
+            image = fixed._apply(self._source.open_image(index, data))
+            width, height = image.size
+            fits = self.cache.has_room(_SHAPE.size + 3 * width * height)
+            if fits and (pixels := image.undamaged_pixels()) is not None:
+                self.cache.put(index, [_SHAPE.pack(height, width), pixels.data.cast("B")])
+                image = PlannedImage.of_pixels(pixels)
+            return transform_image(image, rest), self._source.label(index)
+
+    def decode_stored(self, index: int, stored: memoryview) -> Any:
+        pixels = np.ndarray((*_SHAPE.unpack_from(stored), 3), np.uint8, stored, _SHAPE.size)
+        with engines.using(self._source.engine):
+            _, rest = self._parts_of(index)
+            return transform_image(PlannedImage.of_pixels(pixels), rest), self._source.label(index)
+
+    def _parts_of(self, index: int) -> tuple[Compose, Compose]:
+        if parts := self._parts.get(id(self._source.transform_of(index))):
+            return parts
+        raise DatasetError("the transform was replaced under running threads: call close() first")
+
+
+def caching_for(source: SampleSource, cache: Cache) -> BytesCaching:
+    if isinstance(source, ImageSource):
+        return PixelCaching(source, cache)
+    return BytesCaching(source, cache)

@@ -1,0 +1,244 @@
+"""The interface that says where a sample comes from, and its implementations for datasets."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+from ..errors import DatasetError, OptionError, name_sample
+from ..event_loop import EventLoop
+from ..imaging import engines
+from ..imaging.pillow import Data
+from ..imaging.planned import PlannedImage
+from ..storage import files
+from ..transforms.compose import Transform, is_builtin, transform_image
+from .file_tables import FileTable
+from .images import ImageFolder, ImageList
+
+PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
+
+
+def check_path_of(path_of: object) -> None:
+    if path_of is not None and not callable(path_of):
+        raise OptionError(
+            "path_of must be a function from an index to a path, such as paths.__getitem__"
+        )
+
+
+class SampleSource:
+    """How the pipeline gets samples from a dataset. This base class calls `dataset[i]`.
+
+    `SplitSource` adds a separate read stage, and `ImageSource` decodes with our image engines.
+    """
+
+    has_read = False  # whether `read` must come before `decode`
+    is_async = False  # whether the readers are coroutines, and call `read_async`
+    runs_user_code = True  # if not, no generator has to be seeded, and spawning is quick
+    engine: str | None = None  # "native" or "pillow", if one of them decodes
+    file_table: FileTable | None = None  # the samples' files, if they are known
+    max_file_bytes: int | None = None  # set if the pipeline reads `file_table` by itself
+
+    def __init__(
+        self, dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
+    ) -> None:
+        check_path_of(path_of)
+        self.dataset = dataset
+        self.loop = loop or EventLoop()
+        self.has_readers = self.has_read or path_of is not None
+        self._path_of = path_of
+
+    @property
+    def size(self) -> int:
+        """The number of samples."""
+        return len(self.dataset)
+
+    def start_worker(self, worker_id: int) -> None:
+        """Prepare a decoder, before it loads anything."""
+
+    def read(self, index: int) -> memoryview:
+        """Return the bytes of a sample, if `has_read`. Many threads call it at once."""
+        if self.file_table and self.max_file_bytes:
+            return memoryview(self.file_table.read(index, self.max_file_bytes))
+        if self.is_async:
+            return self.loop.run(lambda: self.read_async(index))
+        data = self.dataset.read(index)
+        # A decorator may hide that the method is async.
+        return _as_bytes(self.loop.run(lambda: data) if inspect.isawaitable(data) else data)
+
+    async def read_async(self, index: int) -> memoryview:
+        return _as_bytes(await self.dataset.read(index))
+
+    def read_into(self, index: int, buffer: memoryview) -> int | memoryview:
+        """Read a sample into `buffer` and return its length, or else return its bytes.
+
+        A length above that of `buffer` means that the sample was not read.
+        """
+        if not (self.file_table and self.max_file_bytes):
+            return self.read(index)
+        result = self.file_table.read_into(index, buffer, self.max_file_bytes)
+        return result if isinstance(result, int) else memoryview(result)
+
+    def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
+        """Yield as many of the first samples as one request can fetch, which may be none."""
+        if self.file_table and self.max_file_bytes:
+            for data in self.file_table.read_together(indices, self.max_file_bytes):
+                yield memoryview(data)
+
+    def decode(self, index: int, data: Any) -> Any:
+        """Return a sample. It may hold Deferred arrays, which still need `data`."""
+        return self.dataset[index]
+
+    def prefetch_files(self, keys: Iterable[Any]) -> int:
+        """Bring the files that `path_of` names into the page cache, and count their bytes."""
+        return sum(files.pull(path) for key in keys for path in self._given_paths(key))
+
+    def path(self, index: int) -> str | None:
+        if self._path_of:
+            with suppress(Exception):  # the path is wanted for another error, which matters more
+                return os.fsdecode(self._given_paths(index)[0])
+        return self.file_table.paths[index] if self.file_table else None
+
+    def name(self, index: int) -> str:
+        """Return the words for a sample in an error message."""
+        return name_sample(index, self.path(index))
+
+    @property
+    def storage(self) -> str | None:
+        """One of "files", "archives" and "URLs", or None if the dataset does its own reading."""
+        return self.file_table.kind if self.file_table and self.max_file_bytes else None
+
+    @property
+    def mean_bytes(self) -> float | None:
+        """The mean size of a file, if the files are in archives."""
+        return self.file_table.mean_bytes if self.file_table else None
+
+    def disconnect(self) -> None:
+        """Close any network connections. They open again when they are needed."""
+        if self.file_table:
+            self.file_table.filesystem.close()
+
+    def connections_kept(self) -> AbstractContextManager[None]:
+        """Within this block, another loader on the same dataset cannot `disconnect` it."""
+        return self.file_table.filesystem.kept_open() if self.file_table else nullcontext()
+
+    def _given_paths(self, key: Any) -> list[str | bytes]:
+        assert self._path_of
+        if (given := self._path_of(key)) is None:
+            return []
+        return list(map(os.fspath, given if isinstance(given, list | tuple) else [given]))
+
+
+class SplitSource(SampleSource):
+    """A dataset with `read(i)` and `decode(i, data)`."""
+
+    has_read = True
+
+    def decode(self, index: int, data: Any) -> Any:
+        return self.dataset.decode(index, bytes(data))  # a copy, as the dataset may keep it
+
+
+class ImageSource(SplitSource, ABC):
+    """Samples `(image, label)` whose stages are known, so that the cache can keep the pixels."""
+
+    engine: str
+    transforms: list[Transform | None]  # all that `transform_of` can return
+
+    @abstractmethod
+    def open_image(self, index: int, data: Data) -> PlannedImage: ...
+
+    @abstractmethod
+    def transform_of(self, index: int) -> Transform | None: ...
+
+    @abstractmethod
+    def label(self, index: int) -> Any: ...
+
+    def decode(self, index: int, data: Any) -> Any:
+        with engines.using(self.engine):
+            image = transform_image(self.open_image(index, data), self.transform_of(index))
+        return image, self.label(index)
+
+
+class _ImageListSource(ImageSource):
+    """Our own ImageFolder or ImageList."""
+
+    def open_image(self, index: int, data: Data) -> PlannedImage:
+        return self.dataset._open(data)  # type: ignore[no-any-return]
+
+    def transform_of(self, index: int) -> Transform | None:
+        return self.dataset.transform  # type: ignore[no-any-return]
+
+    def label(self, index: int) -> Any:
+        return self.dataset._label(index)
+
+
+def source_for(
+    dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
+) -> SampleSource:
+    """Return the source that fits a dataset. Any method that a subclass overrides is called."""
+    source: SampleSource
+    if not _has_read_and_decode(dataset):
+        source = SampleSource(dataset, path_of, loop)
+    elif _is_stock(dataset, "decode"):
+        source = _ImageListSource(dataset, path_of, loop)
+        source.transforms = [dataset.transform]
+    else:
+        source = SplitSource(dataset, path_of, loop)
+    source.is_async = source.has_read and inspect.iscoroutinefunction(dataset.read)
+    if _is_stock(dataset, "decode"):
+        source.engine = dataset._engine
+    if _is_stock(dataset, "__len__"):  # with another length, indices may mean other files
+        source.file_table = dataset._files
+        if source.has_read and _is_stock(dataset, "read"):
+            source.max_file_bytes = dataset._max_file_bytes
+    if type(dataset) in (ImageFolder, ImageList) and source.engine and source.max_file_bytes:
+        source.runs_user_code = path_of is not None or not is_builtin(dataset.transform)
+    return source
+
+
+def _as_bytes(data: Any) -> memoryview:
+    try:
+        return memoryview(data).cast("B")
+    except TypeError:
+        raise TypeError(f"read() must return bytes, not {type(data).__name__}") from None
+
+
+def _is_stock(dataset: object, name: str) -> bool:
+    method = getattr(dataset, name, None) if isinstance(dataset, ImageList) else None
+    return getattr(method, "__func__", None) is getattr(ImageList, name)
+
+
+def _has_read_and_decode(dataset: object) -> bool:
+    kind = type(dataset)
+    if isinstance(dataset, str | bytes) or hasattr(kind, "__fspath__"):
+        raise DatasetError(f"A loader takes a dataset, not a path: use ImageFolder({dataset!r})")
+    # Looked up on the class: a wrapper's __getattr__ would offer the methods of what it wraps.
+    read, decode, getitem = (_depth(kind, name) for name in ("read", "decode", "__getitem__"))
+    if not hasattr(kind, "__len__") or (getitem is None and None in (read, decode)):
+        raise DatasetError(
+            f"{kind.__name__} is not a dataset. It needs __len__, and either __getitem__(i) or "
+            "both read(i) and decode(i, data)."
+        )
+    if read is None or decode is None:
+        return False
+    # A subclass that overrides __getitem__ expects it to run.
+    if getitem is not None and getitem < max(read, decode):
+        return False
+    # Nor is a helper that happens to be called decode, as on a tokenizer, part of the protocol.
+    return getitem is None or (_takes(dataset, "decode", 2) and not _takes(dataset, "decode", 1))
+
+
+def _depth(kind: type, name: str) -> int | None:
+    """Return how far up the class's bases `name` is defined, or None."""
+    return next((depth for depth, base in enumerate(kind.__mro__) if name in vars(base)), None)
+
+
+def _takes(dataset: object, name: str, arguments: int) -> bool:
+    try:
+        inspect.signature(getattr(dataset, name)).bind(*range(arguments))
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The counters behind `loader.stats()`, and the advice that is drawn from them."""

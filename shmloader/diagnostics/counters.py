@@ -1,0 +1,93 @@
+"""The running figures of one epoch, from which `Stats` is made."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..memory.ring import RingSize
+from ..stats import Parameters, RingStats, StageStats, Stats
+from . import advice
+from .usage import Usage
+
+
+class EpochCounters:
+    """The iterator and the pipeline add to it, in the training process."""
+
+    def __init__(
+        self, epoch: int, parameters: Mapping[str, Any], storage: str | None = None
+    ) -> None:
+        self.parameters = dict(parameters)  # the pipeline fills in the values that it chooses
+        self.read_ring: RingSize | None = None
+        self.batch_ring: RingSize | None = None
+        self.copies = self.side_path_samples = self.pillow_fallbacks = 0
+        self.cache_hits = self.cache_bytes = 0
+        self._epoch, self._given, self._storage = epoch, parameters, storage
+        self._usage = Usage()
+        self._images = self._batches = 0
+        self._started = self._latest = time.perf_counter()
+        self._first_batch: float | None = None
+        self._waited = self._waited_for_first = 0.0
+
+    def add(self, usage: Usage) -> None:
+        mine = self._usage
+        peaks = map(max, mine[2:4], usage[2:4])
+        times = map(operator.add, mine[4:], usage[4:])
+        self._usage = Usage(0, mine.restarts + usage.restarts, *peaks, *times)
+
+    def add_batch(self, asked: float, samples: int) -> None:
+        """Count a wait that began at `asked` and ends now, and the samples that it brought."""
+        self._latest = time.perf_counter()
+        self._waited += self._latest - asked
+        self._images += samples
+        self._batches += samples > 0
+        if samples and self._first_batch is None:
+            self._first_batch, self._waited_for_first = self._latest - self._started, self._waited
+
+    def stats(self, errors: int) -> Stats:
+        usage, seconds = self._usage, self._latest - self._started
+        stats = Stats(
+            epoch=self._epoch,
+            images=self._images,
+            batches=self._batches,
+            seconds=seconds,
+            images_per_second=self._images / seconds if seconds else 0.0,
+            first_batch_seconds=self._first_batch,
+            parameters=Parameters(self.parameters),
+            readers=self._stage(
+                "n_readers", usage.reading, usage.readers_getting, usage.readers_putting
+            ),
+            decoders=self._stage(
+                "n_decoders", usage.decoding, usage.decoders_getting, usage.decoders_putting
+            ),
+            consumer=StageStats(1, max(0.0, seconds - self._waited), self._waited, 0.0),
+            read_ring=self._ring(self.read_ring, usage.read_slots, usage.peak_read_slots),
+            batch_ring=self._ring(self.batch_ring, usage.batch_slots, usage.peak_batch_slots),
+            copies=self.copies,
+            side_path_samples=self.side_path_samples,
+            pillow_fallbacks=self.pillow_fallbacks,
+            errors=errors,
+            restarts=usage.restarts,
+            bottleneck=None,
+            advice="Load some batches first.",
+            bytes_read=usage.bytes_read,
+            disk_bytes=usage.disk_bytes,
+            read_from=advice.read_from(usage, self._storage),
+            cache_hits=self.cache_hits,
+            cache_bytes=self.cache_bytes,
+        )
+        if self._first_batch is None:
+            return stats
+        # The wait for the first batch is start-up, which says nothing about the steady state.
+        waited = self._waited - self._waited_for_first
+        bottleneck, text = advice.verdict(stats, usage, waited, self._storage, self._given)
+        return dataclasses.replace(stats, bottleneck=bottleneck, advice=text)
+
+    def _stage(self, count: str, *nanoseconds: int) -> StageStats:
+        return StageStats(self.parameters.get(count) or 0, *(time / 1e9 for time in nanoseconds))
+
+    def _ring(self, size: RingSize | None, slot_time: int, peak: int) -> RingStats | None:
+        return RingStats(*size, slot_time / max(1, self._usage.elapsed), peak) if size else None

@@ -1,0 +1,164 @@
+"""What DataLoader and SequentialLoader share: their order, their epochs and their saved states."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..batch.formats import RowFormat
+from ..datasets.source import PathOf, SampleSource, source_for
+from ..errors import OptionError, SampleError, warn
+from ..options import Options, whole_number
+from ..stats import Stats
+from . import states
+from .iterator import EpochConfig
+from .order import OrderSampler, block_length
+from .progress import EpochTracker, Progress
+from .runner import EpochRunner
+
+_Self = TypeVar("_Self", bound="BaseLoader")
+
+
+class BaseLoader:
+    """The members of both core loaders."""
+
+    _inline = False  # True loads in the calling thread
+    _hidden_options: tuple[str, ...] = ()  # those that `stats()` leaves out
+
+    def __init__(self, dataset: Any, options: Options, path_of: PathOf | None = None) -> None:
+        self._dataset, self._options, self._path_of = dataset, options, path_of
+        source = source_for(dataset)  # this refuses what is no dataset
+        self._runner = EpochRunner(self._parameters(source))
+        self._tracker = EpochTracker(has_other_ranks=options.world_size > 1)
+        if options.shuffle == "blocks":
+            _warn_if_sorted_by_class(source, self._sampler(source))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Start the next epoch, and return an iterator over its batches."""
+        source = source_for(self._dataset, self._path_of, self._runner.loop)
+        sampler, progress = self._sampler(source), self._tracker.upcoming()
+        sampler.batches_left(progress.position)  # this refuses an epoch that ranks cannot share
+        batch_format = RowFormat(min(sampler.batch_size, sampler.size))
+        config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
+        config = config._replace(on_startup=self._on_startup)
+        iterator = self._runner.start(config, self._parameters(source))
+        self._tracker.start(progress)
+        return iterator
+
+    def __len__(self) -> int:
+        """Return the number of batches in an epoch."""
+        return self._sampler(source_for(self._dataset)).batches_left(0)
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset that the loader was given."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples in a full batch."""
+        return self._options.batch_size
+
+    @property
+    def errors(self) -> list[SampleError]:
+        """One error for each sample that has failed so far in the latest epoch."""
+        return list(self._runner.errors)
+
+    def stats(self) -> Stats:
+        """Return where the time went in the latest epoch. `print(loader.stats())` shows it."""
+        return self._runner.stats()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, counted from 0, that the next `iter()` starts.
+
+        Raises OptionError if `epoch` is negative or no whole number.
+        """
+        self._tracker.set_epoch(whole_number("epoch", epoch, least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the loader's progress as a small dict that JSON can hold.
+
+        It counts the batches that were yielded, not those that were prefetched. The state of any
+        rank can be loaded on all ranks.
+        """
+        source, options = source_for(self._dataset), self._options
+        block = self._sampler(source).block
+        return {
+            **states.header("loader", states.describe_source(source)),
+            "shuffle": states.describe_blocks(source, block) if block else options.shuffle,
+            "seed": options.seed,
+            **dataclasses.asdict(self._tracker.latest),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter()` continue from `state`, which `state_dict()` returned.
+
+        The state's seed replaces the loader's. Raises DatasetError if the state is from another
+        dataset, and OptionError if it is damaged or was saved with another `shuffle`.
+        """
+        states.check(state, own := self.state_dict())
+        if state["shuffle"] != own["shuffle"]:
+            raise OptionError(
+                f"The state was saved with shuffle={state['shuffle']!r}, and this loader has "
+                f"shuffle={own['shuffle']!r}"
+            )
+        progress = Progress(*(whole_number(key, state[key], 0) for key in ("epoch", "position")))
+        if progress.position > len(self._dataset):
+            raise OptionError(
+                f"The state's position, {progress.position}, is past the dataset's end"
+            )
+        self._options = dataclasses.replace(self._options, seed=state["seed"])
+        self._tracker.load(progress)
+
+    def close(self) -> None:
+        """Stop the workers and free the cache. `with loader:` calls this at its end.
+
+        An unfinished iterator then raises ShmLoaderError. A new `iter()` starts new workers.
+        """
+        self._runner.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _on_startup(self, seconds: float) -> None:
+        """Receive the time that the workers took to start."""
+
+    def _parameters(self, source: SampleSource) -> dict[str, Any]:
+        shown = {n: v for n, v in vars(self._options).items() if n not in self._hidden_options}
+        return shown | {"engine": source.engine}
+
+    def _sampler(self, source: SampleSource) -> OrderSampler:
+        options, table = self._options, source.file_table
+        return OrderSampler(
+            size=len(self._dataset),
+            batch_size=options.batch_size,
+            shuffle=bool(options.shuffle),
+            drop_last=options.drop_last,
+            seed=options.seed,
+            block=block_length(source.mean_bytes) if options.shuffle == "blocks" else 0,
+            stored=table.stored_order if table else lambda: None,
+            rank=options.rank,
+            world_size=options.world_size,
+        )
+
+
+def _warn_if_sorted_by_class(source: SampleSource, sampler: OrderSampler) -> None:
+    labels = source.dataset._labels if source.file_table else np.empty(0)
+    if labels.ndim != 1 or labels.dtype.kind not in "iUSO" or len(labels) <= 2 * sampler.block:
+        return
+    labels = labels if (stored := sampler.stored()) is None else labels[stored]
+    changes = np.count_nonzero(labels[1:] != labels[:-1])
+    # In random order, neighbours would differ about as often as samples that lie far apart.
+    expected = max(np.count_nonzero(labels != np.roll(labels, len(labels) // n)) for n in (2, 3))
+    if changes < expected / 4:
+        warn(
+            'The images are stored class by class, so with shuffle="blocks" each batch will hold '
+            "only a few classes, which harms training. Mix them first: "
+            "shmloader pack SOURCE OUT.zip"
+        )

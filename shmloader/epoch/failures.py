@@ -1,0 +1,64 @@
+"""Applies `on_error` and `max_errors` to an epoch's failed samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..batch.records import FailedSample
+from ..datasets.source import SampleSource
+from ..errors import SampleError, warn
+from ..options import Options
+
+
+class FailureLog:
+    """The failed samples of one epoch."""
+
+    def __init__(self, options: Options, epoch: int, samples: int) -> None:
+        self.errors: list[SampleError] = []
+        self._options = options
+        self._epoch = epoch
+        self._samples = samples
+        self._needs_warning = False
+
+    def record(self, failed: Sequence[FailedSample], source: SampleSource) -> SampleError | None:
+        """Add a batch's failures. Returns an error if that must be raised in place of the batch."""
+        errors = [each.failure.as_error(each.sample, source.path(each.sample)) for each in failed]
+        earlier = len(self.errors)
+        self.errors += errors
+        self._needs_warning = False  # an exception is report enough
+        for count, (error, sample) in enumerate(zip(errors, failed, strict=True), earlier + 1):
+            if self._options.on_error == "raise" or sample.fatal:
+                return _copy(error)
+            if self._is_too_many(count):
+                return _copy(
+                    error,
+                    f"{count} of this epoch's {self._samples} samples have failed, more than "
+                    f"max_errors={self._options.max_errors} allows; loader.errors lists them. ",
+                )
+            if self._options.on_error == "replace" and not sample.replaced:
+                return _copy(
+                    error, "A sample failed, and so did all that were tried in its place. "
+                )
+        self._needs_warning = True
+        return None
+
+    def warn_once(self) -> None:
+        """Sum up the failures in one warning. It is called however the epoch ends."""
+        if self._needs_warning:
+            self._needs_warning = False
+            done = "skipped" if self._options.on_error == "skip" else "replaced"
+            warn(
+                f"In epoch {self._epoch}, {len(self.errors)} of {self._samples} samples failed and "
+                f"were {done}; loader.errors lists them. The first: {self.errors[0]}"
+            )
+
+    def _is_too_many(self, count: int) -> bool:
+        limit = self._options.max_errors
+        return count / self._samples > limit if isinstance(limit, float) else count > limit
+
+
+def _copy(error: SampleError, preface: str = "") -> SampleError:
+    """Copy a listed error for raising. A traceback in the list would keep the loader alive."""
+    raised = SampleError(preface + str(error), error.index, error.path)
+    raised.__cause__ = error.__cause__
+    return raised

@@ -1,0 +1,243 @@
+"""The consumer's loop: the code that runs in the training process for each batch.
+
+All three loaders iterate with `EpochIterator`. For each batch, it submits the sampler's next
+requests to a pipeline, waits for the oldest one, applies the policy for failed samples, and records
+the progress.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .. import interrupts
+from ..batch.formats import BatchFormat
+from ..batch.records import BatchRequest, LoadedBatch
+from ..datasets.caching import CacheOwner
+from ..datasets.source import SampleSource
+from ..diagnostics.counters import EpochCounters
+from ..errors import DatasetError, ShmLoaderError, WorkerError
+from ..options import Options
+from ..pipeline.inline import InlinePipeline
+from ..pipeline.pipeline import Pipeline
+from .failures import FailureLog
+from .progress import Progress
+from .sampler import BatchSampler
+
+CLOSED = "The loader was closed before this epoch ended."
+
+
+class EpochConfig(NamedTuple):
+    """All that a loader chooses for an epoch."""
+
+    sampler: BatchSampler
+    source: SampleSource
+    batch_format: BatchFormat
+    options: Options
+    progress: Progress  # where it starts; the iterator keeps it up to date
+    inline: bool = False  # load in the calling thread, with no workers
+    timeout: float = 0  # seconds to wait for a batch; 0 means no limit
+    on_startup: Callable[[float], None] | None = None  # is told how long the workers took to start
+
+
+class EpochIterator(Iterator[Any]):
+    """Yields the batches of one epoch. After a batch's error, it can go on with the next batch."""
+
+    def __init__(
+        self, config: EpochConfig, prefetcher: Prefetcher, counters: EpochCounters
+    ) -> None:
+        self.counters = counters
+        self.failures = FailureLog(config.options, config.progress.epoch, config.sampler.samples)
+        self.prefetcher = prefetcher
+        self._config, self._sampler, self._progress = config, config.sampler, config.progress
+        self._epoch = config.progress.epoch
+        self._first = self._position = config.progress.position  # of the next batch to load
+        self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
+        self._aborted = self._finished = False
+        if not config.inline and self._sampler.next_position(self._position) is not None:
+            self._start_workers()
+
+    def __len__(self) -> int:
+        return self._sampler.batches_left(self._first)
+
+    @property
+    def position(self) -> int | None:
+        """The position after the batch that was yielded last, or None once the epoch has ended."""
+        return None if self._finished else self._progress.position
+
+    def __next__(self) -> Any:
+        with self.prefetcher.lock():
+            try:
+                batch = self._next_batch()
+            except BaseException as error:
+                self.prefetcher.close()  # it may have been interrupted at any point
+                if isinstance(error, Exception):
+                    self._raise_if_aborted()  # then close() is the real cause
+                raise
+            if batch is None:
+                raise StopIteration
+            if batch.error is None:
+                return batch.data
+            self._release()  # a traceback keeps this iterator alive, but must not keep the workers
+        try:
+            raise batch.error
+        finally:
+            del batch  # or the error and its traceback would refer to each other
+
+    def abort(self) -> None:
+        """End the epoch early. Another thread or a signal handler may call this."""
+        self._aborted = True
+        self._release()
+        self.failures.warn_once()
+
+    def _next_batch(self) -> LoadedBatch | None:
+        while not self._finished:
+            while self._must_load() and (end := self._sampler.next_position(self._position)):
+                batch, self._position = self._load(), end
+                if batch.error is not None:
+                    if not self._loaded:
+                        self._progress.position = end
+                    return batch
+                self._loaded.append((batch, end))
+            taken = self._take()
+            if not self._loaded and self._sampler.is_known_to_end(self._position):
+                self._finish()
+            if taken is not None:
+                return taken
+        return None
+
+    def _must_load(self) -> bool:
+        """Usually one batch is enough. An empty one must wait for a sample to show the layout."""
+        if not self._loaded:
+            return True
+        return self._sampler.world_size > 1 and not self._config.batch_format.layout
+
+    def _load(self) -> LoadedBatch:
+        self._raise_if_aborted()
+        asked, config = time.perf_counter(), self._config
+        deadline = time.monotonic() + (config.timeout or math.inf)
+        pipeline = self.prefetcher.seek(config, self._epoch, self._position, self.counters)
+        batch = None
+        while batch is None:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise WorkerError(f"DataLoader timed out after {config.timeout} seconds")
+            self.prefetcher.submit(at_least=1)
+            batch = pipeline.get(seconds)
+        self.prefetcher.submit()
+        # Persistent workers have the format of an earlier epoch, and new ones will get this one.
+        config.batch_format.layout = pipeline.batch_format.layout or config.batch_format.layout
+        if batch.failed:
+            if not self.failures.errors:  # a `break` must not hide the failures
+                interrupts.Finalizer(self, self.failures.warn_once, at_exit=True)
+            if error := self.failures.record(batch.failed, config.source):
+                batch = LoadedBatch(error=error)
+        self.counters.add_batch(asked, batch.samples)
+        if config.on_startup:
+            config.on_startup(pipeline.startup_seconds)
+        self._raise_if_aborted()  # close() may have emptied the slot
+        return batch
+
+    def _take(self) -> LoadedBatch | None:
+        """Return the oldest loaded batch, or None if there is none or it is to be left out."""
+        if not self._loaded:
+            return None
+        batch, end = self._loaded[0]
+        if not batch.samples and self._sampler.world_size > 1:
+            if not self._config.batch_format.layout:
+                raise DatasetError(f"No sample of this rank's loaded. {self.failures.errors[0]}")
+            batch = self._config.batch_format.assemble([], {}, copy=False)
+        self._loaded.popleft()
+        self._progress.position = end
+        return batch if batch.samples or self._sampler.world_size > 1 else None
+
+    def _start_workers(self) -> None:
+        asked = time.perf_counter()
+        with self.prefetcher.lock():
+            try:
+                self.prefetcher.seek(self._config, self._epoch, self._position, self.counters)
+                self.prefetcher.submit()
+            except BaseException:
+                self.prefetcher.close()
+                raise
+        self.counters.add_batch(asked, samples=0)
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._progress.epoch, self._progress.position = self._epoch + 1, 0
+        self._release()
+        self.failures.warn_once()
+
+    def _release(self) -> None:
+        if not self._config.options.persistent_workers:
+            self.prefetcher.close()
+
+    def _raise_if_aborted(self) -> None:
+        if self._aborted:
+            raise ShmLoaderError(CLOSED) from None
+
+
+class Prefetcher:
+    """Owns a pipeline, and keeps it supplied with the sampler's next requests.
+
+    It starts a pipeline when one is needed. With persistent workers, all iterators of a loader
+    share one Prefetcher, and take turns.
+    """
+
+    def __init__(self, cache: CacheOwner) -> None:
+        self.pipeline: Pipeline | InlinePipeline | None = None
+        self._cache = cache
+        self._sampler: BatchSampler | None = None
+        self._upcoming: Iterator[BatchRequest] = iter(())
+        self._pid, self._lock = os.getpid(), threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prefetcher, (self._cache,)  # a copy of a loader gets workers of its own
+
+    def lock(self) -> threading.RLock:
+        if self._pid != os.getpid():  # a fork gets workers of its own too
+            self.pipeline, self._pid, self._lock = None, os.getpid(), threading.RLock()
+        return self._lock
+
+    def seek(
+        self, config: EpochConfig, epoch: int, position: int, counters: EpochCounters
+    ) -> Pipeline | InlinePipeline:
+        """Return a running pipeline whose next batch is the one at `position` in `epoch`."""
+        sampler, source, batch_format, options = config[:4]
+        pipeline = self.pipeline
+        if not pipeline or not pipeline.can_serve(source, options):
+            self.close()
+            if config.inline:
+                pipeline = self.pipeline = InlinePipeline(source, batch_format, options)
+            else:
+                cache = self._cache.cache_for(source, int(options.cache)) if options.cache else None
+                with interrupts.postponed():
+                    pipeline = self.pipeline = Pipeline(source, batch_format, options, cache)
+        pipeline.report_to(counters)
+        oldest = pipeline.pending[0] if pipeline.pending else None
+        is_there = oldest is not None and (oldest.epoch, oldest.position) == (epoch, position)
+        if sampler != self._sampler or not (is_there or config.inline):
+            pipeline.cancel()
+            later = sampler.requests_after(epoch) if options.persistent_workers else ()
+            self._sampler = sampler
+            self._upcoming = itertools.chain(sampler.requests(epoch, position), later)
+        return pipeline
+
+    def submit(self, at_least: int = 0) -> None:
+        """Submit requests until the pipeline has as many as it can use."""
+        if (pipeline := self.pipeline) and (sampler := self._sampler):
+            depth = max(at_least, pipeline.prefetch_depth(sampler.read_ahead))
+            pipeline.submit(
+                *itertools.islice(self._upcoming, max(0, depth - len(pipeline.pending)))
+            )
+
+    def close(self) -> None:
+        with interrupts.postponed():
+            pipeline, self.pipeline, self._sampler = self.pipeline, None, None
+            if pipeline:
+                pipeline.close()

@@ -1,0 +1,138 @@
+"""The core loaders' order: which samples form each batch of an epoch, on each rank.
+
+The order is a function of the seed and the epoch alone. Saved states rely on that, so changing any
+value that this module returns needs a new `VERSION`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch.records import BatchRequest
+from ..errors import OptionError
+from ..rng.seeds import BLOCKS, DELAYS, SHUFFLE, mix, sort_keys
+from .sampler import BatchSampler
+
+VERSION = 1
+
+_BLOCK_BYTES = 64 << 20  # a hard disk reads for 50 times as long as it seeks
+_BLOCK_SAMPLES, _MOST_BLOCK_SAMPLES = 512, 8192  # if their size is unknown; if they are tiny
+BLOCKS_MIXED = 4
+
+
+def permutation(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # No two keys are equal, so every sorting algorithm gives the same answer.
+    return np.argsort(sort_keys(size, SHUFFLE, seed, epoch)).astype(np.int64, copy=False)
+
+
+def block_length(mean_bytes: float | None) -> int:
+    """Return the number of samples in a block, for shuffle="blocks"."""
+    if mean_bytes is None:
+        return _BLOCK_SAMPLES
+    return max(1, min(_MOST_BLOCK_SAMPLES, _BLOCK_BYTES // max(1, int(mean_bytes))))
+
+
+def block_permutation(
+    size: int, block: int, seed: int, epoch: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Shuffle by blocks. Returns two arrays with one value for each position in the epoch.
+
+    The first says where that sample is stored, and the second when it is read (its "turn").
+    Blocks are read in random order. Each sample is then delayed by up to BLOCKS_MIXED blocks.
+    """
+    count = np.arange(size, dtype=np.int64)
+    blocks = (count + mix(BLOCKS, seed, epoch) % block) // block  # the cuts move every epoch
+    stored = np.argsort(sort_keys(size // block + 2, BLOCKS, seed, epoch)[blocks], kind="stable")
+    delays = sort_keys(size, DELAYS, seed, epoch) % np.uint64(BLOCKS_MIXED * block)
+    turns = np.argsort(count + delays.astype(np.int64), kind="stable").astype(np.int64)
+    return stored[turns].astype(np.int64), turns
+
+
+@dataclass(frozen=True)
+class OrderSampler(BatchSampler):
+    """Takes the samples in order or shuffled, and splits each batch's worth among the ranks.
+
+    A position counts the samples that all ranks together have had. What follows depends only on
+    the position. So it is all that a saved state needs, even for another number of ranks.
+    """
+
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    block: int = 0  # samples in a block, with shuffle="blocks"
+    # Returns the indices in the order that their samples are stored, or None if that is ascending.
+    stored: Callable[[], NDArray[np.int64] | None] = field(default=lambda: None, compare=False)
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def samples(self) -> int:
+        share = -(-self.size // self.world_size)
+        return self.batches_left(0) * self.batch_size if self.drop_last else share
+
+    @property
+    def read_ahead(self) -> int:
+        return (BLOCKS_MIXED + 1) * self.block // self.world_size
+
+    def batches_left(self, position: int) -> int:
+        left, full = self.size - position, self.batch_size * self.world_size
+        batches = left // full if self.drop_last else -(-left // full)
+        if left < batches * self.world_size:
+            remedy = "a larger batch_size" if left > self.world_size else "use fewer ranks"
+            raise OptionError(
+                f"{left} samples cannot give each of {self.world_size} ranks the same number of "
+                f"batches of up to {self.batch_size}. Pass drop_last=True, or {remedy}."
+            )
+        return batches
+
+    def next_position(self, position: int) -> int | None:
+        if not (batches := self.batches_left(position)):
+            return None
+        # Each later batch needs a sample for every rank.
+        most = self.size - (batches - 1) * self.world_size
+        return min(position + self.batch_size * self.world_size, most)
+
+    def is_known_to_end(self, position: int) -> bool:
+        return not self.batches_left(position)
+
+    def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
+        if self.block:
+            yield from self._block_requests(epoch, position)
+            return
+        shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
+        for at, start, stop, _ in self._spans(position):
+            indices = np.arange(start, stop) if shuffled is None else shuffled[start:stop]
+            yield BatchRequest(epoch, at, start, indices)
+
+    def requests_after(self, epoch: int) -> Iterator[BatchRequest]:
+        with suppress(OptionError):  # a resumed epoch may split evenly where a whole one does not
+            for later in itertools.count(epoch + 1) if self.batches_left(0) else ():
+                yield from self.requests(later)
+
+    def _block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
+        indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
+        if (stored := self.stored()) is not None:
+            indices = stored[indices]
+        last = position + self.batches_left(position) * self.batch_size * self.world_size
+        settled = np.minimum.accumulate(np.append(turns[:last], self.size)[::-1])[::-1]
+        for at, start, stop, end in self._spans(position):
+            rows = slice(start, stop)
+            yield BatchRequest(epoch, at, start, indices[rows], turns[rows], int(settled[end]))
+
+    def _spans(self, position: int) -> Iterator[tuple[int, int, int, int]]:
+        """For each batch: its position, this rank's start and stop, and the next position."""
+        while (end := self.next_position(position)) is not None:
+            start, stop = (
+                position + (end - position) * rank // self.world_size
+                for rank in (self.rank, self.rank + 1)
+            )
+            yield position, start, stop, end
+            position = end

@@ -1,0 +1,66 @@
+"""Starts a loader's epochs, and owns all that outlives one epoch."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from .. import interrupts
+from ..datasets.caching import CacheOwner
+from ..diagnostics.counters import EpochCounters
+from ..errors import SampleError, ShmLoaderError
+from ..event_loop import EventLoop
+from ..stats import Stats
+from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
+
+
+class EpochRunner:
+    """Each loader has one. It holds the persistent workers, the cache and the latest statistics."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.loop = EventLoop()  # for an async `read`, whose session is tied to one loop
+        self.errors: list[SampleError] = []
+        self._counters = EpochCounters(0, parameters)
+        self._cache = CacheOwner()
+        self.persistent = Prefetcher(self._cache)
+        self._closes = 0
+        # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
+        self._iterators: list[weakref.ref[EpochIterator]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterators": []}  # they belong to the original loader
+
+    def start(self, config: EpochConfig, parameters: dict[str, Any]) -> EpochIterator:
+        """Start an epoch. `parameters` are the options as `stats()` is to show them."""
+        counters = EpochCounters(config.progress.epoch, parameters, config.source.storage)
+        is_persistent = config.options.persistent_workers and not config.inline
+        prefetcher = self.persistent if is_persistent else Prefetcher(self._cache)
+        closes = self._closes  # another thread, or a signal handler, may call close() meanwhile
+        try:
+            iterator = EpochIterator(config, prefetcher, counters)
+        except Exception:
+            if self._closes != closes:
+                raise ShmLoaderError(CLOSED) from None
+            raise
+        alive = [ref for ref in self._iterators if ref() is not None]
+        self._iterators = [*alive, weakref.ref(iterator)]
+        self.errors, self._counters = iterator.failures.errors, counters
+        if self._closes != closes:
+            iterator.abort()
+        return iterator
+
+    def stats(self) -> Stats:
+        return self._counters.stats(len(self.errors))
+
+    def close(self) -> None:
+        """End all unfinished epochs, stop the workers and free the cache."""
+        with interrupts.postponed():
+            self._closes += 1
+            try:
+                for ref in self._iterators:
+                    if (iterator := ref()) is not None:
+                        iterator.abort()
+            finally:  # abort() may warn, and the program may have turned warnings into errors
+                self.persistent.close()
+                self._cache.drop()
+                self.loop.close()

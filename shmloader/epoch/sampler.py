@@ -1,0 +1,49 @@
+"""The interface that says which samples form each batch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from ..batch.records import BatchRequest
+
+
+class BatchSampler(ABC):
+    """The batches of an epoch. It is `OrderSampler`, or `TorchSampler` in the drop-in.
+
+    A position is a number that says how far the epoch has got. It starts at 0 and grows with each
+    batch. Each kind of sampler chooses its own unit.
+    """
+
+    # Ranks must get equally many batches. So with several, a batch is yielded even if it is empty.
+    world_size: int
+
+    @property
+    @abstractmethod
+    def samples(self) -> int:
+        """About how many samples this rank loads in an epoch."""
+
+    @property
+    def read_ahead(self) -> int:
+        """How many samples the readers need to know of in advance, beyond the usual prefetch."""
+        return 0
+
+    @abstractmethod
+    def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
+        """Yield the batches of `epoch`, from `position` on."""
+
+    def requests_after(self, epoch: int) -> Iterator[BatchRequest]:
+        """Yield the batches of later epochs, if they are known, for persistent workers."""
+        return iter(())
+
+    @abstractmethod
+    def batches_left(self, position: int) -> int:
+        """Count the batches from `position` to the end of the epoch."""
+
+    @abstractmethod
+    def next_position(self, position: int) -> int | None:
+        """Return the position after the batch at `position`, or None if there is no such batch."""
+
+    @abstractmethod
+    def is_known_to_end(self, position: int) -> bool:
+        """Return True if it is already certain that there is no batch at `position`."""

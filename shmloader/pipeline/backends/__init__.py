@@ -1,0 +1,1 @@
+"""The two ways to run the workers: as processes, or as threads."""

@@ -1,0 +1,65 @@
+"""A job, packed for a fresh interpreter."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from ...errors import DatasetError
+from ...memory import frozen
+from ..job import Job
+
+
+class PickledJob(NamedTuple):
+    pickled: bytes
+    fds: list[int]  # of the frozen arrays in it, which the child inherits
+
+
+def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
+    fds: list[int] = []
+
+    def must_be_copied(buffer: pickle.PickleBuffer) -> bool:
+        if (fd := frozen.descriptor_of(buffer)) is None or fd in fds:
+            return True
+        fds.append(fd)
+        return False
+
+    try:
+        return PickledJob(cloudpickle.dumps((job, prepare), 5, must_be_copied), fds)
+    except Exception as error:
+        raise DatasetError(
+            f"The dataset cannot be sent to the workers: {_culprit(job.source.dataset, 'dataset')} "
+            f'cannot be pickled ({error}). Pass multiprocessing_context="fork", or create that '
+            "object on first use."
+        ) from error
+
+
+def load_job(pickled_job: PickledJob) -> Job:
+    try:
+        job, prepare = pickle.loads(
+            pickled_job.pickled, buffers=map(frozen.attach, pickled_job.fds)
+        )
+        prepare()
+    except Exception:
+        raise DatasetError(
+            "The dataset could not be unpickled in the workers. Pass "
+            f'multiprocessing_context="fork", or mend this:\n{traceback.format_exc()}'
+        ) from None
+    return job  # type: ignore[no-any-return]
+
+
+def _culprit(value: Any, name: str, depth: int = 4) -> str:
+    """The name of the innermost attribute or list item that cannot be pickled."""
+    parts = {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
+    if isinstance(value, list | tuple):
+        parts = {f"{name}[{number}]": part for number, part in enumerate(value[:100])}
+    for part_name, part in parts.items() if depth else ():
+        try:
+            cloudpickle.dumps(part)
+        except Exception:
+            return _culprit(part, part_name, depth - 1)
+    return name

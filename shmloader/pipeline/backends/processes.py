@@ -1,0 +1,107 @@
+"""Starts the supervisor, as a fork or a fresh interpreter, and sees it gone again."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from ...errors import WorkerError
+from ..ipc.channel import Channel, wait_for
+from ..ipc.messages import Setup
+from ..job import Job
+from . import supervisor
+from .pickling import PickledJob
+from .worker_group import GRACE
+
+_PATIENCE = GRACE + 1.0
+
+# Unlike multiprocessing's "spawn", this never runs the user's script again.
+_BOOT = (
+    f"import sys; sys.path[:] = sys.argv[2:]; from {__package__} import supervisor; "
+    "supervisor.main_in_fresh_interpreter(sys.argv[1].split())"
+)
+
+
+class ProcessWorkers:
+    """The training process's hold on the supervisor."""
+
+    def __init__(self, job: Job, pickled_job: PickledJob | None) -> None:
+        """Forks if there is no `pickled_job`."""
+        self.context = "fork" if pickled_job is None else "spawn"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._exit_code: int | None = None
+        self._signals = supervisor.trainers_signals()
+        opened: list[Channel] = []
+        # The child inherits the mask, and unblocks the signals once it has handlers for them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        try:
+            opened += Channel.pair()
+            opened += Channel.pair()
+            self.control, their_control, self.feeder, their_feeder = opened
+            if pickled_job is None:
+                self._pid = self._fork(job, their_control, their_feeder)
+            else:
+                self._pid = self._spawn(job, pickled_job, their_control, their_feeder)
+                self.control.post(Setup(pickle.dumps(pickled_job)))
+            opened = [their_control, their_feeder]
+        except OSError as error:
+            raise WorkerError(f"Cannot start the workers: {error}") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for channel in opened:
+                channel.close()
+
+    def _fork(self, job: Job, control: Channel, feeder: Channel) -> int:
+        for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
+            with suppress(AttributeError, ValueError, OSError):
+                stream.flush()
+        parent = os.getpid()
+        if pid := os.fork():
+            return pid
+        self.control.close()
+        self.feeder.close()
+        supervisor.main(lambda: job, parent, control, feeder, self._signals)
+
+    def _spawn(self, job: Job, pickled_job: PickledJob, control: Channel, feeder: Channel) -> int:
+        fds = control.fileno(), feeder.fileno()
+        numbers = " ".join(map(str, (os.getpid(), *fds, *self._signals)))
+        # A relative entry may no longer lead to this package if the program has changed folder.
+        home = os.path.abspath(os.path.join(__file__, "..", "..", "..", ".."))
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(*fds, *pickled_job.fds, *([job.cache.fd] if job.cache else [])),
+            env=os.environ | supervisor.ONE_THREAD,
+        )
+        return self._process.pid
+
+    def exit_code(self, *, wait: bool = False) -> int | None:
+        if self._process:
+            return self._process.wait() if wait else self._process.poll()
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the program ignores SIGCHLD, or reaps its children itself
+                self._exit_code = 0
+        return self._exit_code
+
+    def stop(self) -> None:
+        self.control.finish_sending()
+        self.feeder.hang_up()
+        deadline = time.monotonic() + _PATIENCE
+        with suppress(EOFError):  # the control ends when the supervisor has reaped the others
+            while (left := deadline - time.monotonic()) > 0 and wait_for([self.control], left):
+                self.control.receive(wait=False)
+        if self.exit_code() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        # Popen's destructor is Python code: it must run here, where no Ctrl-C can be lost in it.
+        self._exit_code, self._process = self.exit_code(wait=True), None
+        self.control.close()
+        self.feeder.close()

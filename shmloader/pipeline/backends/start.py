@@ -1,0 +1,39 @@
+"""Chooses how a job's workers run, and starts them."""
+
+from __future__ import annotations
+
+from ... import system
+from ...errors import DatasetError, warn
+from ...imaging.settings import PillowSettings, user_plugins
+from ..job import Job
+from . import threads
+from .pickling import PickledJob, dump_job
+from .processes import ProcessWorkers
+from .worker_group import WorkerGroup
+
+
+def start_workers(job: Job) -> WorkerGroup:
+    if job.options.in_threads:
+        return threads.ThreadWorkers(job)
+    return ProcessWorkers(job, _pickle_unless_forking(job))
+
+
+def _pickle_unless_forking(job: Job) -> PickledJob | None:
+    """Return the job for a fresh interpreter, or None if the workers are to be forked.
+
+    A fresh interpreter inherits nothing from the training process, but imports users' code slowly.
+    """
+    context = job.options.multiprocessing_context
+    if context == "fork":
+        return None
+    if context == "spawn" or not system.LINUX or not (job.source.runs_user_code or user_plugins()):
+        return dump_job(job, PillowSettings())
+    if threads.may_hold_locks():
+        try:
+            return dump_job(job, PillowSettings())
+        except DatasetError:
+            warn(
+                "This dataset cannot be pickled, so its workers are forked while another loader's "
+                "threads run. They hang if they inherit a held lock: give both loaders one backend."
+            )
+    return None

@@ -1,0 +1,228 @@
+"""The training process's only child. It forks the feeder and the decoders, and reaps them.
+
+It starts no thread and never loads a sample. So a fork of it inherits no held lock and no file
+that a dataset opened on first use, and no dataset can keep it from cleaning up.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
+
+from ... import system
+from ...errors import ShmLoaderError, WorkerError, describe_exit
+from ...interrupts import STOP_SIGNALS
+from ..decoder import run_decoder
+from ..feeder.loop import run_feeder
+from ..ipc.channel import Channel
+from ..ipc.messages import DecoderExited, FatalError, KillDecoder, Setup, StartDecoder
+from ..ipc.status_table import WorkerStatusTable
+from ..job import Job
+from . import pickling
+from .worker_group import GRACE
+
+# A later fork of the training process holds its sockets open, so its death may bring no EOF.
+_PARENT_CHECK = 0.2
+
+
+# Read by libraries as they load. There is a worker for each CPU already.
+ONE_THREAD = dict.fromkeys(
+    [
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+        "OPENCV_FOR_THREADS_NUM",
+    ],
+    "1",
+)
+
+
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+# These come from a process's own timers, as when a dataset times itself out.
+_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
+
+
+def trainers_signals() -> list[int]:
+    """Those that ask a job to stop, and any that this process has a Python handler for."""
+    handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
+    return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
+
+
+def leave_signals_to_trainer(signals: list[int]) -> None:
+    """Terminals and job schedulers signal the whole group. Workers live as long as the trainer.
+
+    The trainer's handlers, which may save a checkpoint, must not run here. A handler that does
+    nothing is used because SIG_IGN would pass on to programs that a dataset starts.
+    """
+    signal.set_wakeup_fd(-1)
+    for number in signals:
+        # A fault that is passed over repeats for ever.
+        signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would hide exit codes
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+
+def use_one_thread(job: Job) -> None:
+    os.environ.update(ONE_THREAD)
+    if not job.source.runs_user_code:
+        return  # calls none of these libraries
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)
+
+
+def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
+    parent, control_fd, consumer_fd, *signals = map(int, arguments)
+    control = Channel.from_fd(control_fd)
+    main(lambda: _receive_job(control), parent, control, Channel.from_fd(consumer_fd), signals)
+
+
+def main(
+    get_job: Callable[[], Job], parent: int, control: Channel, consumer: Channel, signals: list[int]
+) -> NoReturn:
+    """Never returns: in a fork, what lies further up the stack is the user's program."""
+    try:
+        system.unshare_read_positions()
+        gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
+        leave_signals_to_trainer(signals)
+        _Supervisor(get_job(), parent, control).run(consumer)
+    except EOFError:
+        pass
+    except ShmLoaderError as error:
+        control.send(FatalError(pickle.dumps(error)))
+    except BaseException:
+        failure = WorkerError(f"The workers could not be run:\n{traceback.format_exc()}")
+        control.send(FatalError(pickle.dumps(failure)))
+    finally:
+        os._exit(0)
+
+
+def _receive_job(control: Channel) -> Job:
+    while not (received := control.receive()):
+        pass
+    assert isinstance(received[0], Setup)
+    return pickling.load_job(pickle.loads(received[0].pickled_job))
+
+
+class _Supervisor:
+    def __init__(self, job: Job, parent: int, control: Channel) -> None:
+        self._job = job
+        self._status_table = WorkerStatusTable(job.most_decoders)
+        self._parent = parent
+        self._control = control
+        self._own_channels = [control]
+        self._children: list[BaseProcess] = []
+        self._decoders: dict[int, BaseProcess] = {}
+
+    def run(self, consumer: Channel) -> None:
+        use_one_thread(self._job)
+        multiprocessing.current_process().daemon = False  # a daemon may have no children
+        system.adopt_orphans()
+        gc.freeze()
+        try:
+            to_feeder, to_supervisor = Channel.pair()
+            self._own_channels.append(to_feeder)
+            self._serve(self._fork("feeder", run_feeder, consumer, to_supervisor), to_feeder)
+        finally:
+            self._stop_children()
+
+    def _serve(self, feeder: BaseProcess, to_feeder: Channel) -> None:
+        while os.getppid() == self._parent:
+            fds = [channel.fileno() for channel in self._own_channels]
+            ready = wait(fds + [child.sentinel for child in self._children], _PARENT_CHECK)
+            if self._control.fileno() in ready:
+                return
+            if to_feeder.fileno() in ready:
+                try:
+                    self._obey(to_feeder)
+                except EOFError:
+                    feeder.join(GRACE)
+            if feeder.exitcode is not None:
+                error = WorkerError(
+                    f"The feeder process, which runs the dataset's read(), "
+                    f"{describe_exit(feeder.exitcode)}."
+                )
+                self._control.send(FatalError(pickle.dumps(error)))
+                return
+            self._report_exits(to_feeder)
+
+    def _obey(self, to_feeder: Channel) -> None:
+        for message in to_feeder.receive():
+            if isinstance(message, StartDecoder):
+                channel = Channel.from_fd(message.fd)
+                target = functools.partial(run_decoder, worker_id=message.worker_id)
+                self._decoders[message.worker_id] = self._fork("decoder", target, channel)
+            elif isinstance(message, KillDecoder) and message.worker_id in self._decoders:
+                self._decoders[message.worker_id].kill()
+
+    def _report_exits(self, to_feeder: Channel) -> None:
+        for worker_id, decoder in list(self._decoders.items()):
+            if decoder.exitcode is not None:
+                to_feeder.send(DecoderExited(worker_id, decoder.exitcode))
+                self._children.remove(self._decoders.pop(worker_id))
+                decoder.close()
+
+    def _fork(self, name: str, target: Callable[..., None], *channels: Channel) -> BaseProcess:
+        # Through multiprocessing, whose hooks make a dataset's Manager proxies and Queues safe.
+        child = multiprocessing.get_context("fork").Process(
+            target=self._in_child, args=(os.getpid(), target, channels), name=f"shmloader-{name}"
+        )
+        child.start()
+        self._children.append(child)
+        for channel in channels:
+            channel.close()
+        return child
+
+    def _in_child(self, parent: int, target: Callable[..., None], channels: Any) -> None:
+        system.die_with_parent()
+        system.unshare_read_positions()
+        for channel in self._own_channels:
+            channel.close()
+        if os.getppid() == parent:
+            target(self._job, self._status_table, *channels)
+
+    def _stop_children(self) -> None:
+        for channel in self._own_channels[1:]:
+            channel.hang_up()
+            channel.close()
+        deadline = time.monotonic() + GRACE
+        for child in self._children:
+            # Not join(timeout), which blocks for good on a child that has closed its sentinel.
+            wait([child.sentinel], max(0.0, deadline - time.monotonic()))
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.join()
+        _end_orphans()
+
+
+def _end_orphans() -> None:
+    """Programs that a dataset started, and whose worker is gone."""
+    with suppress(ChildProcessError):  # there are no more
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                import psutil
+
+                for orphan in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        orphan.kill()
+                os.wait()

@@ -1,0 +1,163 @@
+"""The reading half of the feeder: what is read next, how much at once, and into which ring."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+
+from ... import system
+from ...errors import Failure, ShmLoaderError
+from ...memory.ring import RingSize
+from .. import sizing
+from ..ipc.messages import ReadRing, Request
+from ..job import Job
+from ..sizing import allocate_ring
+from .read_ahead import ReadAhead
+from .readers import Readers, Result
+from .scheduler import Scheduler, Task
+from .tuner import ConcurrencyTuner
+
+_SLOW = 0.0005  # seconds; a quicker read has not waited on storage
+_SPILL = 8  # bytes of up to this many slots go to the decoder by its socket; it re-reads more
+
+
+class ReadStage:
+    def __init__(
+        self,
+        job: Job,
+        scheduler: Scheduler,
+        announce: Callable[[ReadRing], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        options = job.options
+        self.readers = Readers(job)
+        self.ring = RingSize(0, 0)
+        self.bytes_read = 0
+        self._job = job
+        self._scheduler = scheduler
+        self._announce = announce
+        self._warn: Callable[[str], None] | None = warn
+        self._run_sizer = sizing.RunSizer(0.002)
+        self._table = table = job.source.file_table
+        neighbours = table.neighbours if table else len
+        self._ahead = ReadAhead(neighbours) if options.shuffle == "blocks" else None
+        whole_pieces = self._ahead and job.source.storage is not None
+        self._piece = sizing.piece(job.source.mean_bytes) if whole_pieces else None
+        most = sizing.most_readers(options, job.n_readers)
+        self._tuner = ConcurrencyTuner(job.n_readers, most, time.monotonic())
+        self._first_slots = 0
+
+    def request(self, message: Request, unread: list[Task]) -> None:
+        if self._ahead:
+            turns = memoryview(message.rows).cast("q")[message.size :]
+            self._ahead.add(unread, message.epoch, turns, message.settled)
+
+    def cancel(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+
+    def _collect(self) -> None:
+        for run in self.readers.collect():
+            self._run_sizer.record(len(run.tasks), run.seconds)
+            # A piece of an archive is one request, however many samples it holds.
+            requests = 1 if self._piece else len(run.tasks)
+            self._tuner.record(run.submitted, requests, run.ended - run.submitted)
+            for task, result in zip(run.tasks, run.results, strict=True):
+                if not isinstance(result, Failure):
+                    self.bytes_read += result if isinstance(result, int) else len(result)
+                if self._ahead:
+                    self._ahead.hold(task, result)
+                else:
+                    self._pass_on(task, result)
+
+    def pass_on_what_is_read(self) -> None:
+        self._collect()
+        scheduler, ahead = self._scheduler, self._ahead
+        while ahead and scheduler.readable and (due := scheduler.next_unread) and ahead.has(due):
+            scheduler.take_reads(1)
+            self._pass_on(due, ahead.release(due))
+
+    def hand_out(self, longest: int, *, decoders_have_room: bool) -> None:
+        runs = (self._next_run(longest) for _ in range(self.readers.idle))
+        self.readers.submit(list(itertools.takewhile(bool, runs)))
+        # Otherwise a decoder's next report wakes the feeder soon enough.
+        if decoders_have_room or not self.readers.idle:
+            self.readers.expect()
+
+    def adapt(self, *, decoders_starve: bool) -> None:
+        busy, tuner = self.readers.busy, self._tuner
+        wanted = decoders_starve and busy > 0 and self._is_slow
+        count = tuner.observe(time.monotonic(), wanted=wanted, needed=2 * busy)
+        if count != self.readers.count:
+            try:
+                self._extend_ring(count)
+                self.readers.resize(count)
+            except ShmLoaderError:  # out of threads or memory: those there are will have to do
+                tuner.most = self.readers.count
+
+    @property
+    def _is_slow(self) -> bool:
+        return self._run_sizer.seconds_each > _SLOW
+
+    def _next_run(self, longest: int) -> list[Task]:
+        length = self._run_sizer.run_length(longest)
+        if not self._ahead:
+            slow = self._is_slow and self._scheduler.is_open
+            position = self._table.position if self._table else lambda index: (0, index)
+            return self._scheduler.take_reads(length, position if slow else None)
+        due = self._scheduler.next_unread
+        return self._ahead.take_reads(self._piece or length, due) if due else []
+
+    def _pass_on(self, task: Task, result: Result) -> None:
+        if not self._job.source.has_read:
+            self._was_pulled(task, result)
+            return
+        if isinstance(result, memoryview) and not self.ring.slots:
+            self._make_ring(len(result))
+        result = self.readers.store(task, result)
+        if isinstance(result, Failure):
+            self._scheduler.read_failed(task, result)
+        elif isinstance(result, int):
+            self._scheduler.was_read(task, result if result <= self.ring.slot_bytes else None)
+        elif len(result) <= _SPILL * self.ring.slot_bytes:
+            task.spill = result
+            self._scheduler.was_read(task, 0)
+        else:
+            self._scheduler.was_read(task, None)
+
+    def _was_pulled(self, task: Task, result: Result) -> None:
+        """The dataset reads the file itself, so it is for the dataset to fail."""
+        if isinstance(result, Failure) and self._warn:
+            text = f"path_of({task.index}) gives no file that can be read ahead: {result.reason}"
+            self._warn(text)
+            self._warn = None
+        if not self.ring.slots:
+            self._make_ring(None)
+        self._scheduler.was_read(task, None)
+
+    def _make_ring(self, first_length: int | None) -> None:
+        """With no length the slots are only a count, which bounds the look-ahead."""
+        job = self._job
+        size = sizing.read_ring(job.options, job.n_decoders, job.n_readers, first_length)
+        self.ring, self._first_slots = size._replace(slots=0), size.slots
+        self._add_slots(size.slots)
+        self._extend_ring(self.readers.count)
+
+    def _extend_ring(self, readers: int) -> None:
+        if self._job.options.read_slots or not self.ring.slots:
+            return
+        more = readers - self._job.n_readers
+        wanted = self._first_slots + sizing.extra_read_slots(more, self.ring.slot_bytes)
+        if wanted > self.ring.slots:
+            self._add_slots(wanted - self.ring.slots, share=4)
+
+    def _add_slots(self, slots: int, share: int = 1) -> None:
+        size = self.ring._replace(slots=slots)
+        if size.slot_bytes:
+            fd = allocate_ring("read", size, system.available_memory() // share, "read_slots")
+            self._announce(ring := ReadRing(fd, *size, self.ring.slots))
+            self.readers.slots += self._job.resources.map(ring._replace(fd=os.dup(fd))).all_slots()
+        self.ring = self.ring._replace(slots=self.ring.slots + slots)
+        self._scheduler.set_read_slots(self.ring.slots)

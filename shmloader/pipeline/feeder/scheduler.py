@@ -1,0 +1,296 @@
+"""Decides which sample is read and decoded next, and into which slots. It does no I/O.
+
+Both kinds of slot are given out strictly in the order of the requests. So the oldest batch never
+waits for a slot that a later one holds, and the pipeline cannot deadlock at any ring size.
+
+Each ring is sized from the first sample that reaches it. Until then it has only slot 0, and one
+sample is under way at a time.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+
+from ...errors import Failure
+from ..ipc.messages import NO_SLOT, RowReport
+
+_LONGEST_SWEEP = 128  # samples: a batch may have to wait for them all
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    batch_id: int
+    epoch: int
+    start: int
+    unfinished: int
+    unread: int
+    fallbacks: int = 0
+    cache_hits: int = 0
+    slot: int = NO_SLOT
+    cancelled: bool = False
+    report: RowReport = field(default_factory=RowReport.empty)
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    task_id: int  # its place among all tasks
+    batch: Batch
+    row: int
+    index: int
+    read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
+    length: int = 0
+    spill: memoryview | None = None  # its bytes, if the slot is too small for them
+    keys: bytes = b""
+    redone: bool = False
+    crashes: int = 0
+    failed_index: int | None = None  # the sample that `index` stands in for
+    substitutes: int = 0
+
+
+# From (epoch, position, failed index, attempt) to the next sample to try, or None.
+Substitute = Callable[[int, int, int, int], int | None]
+
+
+def _may_share_a_run(one: Task, other: Task) -> bool:
+    """A run is reported, or lost, as a whole.
+
+    So a slow sample must not share one with an earlier batch, and a redone task goes alone.
+    """
+    return one.batch is other.batch and not (one.redone or other.redone)
+
+
+class Scheduler:
+    def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
+        self._substitute = substitute
+        self._reads = reads
+        self.is_open = False
+        self._slots = 1, 1
+        self._task_ids = 0
+        self._decoding = 0
+        self._batches: dict[int, Batch] = {}
+        self._slotless: deque[Batch] = deque()
+        self._finished: list[Batch] = []
+        self._unread: deque[Task] = deque()
+        self._claimed: deque[Task] = deque()  # unread too, but with their slots
+        self._ready: list[tuple[int, Task]] = []  # a heap
+        self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
+        self._free_batch_slots = [0]
+
+    def open(self, batch_slots: int) -> None:
+        self.is_open = True
+        self._slots = self._slots[0], batch_slots
+        self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
+        self._assign_batch_slots()
+
+    def set_read_slots(self, slots: int) -> None:
+        """Never fewer than before."""
+        self._free_read_slots[:0] = range(slots - 1, self._slots[0] - 1, -1)
+        self._slots = slots, self._slots[1]
+
+    # What the consumer says
+
+    def request(
+        self,
+        batch_id: int,
+        epoch: int,
+        start: int,
+        indices: Sequence[int],
+        cached: Container[int] = (),
+        keys: bytes = b"",
+    ) -> list[Task]:
+        """Returns the tasks that need reading."""
+        batch = self._batches[batch_id] = Batch(batch_id, epoch, start, len(indices), 0)
+        unread = []
+        for row, index in enumerate(indices):
+            task = Task(self._task_ids + row, batch, row, index, keys=keys)
+            if self._reads and index not in cached:
+                unread.append(task)
+            else:
+                self._ready.append((task.task_id, task))  # the largest yet: still a heap
+        self._task_ids += len(indices)
+        self._unread += unread
+        batch.unread = len(unread)
+        self._slotless.append(batch)
+        self._assign_batch_slots()
+        return unread
+
+    def release(self, slot: int) -> None:
+        self._free_batch_slots.append(slot)
+        self._assign_batch_slots()
+
+    def cancel(self) -> None:
+        """Drop all requests. Tasks that are under way keep their slots until they come back."""
+        for batch in self._batches.values():
+            batch.cancelled = True
+        self._batches.clear()
+        self._slotless.clear()
+        waiting = [*self._unread, *self._claimed, *(task for _, task in self._ready)]
+        self._unread.clear()
+        self._claimed.clear()
+        self._ready.clear()
+        for task in waiting:
+            self._finish(task)
+
+    def take_finished(self) -> list[Batch]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    # Reading
+
+    @property
+    def readable(self) -> int:
+        return min(len(self._unread), len(self._free_read_slots))
+
+    @property
+    def next_unread(self) -> Task | None:
+        return self._unread[0] if self._unread else None
+
+    def take_reads(
+        self, most: int, position: Callable[[int], tuple[int, int]] | None = None
+    ) -> list[Task]:
+        """With `position`, the next few samples are read in that order: one sweep of the disk."""
+        if not self._claimed:
+            # The decoders need the other half of the ring in the meantime.
+            sweep = self._claim(min(self._slots[0] // 2, _LONGEST_SWEEP) if position else most)
+            self._claimed += sorted(sweep, key=lambda t: position(t.index)) if position else sweep
+        run: list[Task] = []
+        while self._claimed and len(run) < most:
+            if run and not _may_share_a_run(run[0], self._claimed[0]):
+                break
+            run.append(self._claimed.popleft())
+        return run
+
+    def _claim(self, most: int) -> list[Task]:
+        tasks: list[Task] = []
+        for _ in range(min(max(1, most), self.readable)):
+            if tasks and self._unread[0].batch.epoch != tasks[0].batch.epoch:
+                break
+            tasks.append(self._unread.popleft())
+            tasks[-1].read_slot = self._free_read_slots.pop()
+        return tasks
+
+    def was_read(self, task: Task, length: int | None) -> None:
+        """`length` is None for a sample that is larger than its slot."""
+        task.batch.unread -= 1
+        if length is None:
+            self._free_read_slot(task)
+        task.length = length or 0
+        self._make_ready(task)
+
+    def read_failed(self, task: Task, failure: Failure) -> None:
+        task.batch.unread -= 1
+        self._fail(task, failure)
+
+    # Decoding
+
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
+    def take_run(self, most: int) -> list[Task]:
+        if not self.is_open:
+            most = 1 - self._decoding
+        run: list[Task] = []
+        while len(run) < most and self._ready and self._ready[0][1].batch.slot != NO_SLOT:
+            if run and not _may_share_a_run(run[0], self._ready[0][1]):
+                break
+            run.append(heapq.heappop(self._ready)[1])
+        self._decoding += len(run)
+        return run
+
+    def was_decoded(self, run: list[Task], report: RowReport) -> None:
+        self._decoding -= len(run)
+        for number, task in enumerate(run):
+            if number in report.failures:
+                self._fail(task, report.failures[number])
+                continue
+            if number in report.others:
+                task.batch.report.others[task.row] = report.others[number]
+            if task.failed_index is not None:
+                task.batch.report.replaced.add(task.row)
+            self._finish(task)
+
+    def was_lost(self, task: Task, failure: Failure | None) -> None:
+        """Its decoder died. With no `failure` it is done again, from the same read slot."""
+        self._decoding -= 1
+        task.redone = True
+        if failure:
+            self._fail(task, failure)
+        else:
+            self._make_ready(task)
+
+    # Why workers are idle
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread or self._claimed)
+
+    @property
+    def lacks_a_batch_slot(self) -> bool:
+        return self.is_open and bool(self._slotless)
+
+    @property
+    def a_batch_slot_awaits_reads(self) -> bool:
+        for batch in self._batches.values():
+            if batch.unread or batch.slot == NO_SLOT:
+                return batch.slot != NO_SLOT
+        return False
+
+    @property
+    def slots_in_use(self) -> tuple[int, int]:
+        read, batch = self._slots
+        return read - len(self._free_read_slots), batch - len(self._free_batch_slots)
+
+    # A task's way through
+
+    def _make_ready(self, task: Task) -> None:
+        if task.batch.cancelled:
+            self._finish(task)
+        else:
+            heapq.heappush(self._ready, (task.task_id, task))
+
+    def _fail(self, task: Task, failure: Failure) -> None:
+        batch, index = task.batch, None
+        if task.failed_index is None:  # a bad substitute is reported when its own turn comes
+            task.failed_index = task.index
+            batch.report.failures[task.row] = failure
+        if self._substitute:
+            position = batch.start + task.row
+            index = self._substitute(batch.epoch, position, task.failed_index, task.substitutes)
+        if index is None:
+            self._finish(task)
+            return
+        # Its decoder reads it: later batches may hold every read slot, and they wait for this one.
+        self._free_read_slot(task)
+        task.index, task.crashes, task.substitutes = index, 0, task.substitutes + 1
+        self._make_ready(task)
+
+    def _finish(self, task: Task) -> None:
+        self._free_read_slot(task)
+        task.batch.unfinished -= 1
+        if not task.batch.unfinished:
+            self._hand_over(task.batch)
+
+    def _free_read_slot(self, task: Task) -> None:
+        if task.read_slot != NO_SLOT:
+            self._free_read_slots.append(task.read_slot)
+            task.read_slot, task.spill = NO_SLOT, None
+
+    def _hand_over(self, batch: Batch) -> None:
+        # A batch whose reads all failed waits for its slot too: that keeps the reports bounded.
+        if batch.slot == NO_SLOT:
+            return
+        if batch.cancelled:
+            self.release(batch.slot)
+        else:
+            self._finished.append(self._batches.pop(batch.batch_id))
+
+    def _assign_batch_slots(self) -> None:
+        while self._slotless and self._free_batch_slots:
+            batch = self._slotless.popleft()
+            batch.slot = self._free_batch_slots.pop()
+            if not batch.unfinished:
+                self._hand_over(batch)

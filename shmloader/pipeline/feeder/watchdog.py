@@ -1,0 +1,56 @@
+"""ScanListener reads and decodes that take too long."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from ...errors import Failure
+from ..job import Job
+from .scheduler import Task
+
+NOTICE_AFTER = 30.0  # seconds; with no sample_timeout, a sample this slow is named in a warning
+
+
+class Stage(Protocol):
+    def in_progress(self) -> Iterator[tuple[Task, float]]: ...
+    def give_up(self, task: Task, failure: Failure) -> None: ...
+
+
+class Watchdog:
+    def __init__(
+        self,
+        job: Job,
+        readers: Stage,
+        decoders: Stage,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._timeout, self._name = job.options.sample_timeout, job.source.name
+        self._limit = self._timeout or NOTICE_AFTER
+        self.interval = min(max(self._limit / 10, 0.005), 0.25)
+        self._stages = {"reading": readers, "decoding": decoders}
+        self._warn: Callable[[str], None] | None = warn  # it is used once
+        self._checked = self._awake_since = time.monotonic()
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now < self._checked + self.interval:
+            return
+        if now > self._checked + 2 * self.interval + 0.5:
+            self._awake_since = now  # the job was suspended, as by Ctrl-Z: that is no one's fault
+        self._checked = now
+        for name, stage in self._stages.items():
+            for task, started in list(stage.in_progress()):
+                if now - max(started, self._awake_since) > self._limit:
+                    self._act(name, stage, task)
+
+    def _act(self, name: str, stage: Stage, task: Task) -> None:
+        if self._timeout:
+            stage.give_up(task, Failure(f"{name} it timed out (sample_timeout={self._timeout:g})"))
+        elif self._warn:
+            self._warn(
+                f"{name.title()} {self._name(task.index)} has taken over {self._limit:.0f} s. "
+                "Pass sample_timeout= to give up on such samples."
+            )
+            self._warn = None

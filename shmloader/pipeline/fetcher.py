@@ -1,0 +1,66 @@
+"""Loads one sample, with its own seed and through the cache. Both pipelines use it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ..batch.formats import BatchFormat
+from ..datasets.caching import caching_for
+from ..datasets.source import SampleSource
+from ..memory.cache import Cache
+from ..rng.generators import UserGenerators
+from ..rng.seeds import sample_seed, set_sample_seed
+
+
+class Fetcher:
+    """Seeds the generators for a task, and then runs the dataset's code for it."""
+
+    def __init__(
+        self,
+        source: SampleSource,
+        batch_format: BatchFormat,
+        seed: int,
+        cache: Cache | None = None,
+        *,
+        in_threads: bool = False,
+    ) -> None:
+        self.cache_hits = 0
+        self._source, self._seed = source, seed
+        self._load = functools.partial(batch_format.load, source)
+        self._caching = caching_for(source, cache) if cache else None
+        # Threads share a user's generators with each other and with the training loop.
+        seeds_user_code = source.runs_user_code and not in_threads
+        self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
+
+    def fetch(self, epoch: int, position: int, index: int, data: Any = None) -> Any:
+        """Return the task's value. `data` is its bytes if they were read already, or its keys."""
+        load: Callable[[int, Any], Any] = self._load
+        if self._caching and (stored := self._caching.cache.get(index)) is not None:
+            load, data = self._caching.decode_stored, stored
+            self.cache_hits += 1
+        elif self._caching:
+            load = self._caching.decode_and_store
+        if data is None and self._source.has_read:
+            data = self._source.read(index)
+        seed = sample_seed(self._seed, epoch, position, index)
+        while True:
+            # Beside a user's code, the built-in steps draw from the global `random`, as they do
+            # outside a loader. Reseeding it then crops an image and its mask alike.
+            if self._generators:
+                self._generators.seed(seed)
+            else:
+                set_sample_seed(seed)
+            try:
+                value = load(index, data)
+            finally:
+                set_sample_seed(None)
+            # A sample that itself imported torch drew from an unseeded generator. Load it again.
+            if not (self._generators and self._generators.notice_torch()):
+                return value
+
+    def generators_restored(self) -> AbstractContextManager[None]:
+        """After this block, the user's generators have the states that they had before it."""
+        return self._generators.preserved() if self._generators else nullcontext()

@@ -1,0 +1,107 @@
+"""A pipeline with no workers, for SequentialLoader and for `num_workers=0`."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from .. import system
+from ..batch.formats import BatchFormat
+from ..batch.layout import Columns, Layout
+from ..batch.records import BatchRequest, FailedSample, LoadedBatch
+from ..datasets.source import SampleSource
+from ..diagnostics import fallbacks
+from ..diagnostics.counters import EpochCounters
+from ..diagnostics.usage import Usage
+from ..errors import Failure
+from ..options import Options
+from ..rng.seeds import substitute
+from .fetcher import Fetcher
+
+
+class InlinePipeline:
+    """Has the methods of `Pipeline`, but `get` loads the batch in the calling thread."""
+
+    startup_seconds = 0.0
+
+    def __init__(self, source: SampleSource, batch_format: BatchFormat, options: Options) -> None:
+        self.batch_format = batch_format
+        self.pending: deque[BatchRequest] = deque()
+        self._source, self._options = source, options
+        self._fetcher = Fetcher(source, batch_format, options.seed)
+        self._reading = self._bytes_read = 0
+
+    def submit(self, *requests: BatchRequest) -> None:
+        self.pending += requests
+
+    def get(self, seconds: float) -> LoadedBatch:
+        request = self.pending.popleft()
+        batch: LoadedBatch
+        self._reading = self._bytes_read = 0
+        started, from_disk = time.monotonic_ns(), system.disk_bytes()
+        fallbacks.take()
+        with self._source.connections_kept(), self._fetcher.generators_restored():
+            if self.batch_format.collates:
+                first = int(request.indices[0])
+                batch = self._fetcher.fetch(request.epoch, request.start, first, request.keys)
+            else:
+                batch = self._load_rows(request)
+        decoding = time.monotonic_ns() - started - self._reading
+        usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
+        self._counters.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
+        self._counters.pillow_fallbacks += fallbacks.take()
+        return batch
+
+    def close(self) -> None:
+        self._source.disconnect()
+
+    def cancel(self) -> None:
+        self.pending.clear()
+
+    def prefetch_depth(self, read_ahead: int) -> int:
+        return 0  # a sampler may want to see each training step before it gives the next batch
+
+    def can_serve(self, source: SampleSource, options: Options) -> bool:
+        return True
+
+    def report_to(self, counters: EpochCounters) -> None:
+        self._counters = counters
+
+    def _load_rows(self, request: BatchRequest) -> LoadedBatch:
+        form, columns, objects, failed = self.batch_format, Columns(), {}, []
+        for row, first in enumerate(request.indices.tolist()):
+            position, failure = request.start + row, None
+            for index in self._candidates(request.epoch, position, first):
+                try:
+                    sample = self._fetcher.fetch(request.epoch, position, index, self._read(index))
+                    form.layout = form.layout or Layout.of(sample, self._source.name(index))
+                    columns = columns or form.layout.allocate(len(request.indices))
+                    objects[row] = form.write(sample, columns, row)
+                    break
+                except Exception as error:
+                    failure = failure or Failure.of(error)
+            if failure:
+                failed.append(FailedSample(first, failure, replaced=row in objects))
+        return form.assemble(columns, objects, copy=False)._replace(failed=failed)
+
+    def _candidates(self, epoch: int, position: int, first: int) -> Iterator[int]:
+        """Yield the sample for a row, and then those that may replace it."""
+        yield first
+        size, seed = self._source.size, self._options.seed
+        for attempt in itertools.count() if self._options.on_error == "replace" else ():
+            if (index := substitute(size, seed, epoch, position, first, attempt)) is None:
+                return
+            yield index
+
+    def _read(self, index: int) -> memoryview | None:
+        if not self._source.has_read:
+            return None
+        started = time.monotonic_ns()
+        try:
+            data = self._source.read(index)
+        finally:
+            self._reading += time.monotonic_ns() - started
+        self._bytes_read += len(data)
+        return data

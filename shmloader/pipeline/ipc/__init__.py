@@ -1,0 +1,1 @@
+"""How the training process and the workers talk to each other."""

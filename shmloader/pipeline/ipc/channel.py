@@ -1,0 +1,179 @@
+"""Messages over a Unix socket: no lock, no thread, and end-of-file when the other side dies."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import struct
+import typing
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ... import system
+from .messages import Message
+
+_HEADER = struct.Struct("=BQ")  # kind, bytes that follow
+_FD = struct.Struct("i")
+
+
+class _Codec(NamedTuple):
+    number: int
+    kind: Any
+    record: struct.Struct
+    has_tail: bool
+    has_fd: bool
+
+
+def _codec(number: int, kind: Any) -> _Codec:
+    types = list(typing.get_type_hints(kind).values())
+    record = struct.Struct(f"={types.count(int)}q")
+    return _Codec(number, kind, record, bytes in types, kind._fields[:1] == ("fd",))
+
+
+_CODECS = [_codec(number, kind) for number, kind in enumerate(typing.get_args(Message))]
+_CODEC_OF = {codec.kind: codec for codec in _CODECS}
+
+
+class Channel:
+    def __init__(self, endpoint: socket.socket) -> None:
+        endpoint.setblocking(True)  # whatever socket.setdefaulttimeout says
+        endpoint.set_inheritable(False)
+        self._socket = endpoint
+        self._inbox = bytearray()
+        self._fds: deque[int] = deque()
+        self._outbox: deque[tuple[bytearray, int | None]] = deque()
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        one, other = socket.socketpair()
+        return cls(one), cls(other)
+
+    @classmethod
+    def from_fd(cls, fd: int) -> Channel:
+        return cls(socket.socket(fileno=fd))
+
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.hang_up()
+        self.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._outbox)
+
+    def post(self, message: Message) -> None:
+        """Queue a message for `flush`. A descriptor in it stays the caller's to close."""
+        codec = _CODEC_OF[type(message)]
+        values: Any = message
+        numbers, tail = (values[:-1], values[-1]) if codec.has_tail else (values, b"")
+        if codec.has_fd or not self._outbox:
+            self._outbox.append((bytearray(), os.dup(numbers[0]) if codec.has_fd else None))
+        pending = self._outbox[-1][0]
+        pending += _HEADER.pack(codec.number, codec.record.size + len(tail))
+        pending += codec.record.pack(*numbers)
+        pending += tail
+
+    def flush(self, *, wait: bool = True) -> None:
+        """Send what is queued. A dead peer is no error here: `receive` reports it."""
+        while self._outbox:
+            self._set_waiting(wait)
+            pending, fd = self._outbox[0]
+            rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))]
+            try:
+                sent = self._socket.sendmsg([pending], rights, system.NO_SIGPIPE)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                sent = len(pending)
+            del pending[:sent]
+            self._outbox.popleft()
+            if pending:
+                self._outbox.appendleft((pending, None))
+            if fd is not None:
+                os.close(fd)
+
+    def send(self, message: Message) -> None:
+        self.post(message)
+        self.flush()
+
+    def receive(self, *, wait: bool = True) -> list[Message]:
+        """Wait for bytes, and return the messages they complete. EOFError if the peer is gone."""
+        try:
+            self._set_waiting(wait)
+            data, rights, flags, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(_FD.size))
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            raise EOFError from None
+        for _, _, packed in rights:
+            for (fd,) in _FD.iter_unpack(packed):
+                self._fds.append(fd)
+                os.set_inheritable(fd, False)
+        if flags & socket.MSG_CTRUNC:
+            raise OSError("too many open files to receive shared memory: raise `ulimit -n`")
+        if not data:
+            raise EOFError
+        self._inbox += data
+        return self._parse()
+
+    def drain(self) -> Iterator[Message]:
+        """Every whole message that has arrived."""
+        while wait_for([self], 0):
+            yield from self.receive(wait=False)
+
+    def _set_waiting(self, wait: bool) -> None:
+        """Not MSG_DONTWAIT, which POSIX does not define for sending."""
+        if wait != self._socket.getblocking():
+            self._socket.setblocking(wait)
+
+    def _parse(self) -> list[Message]:
+        inbox, messages, start = self._inbox, [], 0
+        while len(inbox) - start >= _HEADER.size:
+            number, size = _HEADER.unpack_from(inbox, start)
+            body = start + _HEADER.size
+            if len(inbox) < body + size:
+                break
+            codec, start = _CODECS[number], body + size
+            values = list(codec.record.unpack_from(inbox, body))
+            if codec.has_fd:
+                values[0] = self._fds.popleft()
+            if codec.has_tail:
+                values.append(bytes(memoryview(inbox)[body + codec.record.size : start]))
+            messages.append(codec.kind(*values))
+        del inbox[:start]
+        return messages
+
+    def finish_sending(self) -> None:
+        """End-of-file for the peer, whose own end can still be awaited."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def hang_up(self) -> None:
+        """End-of-file for both sides, even if some fork holds a copy of this end."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Close this process's copy only."""
+        self._socket.close()
+        for fd in (*self._fds, *(fd for _, fd in self._outbox if fd is not None)):
+            os.close(fd)
+        self._fds.clear()
+        self._outbox.clear()
+
+
+def wait_for(channels: list[Channel], seconds: float | None) -> list[Channel]:
+    """Those with something to receive. Returns early, too, when one can send its backlog."""
+    poll = select.poll()
+    for channel in channels:
+        poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
+    ready = {fd for fd, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}
+    return [channel for channel in channels if channel.fileno() in ready]

@@ -1,0 +1,222 @@
+"""Everything that the consumer and the workers say to each other.
+
+A message is a fixed record of integers. It may end in one `bytes` field, which holds further
+fixed records or, off the hot path, a pickle. A field named `fd` carries a file descriptor.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from typing import NamedTuple
+
+import cloudpickle
+
+from ...batch.records import BatchRequest
+from ...diagnostics.usage import Usage
+from ...errors import Failure
+
+NO_SLOT = -1
+
+
+class Request(NamedTuple):
+    """Consumer to feeder: load this batch."""
+
+    batch_id: int
+    epoch: int
+    start: int
+    size: int
+    settled: int  # as in BatchRequest
+    rows: bytes  # int64 each: `size` indices, and then any turns or keys
+
+    @classmethod
+    def of(cls, batch_id: int, request: BatchRequest) -> Request:
+        epoch, _, start, indices, turns, settled, keys = request
+        rows = indices.tobytes() + (b"" if turns is None else turns.tobytes()) + keys
+        return cls(batch_id, epoch, start, len(indices), settled, rows)
+
+
+class Release(NamedTuple):
+    """Consumer to feeder: this batch slot is free again."""
+
+    slot: int
+
+
+class Cancel(NamedTuple):
+    """Consumer to feeder: no batch requested so far is wanted any more."""
+
+
+class EpochStarted(NamedTuple):
+    """Consumer to feeder: an epoch starts, so measure from here."""
+
+    epoch_id: int
+
+
+class Capacity(NamedTuple):
+    """Feeder to consumer: whenever one of these changes."""
+
+    n_readers: int
+    n_decoders: int
+    read_slots: int
+    read_slot_bytes: int
+
+
+class BatchReady(NamedTuple):
+    """Feeder to consumer: every row of this batch is written, or has failed."""
+
+    batch_id: int
+    slot: int
+    fallbacks: int
+    cache_hits: int
+    cache_bytes: int
+    report: bytes  # empty, or a pickled RowReport
+
+
+class RowReport(NamedTuple):
+    """What a batch or a run has besides its slot, by row."""
+
+    failures: dict[int, Failure]
+    replaced: set[int]  # failed rows that hold another sample
+    others: dict[int, bytes]  # a sample's strings and other objects, pickled
+
+    @classmethod
+    def empty(cls) -> RowReport:
+        return cls({}, set(), {})
+
+
+class ReadRing(NamedTuple):
+    """Feeder to decoders: these slots follow any that were announced before."""
+
+    fd: int
+    slots: int
+    slot_bytes: int
+    first_slot: int
+
+
+class BatchRing(NamedTuple):
+    """Feeder to consumer and decoders."""
+
+    fd: int
+    slots: int
+    slot_bytes: int
+    layout: bytes
+
+
+class Run(NamedTuple):
+    """Feeder to a decoder: load these samples."""
+
+    tasks: bytes  # TASK each
+
+
+class TaskData(NamedTuple):
+    """Feeder to a decoder, ahead of a Run: a task's keys, or bytes too long for its read slot."""
+
+    task_id: int
+    data: bytes
+
+
+# task_id, epoch, position, index, read slot, length, batch slot, row
+TASK = struct.Struct("=8q")
+
+
+class FoundLayout(NamedTuple):
+    """Decoder to feeder: the first sample has loaded, and waits for a batch ring."""
+
+    batch_bytes: int
+    layout: bytes
+
+
+class RunDone(NamedTuple):
+    """Decoder to feeder: its oldest run is finished."""
+
+    nanoseconds: int
+    cpu: int  # of those nanoseconds
+    blocked: int  # of those nanoseconds
+    disk_bytes: int
+    fallbacks: int
+    cache_hits: int
+    report: bytes  # empty, or a pickled RowReport whose rows count from the start of the run
+
+
+class StartDecoder(NamedTuple):
+    """Feeder to supervisor."""
+
+    fd: int
+    worker_id: int
+
+
+class KillDecoder(NamedTuple):
+    """Feeder to supervisor."""
+
+    worker_id: int
+
+
+class DecoderExited(NamedTuple):
+    """Supervisor to feeder."""
+
+    worker_id: int
+    exit_code: int
+
+
+class Setup(NamedTuple):
+    """Consumer to a supervisor that is a fresh interpreter."""
+
+    pickled_job: bytes
+
+
+class Started(NamedTuple):
+    """Feeder to consumer."""
+
+    monotonic_ns: int
+
+
+class Notice(NamedTuple):
+    """Feeder to consumer: a warning for the user."""
+
+    text: bytes
+
+
+class FatalError(NamedTuple):
+    """Towards the consumer: the pipeline cannot go on."""
+
+    error: bytes  # a pickled ShmLoaderError
+
+
+Message = (
+    Request
+    | Release
+    | Cancel
+    | EpochStarted
+    | Usage
+    | Capacity
+    | BatchReady
+    | ReadRing
+    | BatchRing
+    | Run
+    | TaskData
+    | FoundLayout
+    | RunDone
+    | StartDecoder
+    | KillDecoder
+    | DecoderExited
+    | Setup
+    | Started
+    | Notice
+    | FatalError
+)
+
+
+def dumps(value: object) -> bytes:
+    """Pickle by reference where that works, so that a class arrives as itself and not a copy."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return bytes(cloudpickle.dumps(value))
+
+
+def dump_report(report: RowReport) -> bytes:
+    return pickle.dumps(report) if any(report) else b""
+
+
+def load_report(packed: bytes) -> RowReport:
+    return pickle.loads(packed) if packed else RowReport.empty()

@@ -1,0 +1,215 @@
+"""The entrance to the workers. This code runs in the training process."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from .. import interrupts
+from ..batch.formats import BatchFormat, WrittenRows
+from ..batch.records import BatchRequest, FailedSample, LoadedBatch
+from ..datasets.source import SampleSource
+from ..diagnostics.counters import EpochCounters
+from ..diagnostics.usage import Usage
+from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit, warn
+from ..memory.cache import Cache
+from ..memory.leases import Leases
+from ..memory.ring import Ring, RingSize
+from ..options import Options
+from .backends.start import start_workers
+from .backends.worker_group import WorkerGroup
+from .ipc import messages
+from .ipc.channel import wait_for
+from .ipc.messages import BatchReady, Capacity, FatalError, Release
+from .job import Job
+
+_LIVENESS_CHECK = 0.5  # seconds; a stray fork may hold the sockets of dead workers open
+
+
+class Pipeline:
+    """Running workers that load batches. `submit` requests them, and `get` returns them in order.
+
+    The workers start when it is made. They stop at `close`, or when it is garbage-collected.
+    """
+
+    def __init__(
+        self,
+        source: SampleSource,
+        batch_format: BatchFormat,
+        options: Options,
+        cache: Cache | None = None,
+    ) -> None:
+        self.batch_format = copy.copy(batch_format)  # it gets the layout that the workers find
+        self.pending: deque[BatchRequest] = deque()  # submitted, and not yet returned by `get`
+        self.startup_seconds = 0.0
+        self.ring: Ring | None = None  # the batch ring, once the workers have made it
+        self._job = job = Job.of(source, batch_format, options, cache)
+        self._launched = time.monotonic_ns()
+        self._oldest_id = 0  # of pending[0]; the other ids follow it
+        self._ready: dict[int, BatchReady] = {}
+        self._leases: Leases | None = None
+        self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
+        self._counters, self._epoch_id = EpochCounters(0, {}), 0
+        self._workers = start_workers(job)
+        self.on_close = [job.resources.forget_rings]  # these are called last to first
+        # The cleanup must not refer to the dataset, which may itself refer to the loader.
+        cleanup = functools.partial(_close, self._workers, self.on_close)
+        self._finalizer = interrupts.Finalizer(self, cleanup, at_exit=True)
+
+    def submit(self, *requests: BatchRequest) -> None:
+        """Ask the workers for these batches, and give them back the slots that are free again."""
+        feeder = self._workers.feeder
+        for slot in self._leases.collect() if self._leases else ():
+            feeder.post(Release(slot))
+        for request in requests:
+            feeder.post(messages.Request.of(self._oldest_id + len(self.pending), request))
+            self.pending.append(request)
+        feeder.flush(wait=False)
+        self._workers.control.flush()  # a fresh interpreter waits for its job
+
+    def get(self, seconds: float) -> LoadedBatch | None:
+        """Return the oldest pending batch, or None if it is not ready after one wait.
+
+        The wait ends after `seconds` at the latest, and earlier at any message from the workers.
+        The caller can then submit more, since `prefetch_depth` may have grown.
+        """
+        self._listen(0 if self._oldest_id in self._ready else min(seconds, _LIVENESS_CHECK))
+        if (ready := self._ready.pop(self._oldest_id, None)) is None:
+            return None
+        self._oldest_id += 1
+        return self._assemble(self.pending.popleft(), ready)
+
+    def close(self) -> None:
+        """Stop the workers. Batches that are still in use stay valid."""
+        self._finalizer.run()
+
+    def cancel(self) -> None:
+        """Drop all pending requests."""
+        if self.pending:
+            self._oldest_id += len(self.pending)
+            self.pending.clear()
+            self._workers.feeder.post(messages.Cancel())
+            while self._ready:
+                self._workers.feeder.post(Release(self._ready.popitem()[1].slot))
+
+    def prefetch_depth(self, read_ahead: int) -> int:
+        """Return how many pending requests fill both rings and cover `read_ahead` samples."""
+        samples = self._capacity.read_slots + read_ahead * self._job.source.has_readers
+        return (self.ring.slots if self.ring else 1) + -(-samples // self.batch_format.rows)
+
+    def can_serve(self, source: SampleSource, options: Options) -> bool:
+        """Return whether these workers can be kept for an epoch with this source and options."""
+        return (self._job.size, self._job.options) == (source.size, options)
+
+    def report_to(self, counters: EpochCounters) -> None:
+        """Add all statistics to `counters` from now on."""
+        if counters is not self._counters:
+            self._counters, self._epoch_id = counters, self._epoch_id + 1
+            self._workers.feeder.post(messages.EpochStarted(self._epoch_id))
+            self._report_sizes()
+
+    def _assemble(self, request: BatchRequest, ready: BatchReady) -> LoadedBatch:
+        failures, replaced, pickled = messages.load_report(ready.report)
+        objects = {}
+        for row, data in pickled.items():
+            try:
+                objects[row] = pickle.loads(data)
+            except Exception as error:
+                failures.setdefault(row, Failure.of(error))
+                replaced.discard(row)
+        lost = failures.keys() - replaced
+        rows = {row: objects.get(row, []) for row in range(len(request.indices)) if row not in lost}
+        if rows:
+            batch = self._lend(ready, rows)
+        else:
+            self._workers.feeder.post(Release(ready.slot))
+            batch = LoadedBatch()
+        fatal = self.batch_format.collates  # such a task fails only by a crash, timeout or pickling
+        failed = [
+            FailedSample(int(request.indices[row]), failure, row in replaced, fatal)
+            for row, failure in sorted(failures.items())
+        ]
+        return batch._replace(failed=failed) if failed else batch
+
+    def _lend(self, ready: BatchReady, rows: WrittenRows) -> LoadedBatch:
+        """Make a batch of views of the slot. The slot is leased for as long as any view lives."""
+        assert self._leases
+        counters, must_copy = self._counters, self._leases.exhausted
+        counters.copies += must_copy
+        counters.side_path_samples += sum(map(bool, rows.values()))
+        counters.pillow_fallbacks += ready.fallbacks
+        counters.cache_hits += ready.cache_hits
+        counters.cache_bytes = max(counters.cache_bytes, ready.cache_bytes)
+        columns = self.batch_format.columns(self._leases.lend(ready.slot))
+        return self.batch_format.assemble(columns, rows, copy=must_copy)
+
+    def _listen(self, seconds: float) -> None:
+        workers = self._workers
+        readable = wait_for([workers.control, workers.feeder], seconds)
+        with suppress(EOFError):
+            for channel in readable:
+                for message in channel.receive(wait=False):
+                    self._handle(message)
+            if readable or not seconds or workers.exit_code() is None:
+                return
+        raise self._cause_of_death()
+
+    def _handle(self, message: messages.Message) -> None:
+        if isinstance(message, BatchReady):
+            if message.batch_id >= self._oldest_id:
+                self._ready[message.batch_id] = message
+            else:  # it was cancelled meanwhile
+                self._workers.feeder.post(Release(message.slot))
+        elif isinstance(message, Usage):
+            is_current = message.epoch_id == self._epoch_id  # if not, it is from between epochs
+            self._counters.add(message if is_current else Usage(restarts=message.restarts))
+        elif isinstance(message, messages.BatchRing):
+            self.ring = self._job.resources.map(message)
+            self._leases = Leases(self.ring)
+            self.on_close.append(self._leases.close)
+            self.batch_format.layout = pickle.loads(message.layout)
+            self._report_sizes()
+        elif isinstance(message, Capacity):
+            self._capacity = message
+            self._report_sizes()
+        elif isinstance(message, messages.Started):
+            self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
+        elif isinstance(message, messages.Notice):
+            warn(message.text.decode())
+        elif isinstance(message, FatalError):
+            raise pickle.loads(message.error)
+
+    def _report_sizes(self) -> None:
+        counters, capacity, ring = self._counters, self._capacity, self.ring
+        counters.read_ring = RingSize(*capacity[2:]) if capacity.read_slot_bytes else None
+        counters.parameters |= {
+            "n_readers": capacity.n_readers,
+            "n_decoders": capacity.n_decoders,
+            "multiprocessing_context": self._workers.context,
+        }
+        if ring:
+            counters.batch_ring = RingSize(ring.slots, ring.slot_bytes)
+            counters.parameters |= {"read_slots": capacity.read_slots, "batch_slots": ring.slots}
+
+    def _cause_of_death(self) -> ShmLoaderError:
+        control = self._workers.control
+        with suppress(EOFError):
+            while control.fileno() >= 0 and wait_for([control], 1.0):
+                for message in control.receive(wait=False):
+                    if isinstance(message, FatalError):
+                        return pickle.loads(message.error)  # type: ignore[no-any-return]
+        self.close()
+        fate = describe_exit(self._workers.exit_code() or 0)
+        return WorkerError(f"The workers' parent process {fate}.")
+
+
+def _close(workers: WorkerGroup, on_close: list[Callable[[], None]]) -> None:
+    with interrupts.postponed():
+        workers.stop()
+        while on_close:
+            on_close.pop()()

@@ -1,0 +1,1 @@
+"""Seeds for samples, and the random number generators that receive them."""

@@ -1,0 +1,98 @@
+"""Examines a PyTorch loader, to choose the fastest source and batch format that are safe for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import BatchSampler, default_collate
+
+from ..datasets.images import ImageFolder, ImageList
+from ..datasets.source import source_for
+from ..errors import OptionError
+from ..imaging import engines
+from ..imaging.plan import Conversion
+from ..transforms.compose import output_of
+from .folders import FolderSource
+from .rules import NotNative
+
+_SHAPES_DIFFER = "its samples may differ in shape"
+
+
+class Analysis:
+    """The choices for one epoch, with their reasons.
+
+    `native` is set if our engine can decode the dataset. `by_row` says whether the samples can be
+    written to fixed rows. `floats_on_device` is set if the device is to convert uint8 images.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.native: FolderSource | None = None
+        self._why_not_native = (
+            "native=False" if engines.HAS_KERNELS else "the native engine is not built"
+        )
+        if loader._extras.native and engines.HAS_KERNELS:
+            try:
+                self.native = FolderSource(loader.dataset)
+            except NotNative as reason:
+                self._why_not_native = str(reason)
+        self._is_ours = type(loader.dataset) in (ImageFolder, ImageList)
+        self.why_not_by_row = self._obstacle(loader)
+        self.by_row = self.why_not_by_row is None
+        self.floats_on_device = (
+            self._floats() if self.by_row and loader._extras.device is not None else None
+        )
+        if self.native and self.floats_on_device:
+            self.native.leave_as_bytes()
+
+    def _obstacle(self, loader: Any) -> str | None:
+        """Return why fixed rows cannot be used, or None. Their shape and number must be known."""
+        if not self.native and not self._is_ours:
+            return "the dataset runs as it is"
+        if type(loader.batch_sampler) is not BatchSampler:
+            return "it has no stock BatchSampler"
+        if loader.collate_fn is not default_collate:
+            return "it has a collate_fn"
+        if loader.worker_init_fn is not None:
+            return "its worker_init_fn might change the dataset"
+        if not self.native:
+            return None if _gives_one_shape(loader.dataset) else _SHAPES_DIFFER
+        for folder in self.native.folders:
+            labels = {type(sample[1]) for sample in folder.samples}
+            if folder.target_transform is not None or labels - {int}:
+                return "its labels are not plain integers"
+        found = self.native.translations
+        alike = len({repr(folder.transform) for folder in self.native.folders}) == 1
+        return None if alike and all(each.gives_one_shape for each in found) else _SHAPES_DIFFER
+
+    def _floats(self) -> Conversion | None:
+        found = {each.floats for each in self.native.translations} if self.native else {None}
+        return found.pop() if len(found) == 1 else None
+
+    def check_cache(self, loader: Any) -> None:
+        if loader._extras.options.cache and not (self.by_row and loader.num_workers):
+            reason = self.why_not_by_row or "num_workers is 0"
+            raise OptionError(f"cache= cannot be used here, since {reason}")
+
+    def explain(self) -> str:
+        if self.native:
+            lines = ["Dataset: torchvision's ImageFolder, decoded natively."]
+            reports = dict.fromkeys(tuple(each.report) for each in self.native.translations)
+            for report in reports:
+                lines += ["Transform:", *(f"  {name}: {how}" for name, how in report)]
+        elif self._is_ours:
+            lines = ["Dataset: shmloader's own."]
+        else:
+            lines = [f"Dataset: runs as it is, since {self._why_not_native}."]
+        if self.by_row:
+            lines.append("Batches: made by row: all workers fill each batch, as files are read.")
+        else:
+            lines.append(f"Batches: each is loaded by one worker, since {self.why_not_by_row}.")
+        if self.floats_on_device:
+            lines.append("Device: it is sent uint8, and makes the floats itself.")
+        return "\n".join(lines)
+
+
+def _gives_one_shape(dataset: ImageList) -> bool:
+    if source_for(dataset).runs_user_code or dataset._labels.dtype.kind not in "biuf":
+        return False
+    return output_of(dataset.transform).size is not None

@@ -1,0 +1,94 @@
+"""Chooses the sampler, source, batch format and options for one epoch of the drop-in."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..batch.formats import BatchFormat
+from ..datasets.source import SampleSource, source_for
+from ..epoch.iterator import EpochConfig
+from ..epoch.progress import Progress
+from ..options import Options
+from .analysis import Analysis
+from .formats import CollatedFormat, TensorRowFormat
+from .sampler import TorchSampler, collated_entry, row_entry
+from .source import TorchSource
+from .state import EpochState, SamplerSetup
+
+_BATCHES_READ_AHEAD = 16
+
+
+def epoch_config(
+    loader: Any, analysis: Analysis, setup: SamplerSetup, state: EpochState
+) -> EpochConfig:
+    """Prepare the epoch that `state` describes, and fill in its seed and its generators."""
+    position, earlier, ranks = state.batches or 0, state.generators, _world_size()
+    source: SampleSource
+    batch_format: BatchFormat
+    with setup.rewound(earlier):
+        keys, seed = _start_sampler(loader, setup, state)
+        if analysis.by_row:
+            source = analysis.native or source_for(loader.dataset)
+            batch_format = TensorRowFormat(loader.batch_sampler.batch_size)
+            describe = functools.partial(row_entry, source.size, batch_format.rows)
+        else:
+            source = TorchSource(loader, seed, analysis.native, loader._extras.path_of)
+            batch_format = CollatedFormat(
+                loader, loader._extras.options.on_error, never_empty=ranks > 1
+            )
+            batched, pickled = loader.batch_sampler is not None, loader.num_workers > 0
+            describe = functools.partial(collated_entry, batched=batched, pickled=pickled)
+        sampler = TorchSampler(
+            *(setup.sampler, keys, describe),
+            rows=batch_format.rows,
+            samples=max(1, source.size // ranks),
+            world_size=ranks if analysis.by_row else 1,
+            # With no workers, a sampler may want to see each step before it gives the next batch.
+            may_peek=loader.num_workers > 0 or setup.is_stock,
+        )
+        if position or "global" in earlier:
+            sampler.skip(position)
+            sampler.is_known_to_end(position)  # it must draw while the generators are rewound
+    options, progress = _options(loader, batch_format, seed), Progress(state.epoch, position)
+    inline = not loader.num_workers
+    return EpochConfig(sampler, source, batch_format, options, progress, inline, loader.timeout)
+
+
+def _start_sampler(
+    loader: Any, setup: SamplerSetup, state: EpochState
+) -> tuple[Iterator[Any], int]:
+    """Return the sampler's iterator and the epoch's seed, drawn in the same sequence as PyTorch."""
+    keys = iter(setup.sampler)
+    if state.seed is None:
+        state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        keys = iter(setup.sampler) if loader.num_workers else keys
+    setup.note(state)
+    return setup.noting_first_draw(keys, state), state.seed
+
+
+def _options(loader: Any, batch_format: BatchFormat, seed: int) -> Options:
+    given: Options = loader._extras.options
+    method = loader.multiprocessing_context and loader.multiprocessing_context.get_start_method()
+    changes = {
+        "batch_size": batch_format.rows,
+        "seed": seed,
+        "n_decoders": loader.num_workers or None,
+        "persistent_workers": loader.persistent_workers,
+        "multiprocessing_context": "spawn" if method == "forkserver" else method,
+    }
+    if batch_format.collates:
+        # A loop holds two batches while it asks for the next.
+        slots = 2 + max(1, (loader.prefetch_factor or 0) * loader.num_workers)
+        changes["batch_slots"] = given.batch_slots or slots
+        changes["read_slots"] = given.read_slots or _BATCHES_READ_AHEAD
+    return dataclasses.replace(given, **changes)
+
+
+def _world_size() -> int:
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return int(torch.distributed.get_world_size()) if joined else 1

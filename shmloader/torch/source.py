@@ -1,0 +1,72 @@
+"""Calls a PyTorch dataset as PyTorch's own workers do."""
+
+from __future__ import annotations
+
+import numbers
+import random
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data._utils import worker
+
+from ..datasets.source import PathOf, SampleSource
+from ..epoch.states import length_of
+from ..rng.seeds import mix
+from . import tensor_parts
+from .folders import FolderSource
+from .rules import NotNative
+
+
+class TorchSource(SampleSource):
+    """Any indexed PyTorch dataset. `CollatedFormat` fetches a batch's samples from it."""
+
+    def __init__(
+        self, loader: Any, seed: int, native: FolderSource | None, path_of: PathOf | None
+    ) -> None:
+        """`native` loads the same samples as `loader.dataset`, but faster."""
+        super().__init__(loader.dataset, path_of or (native.path if native else None))
+        self.where = ""  # names the worker in errors
+        self.init_error: Any = None  # if worker_init_fn raised, it is every batch's error
+        self._native, self._seed = native, seed
+        self._num_workers, self._worker_init_fn = loader.num_workers, loader.worker_init_fn
+        self._batched = loader.batch_sampler is not None
+
+    @property
+    def size(self) -> int:
+        return length_of(self.dataset) or 1
+
+    def name(self, index: int) -> str:
+        return f"the batch that starts with {super().name(index)}"
+
+    def start_worker(self, worker_id: int) -> None:
+        self.where, seed = f"in DataLoader worker process {worker_id}", self._seed + worker_id
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(mix(seed) >> 32)
+        worker._worker_info = worker.WorkerInfo(
+            id=worker_id, num_workers=self._num_workers, seed=seed, dataset=self.dataset
+        )
+        tensor_parts.keep_out_of_dev_shm()
+        if self._worker_init_fn:
+            try:
+                self._worker_init_fn(worker_id)
+            except Exception:
+                self.init_error = ExceptionWrapper(where=self.where)
+            if self._native:  # the function may have changed the dataset
+                self._native = None
+                with suppress(NotNative):
+                    self._native = FolderSource(self.dataset)
+
+    def fetch(self, keys: Any) -> Any:
+        """Return the samples for these keys."""
+        if self._batched and not self._native and getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(keys)
+        return [self._sample(key) for key in keys]
+
+    def _sample(self, key: Any) -> Any:
+        if self._native and isinstance(key, numbers.Integral):
+            return self._native.sample(key)
+        return self.dataset[key]

@@ -1,0 +1,117 @@
+"""The drop-in's saved state: where it is in an epoch, and how its sampler can repeat that epoch."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from ..errors import OptionError, warn
+from ..options import whole_number
+
+_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+
+
+class SamplerSetup:
+    """A loader's samplers and generators."""
+
+    def __init__(self, loader: Any) -> None:
+        self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._inner, sizes = self.sampler, []
+        while type(self._inner) is data.BatchSampler:
+            sizes.append(self._inner.batch_size)
+            self._inner = self._inner.sampler
+        self.is_stock = type(self._inner) in _STOCK
+        ranks = getattr(self._inner, "num_replicas", 1)
+        self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
+        if type(self._inner) is data.DistributedSampler:
+            self.shape += f", seed {self._inner.seed}"
+        own = getattr(self._inner, "generator", None) if self.is_stock else None
+        self._generators = {"loader": loader.generator, "sampler": own}
+        if type(self._inner) in _RANDOM and own is None:
+            self._generators["global"] = torch.default_generator
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch that was given to the sampler's `set_epoch`, if it has such a method."""
+        epoch = getattr(self._inner, "epoch", None)
+        return epoch if isinstance(epoch, int) and hasattr(self._inner, "set_epoch") else None
+
+    def set_epoch(self, epoch: int | None) -> None:
+        if epoch is not None and self.epoch is not None:
+            self._inner.set_epoch(epoch)
+
+    def states(self, *, with_global: bool) -> dict[str, str]:
+        return {
+            name: base64.b64encode(zlib.compress(generator.get_state().numpy().tobytes())).decode()
+            for name, generator in self._generators.items()
+            if generator is not None and (with_global or name != "global")
+        }
+
+    def note(self, state: EpochState) -> None:
+        state.sampler, state.sampler_epoch = self.shape, self.epoch
+        state.generators = self.states(with_global=True)
+
+    def noting_first_draw(self, keys: Iterator[Any], state: EpochState) -> Iterator[Any]:
+        """Yield `keys`, and note the generators at the first one: the order is fixed only then."""
+        self.note(state)
+        for key in keys:  # noqa: UP028 (`yield from` would close a user's generator with this one)
+            yield key
+
+    @contextmanager
+    def rewound(self, states: Mapping[str, str]) -> Iterator[None]:
+        """Set the generators to saved states. The global one is restored after the block."""
+        with torch.random.fork_rng(devices=[], enabled="global" in states):
+            for name, text in states.items():
+                if (generator := self._generators.get(name)) is not None:
+                    raw = bytearray(zlib.decompress(base64.b64decode(text)))
+                    generator.set_state(torch.frombuffer(raw, dtype=torch.uint8))
+            yield
+
+
+@dataclass
+class EpochState:
+    """The fields of a saved state that follow its header."""
+
+    seed: int | None = None  # of the augmentation; None until it has been drawn
+    epoch: int = 0  # counts the epochs under that seed
+    batches: int | None = None  # delivered; None between epochs
+    sampler_epoch: int | None = None
+    sampler: str = ""
+    generators: dict[str, str] = field(default_factory=dict)  # as they were when the epoch began
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> EpochState:
+        state = cls(**{name: saved[name] for name in cls.__dataclass_fields__})
+        for name in ("seed", "epoch", "batches"):
+            if saved[name] is not None or name == "epoch":
+                whole_number(name, saved[name], 0)
+        if not isinstance(state.generators, Mapping):
+            raise OptionError("The state's generators are damaged")
+        return state
+
+    def can_resume(self, setup: SamplerSetup) -> bool:
+        """Return whether this sampler can continue the epoch. It warns if that is not exact."""
+        if self.batches is None:
+            return True
+        if self.sampler_epoch != setup.epoch:  # the script has chosen another epoch
+            return False
+        if self.batches and self.sampler != setup.shape:
+            warn(
+                f"The loader's state was saved with {self.sampler}, not {setup.shape}. Its epoch "
+                "starts afresh."
+            )
+            return False
+        if self.batches and not setup.is_stock:
+            warn(
+                f"The loader's state cannot restore this sampler. Its first {self.batches} batches "
+                "are passed over, which is exact only if it gives the same order again."
+            )
+        return True

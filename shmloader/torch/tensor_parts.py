@@ -1,0 +1,144 @@
+"""Splits a collated batch into parts for a slot, so that no tensor's data is pickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.utils.data._utils import collate
+
+from ..batch.parts import Part, part_of
+from ..memory.leases import Bytes
+
+
+def parts_of(batch: Any) -> list[Part]:
+    # Classes are pickled by reference where that works, so that they arrive as themselves.
+    try:
+        return _parts(batch, pickle.Pickler)
+    except (pickle.PicklingError, AttributeError):
+        return _parts(batch, cloudpickle.Pickler)
+
+
+class _Stack:
+    """Tensors that are stacked only as they are written into the slot."""
+
+    def __init__(self, tensors: Any) -> None:
+        self.tensors = tensors
+
+
+def collate_lazily(samples: Any) -> Any:
+    """Collate as `default_collate` does, but stack the tensors only when they are written."""
+    stock = collate.default_collate_fn_map
+    # A user's own collate function or container must be given real tensors.
+    ours = (
+        f is stack_privately or getattr(f, "__module__", None) == collate.__name__
+        for f in stock.values()
+    )
+    if not (all(ours) and isinstance(samples, list) and samples and _is_simple(samples[0])):
+        return collate.default_collate(samples)
+    return collate.collate(samples, collate_fn_map=stock | {torch.Tensor: _stack_later})
+
+
+def _is_simple(sample: Any) -> bool:
+    if type(sample) in (dict, list, tuple):
+        return all(map(_is_simple, sample.values() if type(sample) is dict else sample))
+    return isinstance(sample, torch.Tensor | np.ndarray | np.generic | int | float | str | bytes)
+
+
+def keep_out_of_dev_shm() -> None:
+    """Stop `default_collate` from stacking into a file in /dev/shm, as it does in a worker."""
+    if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[torch.Tensor] = stack_privately
+
+
+def stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+    return torch.stack(tensors)
+
+
+def _stack_later(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+    first = tensors[0]
+    alike = all(_is_plain(t) and (t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors)
+    return _Stack(tensors) if alike and first.numel() else torch.stack(tensors)
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether this is a tensor that its dtype, shape, bytes and attributes describe."""
+    kind = type(value)
+    return (
+        (kind is torch.Tensor or kind.__module__.startswith("torchvision.tv_tensors"))
+        and isinstance(value, torch.Tensor)
+        and (value.device.type, value.layout) == ("cpu", torch.strided)
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+    )
+
+
+def _parts(batch: Any, pickler: Any) -> list[Part]:
+    parts: list[Part] = []
+    known: dict[int, tuple[Any, Any]] = {}  # the value is kept so that its id is not used again
+
+    class Pickler(pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> Any:
+            if id(value) not in known and (found := _taken_apart(value)):
+                parts.append(found[0])
+                known[id(value)] = value, (len(parts), *found[1:])
+            return known[id(value)][1] if id(value) in known else None
+
+    Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
+    known.clear()  # the class above is garbage only to the cycle collector
+    found, parts = parts, []
+    return [part_of(stream.getvalue()), *found]
+
+
+def _taken_apart(value: Any) -> tuple[Any, ...] | None:
+    """Return an array's Part, a function that rebuilds the array, and that function's arguments."""
+    if type(value) is _Stack:
+        dtype, shape = value.tensors[0].dtype, (len(value.tensors), *value.tensors[0].shape)
+        part = Part(
+            math.prod(shape) * dtype.itemsize,
+            lambda out: torch.stack(value.tensors, out=_tensor(out, dtype, shape)),
+        )
+        return part, _tensor, dtype, shape
+    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.size:
+        layout = value.dtype, value.shape, np.isfortran(value)
+        return (
+            Part(value.nbytes, lambda out: np.copyto(_array(out, *layout), value)),
+            _array,
+            *layout,
+        )
+    if _is_plain(value) and value.numel():
+        # Keep its order in memory, such as channels last.
+        order = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+        form = value.dtype, tuple(value.shape), None if value.is_contiguous() else order
+        part = Part(value.nbytes, lambda out: _tensor(out, *form).copy_(value))
+        return part, _tagged, type(value), vars(value), *form
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        torch.save(value, saved := io.BytesIO())  # plain unpickling keeps these alive for good
+        return part_of(saved.getvalue()), _loaded
+    return None
+
+
+def _loaded(data: Bytes) -> Any:
+    return torch.load(io.BytesIO(data.data), weights_only=False)  # it is our own worker's
+
+
+def _array(data: Bytes, dtype: Any, shape: tuple[int, ...], fortran: bool) -> Any:
+    return data.view(dtype).reshape(shape, order="F" if fortran else "C")
+
+
+def _tensor(data: Bytes, dtype: Any, shape: tuple[int, ...], order: list[int] | None = None) -> Any:
+    flat = torch.from_numpy(data).view(dtype)
+    if order is None:
+        return flat.view(shape)
+    return flat.view([shape[axis] for axis in order]).permute(np.argsort(order).tolist())
+
+
+def _tagged(data: Bytes, kind: type, attributes: dict[str, Any], *form: Any) -> Any:
+    tensor = _tensor(data, *form)
+    tensor = tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor

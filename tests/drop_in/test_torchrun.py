@@ -1,0 +1,112 @@
+"""Two gloo ranks under torchrun, on loopback."""
+
+import json
+import shutil
+import socket
+from contextlib import contextmanager, suppress
+
+import psutil
+from PIL import Image
+from support import REPO, script, train, wait_until
+from torch_support import assert_same, torch
+
+from shmloader import ImageFolder
+
+_LAUNCHER = """
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *sys.argv[1:]])
+"""
+
+
+@contextmanager
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    with script(_LAUNCHER, *options, *arguments) as process:
+        yield process
+
+
+def finish(*arguments):
+    with torchrun(*arguments) as process:
+        _, err = process.communicate(timeout=100)
+    assert process.returncode == 0, err
+
+
+RANK = """
+import json, sys, warnings
+import torch, torchvision, shmloader, shmloader.torch
+from shmloader import transforms as T
+warnings.simplefilter("ignore")
+torch.distributed.init_process_group("gloo")
+rank, root = torch.distributed.get_rank(), sys.argv[1]
+paths = [path for path, _ in shmloader.ImageFolder(root).samples]
+ours = shmloader.ImageList(paths, range(23), T.Resize((8, 8)))
+V = torchvision.transforms
+theirs = torchvision.datasets.ImageFolder(root, V.Compose([V.Resize((8, 8)), V.ToTensor()]))
+theirs.samples = list(zip(paths, range(23)))
+sampler = torch.utils.data.DistributedSampler(theirs, shuffle=False)
+lenient = dict(on_error="skip", max_errors=1.0)
+loaders = [shmloader.DataLoader(ours, 2, rank=rank, world_size=2, **lenient)] + [
+    shmloader.torch.DataLoader(theirs, 1, sampler=sampler, num_workers=1, native=native, **lenient)
+    for native in (True, False)
+]
+one = torch.ones(1)  # kept: PyTorch 2.6 can hang at the end if gloo's thread has to free it
+results = []
+for loader in loaders:
+    results.append([])
+    for _, labels in loader:
+        torch.distributed.all_reduce(one)  # hangs if the other rank has fewer steps
+        results[-1].append(labels.tolist())
+json.dump(results, open(f"{root}/{rank}.json", "w"))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_an_odd_set_with_bad_files_on_one_rank_is_covered_exactly_once(folder, tmp_path):
+    root = shutil.copytree(folder, tmp_path / "set")
+    bad = {0, 1, 8}
+    for index, (path, _) in enumerate(ImageFolder(root).samples):
+        if index in bad:
+            open(path, "w").close()
+    (tmp_path / "rank.py").write_text(RANK)
+    finish(tmp_path / "rank.py", root)
+    core, by_row, whole = zip(
+        *(json.loads((root / f"{r}.json").read_text()) for r in range(2)), strict=True
+    )
+    good = sorted(set(range(23)) - bad)
+    assert core[0][0] == [] and all(core[1]) and len(core[0]) == len(core[1]) == 6
+    for ranks in (core, by_row):
+        assert sorted(i for steps in ranks for step in steps for i in step) == good
+    assert [len(steps) for steps in (*by_row, *whole)] == [12] * 4
+
+
+def test_a_run_killed_mid_epoch_and_resumed_ends_with_the_same_weights(folder, tmp_path):
+    options = "--model cnn --epochs 3 --batch-size 1 --drop-last --image-size 16"
+    common = [REPO / "train.py", folder, *options.split(), "--checkpoint-every", 5, "--checkpoint"]
+    finish(*common, unbroken := tmp_path / "unbroken.pt")
+    with torchrun(*common, resumed := tmp_path / "resumed.pt", "--step-ms", 400) as process:
+        wait_until(resumed.exists, 90)
+        launcher = psutil.Process(process.pid)
+        for victim in [launcher, *launcher.children()]:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        process.communicate(timeout=20)
+    assert 0 < torch.load(resumed)["loader"]["position"] < 22
+    finish(*common, resumed)
+    assert_same(torch.load(resumed)["network"], torch.load(unbroken)["network"])
+
+
+def test_alone_it_learns(tmp_path):
+    for number in range(32):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (20, 20), ["red", "blue"][number % 2]).save(
+            tmp_path / f"{number % 2}/{number}.png"
+        )
+    options = "--model cnn --epochs 6 --batch-size 8 --image-size 16 --checkpoint"
+    done = train(tmp_path, *options.split(), tmp_path / "a.pt", "--json", tmp_path / "report.json")
+    assert done.returncode == 0, done.stderr
+    losses = json.loads((tmp_path / "report.json").read_text())["losses"]
+    assert losses[-1] < losses[0] / 5
+    again = train(tmp_path, *options.split(), tmp_path / "a.pt")
+    assert again.returncode == 0 and "for 0 images" in again.stdout
