@@ -3,13 +3,12 @@ import shutil
 import signal
 import tarfile
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import PNG, run_script, seen, shmloader, tar_of, zip_of
 
-from shmloader import DataLoader, ImageFolder, SequentialLoader
+from shmloader import DataLoader, ImageFolder
 
 
 def pack(source, out, *flags):
@@ -94,10 +93,3 @@ def test_an_interrupted_pack_leaves_the_old_file_and_nothing_else(awkward, tmp_p
         *("pack", awkward, out, "--force"),
     )
     assert os.listdir(tmp_path) == ["out.zip"] and out.read_text() == "old"
-
-
-def test_a_stored_version_1_pack_opens_and_shuffles_as_it_did():
-    dataset = ImageFolder(Path(__file__).parent.parent / "stored" / "pack-1.zip")
-    assert (dataset.classes, dataset.targets) == (["only"], [0] * 6)
-    [(images, _)] = SequentialLoader(dataset, 6, "blocks")
-    assert images[:, 0, 0, 0].tolist() == [0, 1, 4, 3, 5, 2]

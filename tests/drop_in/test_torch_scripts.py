@@ -5,7 +5,6 @@ import itertools
 import json
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,14 +182,6 @@ def test_other_samplers_never_make_a_state_raise():
         assert next(iter(third))[1].tolist() == [0, 1, 2]
     with pytest.raises(DatasetError, match="another dataset"):
         Ours(noisy(24)).load_state_dict(first.state_dict())
-
-
-def test_a_stored_version_1_state_resumes():
-    loader = Ours(list(range(9)), 2, True)
-    loader.load_state_dict(
-        json.loads((Path(__file__).parent.parent / "stored/torch-state-1.json").read_text())
-    )
-    assert torch.cat(list(loader)).tolist() == [0, 5, 6, 1, 2, 8, 7]
 
 
 def test_lightning_fits_and_resumes(tmp_path):

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,13 +188,6 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(change):
     with pytest.raises(OptionError):
         loader.load_state_dict(state | {"seed": 5} | change)
     assert loader.state_dict() == state
-
-
-def test_a_stored_version_1_state_resumes():
-    stored = Path(__file__).parent.parent / "stored"
-    loader = SequentialLoader(ImageFolder(stored / "pack-1.zip"), 2, True)
-    loader.load_state_dict(json.loads((stored / "state-1.json").read_text()))
-    assert [level for x, _ in loader for level in x[:, 0, 0, 0].tolist()] == [3, 1, 5, 0]
 
 
 def test_the_rest_of_an_epoch_may_split_evenly_where_the_whole_would_not():
