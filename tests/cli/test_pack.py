@@ -87,8 +87,11 @@ def test_an_interrupted_pack_leaves_the_old_file_and_nothing_else(awkward, tmp_p
         import contextlib, io, shmloader.cli
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.fsync = lambda _: signal.raise_signal({int(number)})
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SystemExit):
-            assert shmloader.cli.main() == 130
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                sys.exit(shmloader.cli.main())
+        except SystemExit as ending:
+            assert ending.code == {128 + number}
         """,
         *("pack", awkward, out, "--force"),
     )

@@ -88,7 +88,7 @@ def test_set_epoch_with_persistent_workers():
         for epoch in (3, 1, 4):
             sampler.set_epoch(epoch)
             assert torch.cat([y for _, y in loader]).tolist() == list(sampler)
-        assert {process.pid for process in workers()} >= pids
+        assert pids and {process.pid for process in workers()} >= pids
 
 
 def seeded():

@@ -120,7 +120,8 @@ def test_an_unfinished_epochs_failures_are_not_silent(kind, ending):
     with pytest.warns(UserWarning, match="1 of 100 .* replaced"):
         if ending == "close":
             loader.close()
-        del batches
+        else:
+            del batches
 
 
 @both
@@ -157,7 +158,7 @@ def test_persistent_workers_survive_a_raised_error_and_keep_the_next_epochs_to_t
             next(batches)
         before = workers()
         assert labels(batches) == list(range(3, 9))
-        assert len(loader.errors) == 1 and set(before) <= set(workers())
+        assert len(loader.errors) == 1 and before and set(before) <= set(workers())
 
 
 @quiet

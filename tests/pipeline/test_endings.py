@@ -135,13 +135,16 @@ def test_workers_end_with_the_trainer_even_if_a_later_fork_holds_its_sockets():
         assert process.communicate(timeout=30) == ("gone\n", "")
 
 
+# Not in an exit handler of the script's own, which would run before shmloader's.
+CHECK = "atexit._run_exitfuncs(); assert all((rows == i[:, None]).all() for rows, i in held)"
+
+
 @contexts
-@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)", pytest.param(CHECK, id="check")])
 @pytest.mark.parametrize("taken", [0, 2])
 def test_exit_with_a_live_iterator_and_a_held_batch(context, ending, taken):
     run_script(f"""
         import atexit
-        atexit.register(lambda: all((rows == i[:, None]).all() for rows, i in held) or os._exit(1))
         batches = iter(DataLoader(Numbers(999), 4, multiprocessing_context={context!r}))
         held = [next(batches) for _ in range({taken})]
         {ending}

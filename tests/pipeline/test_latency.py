@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import resource
 import threading
 import time
 
@@ -194,6 +195,16 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def skip_unless_on_a_disk(path):
+    """Asks the kernel, because the loader's own count is what the tests check."""
+    evict(path)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    with open(path, "rb") as file:
+        file.read()
+    if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
+        pytest.skip("the temporary folder is not on a disk")
+
+
 def test_path_of_has_each_file_read_before_its_getitem(tmp_path):
     def path_of(i):
         (tmp_path / f"asked {i}").touch()
@@ -210,7 +221,10 @@ def test_path_of_has_each_file_read_before_its_getitem(tmp_path):
 def test_path_of_names_a_failed_sample_and_its_own_faults_only_warn(tmp_path):
     os.mkfifo(tmp_path / "0")
     loader = DataLoader(Computed(9, lambda i: 1 // (i - 5)), path_of=lambda i: tmp_path / str(i))
-    with pytest.warns(UserWarning, match="path_of") as warned, pytest.raises(SampleError) as caught:
+    with (
+        pytest.warns(UserWarning, match=r"path_of\(") as warned,
+        pytest.raises(SampleError) as caught,
+    ):
         list(loader)
     assert [w.category for w in warned].count(UserWarning) == 1
     assert caught.value.path == str(tmp_path / "5")
@@ -224,11 +238,10 @@ def test_stats_tell_the_disk_from_the_page_cache(folder, kind):
     epochs(loader := kind(dataset, 4), 2)
     total = sum(os.path.getsize(path) for path, _ in dataset.samples)
     assert loader.stats().read_from == "page cache" and 0 < loader.stats().bytes_read <= total
+    skip_unless_on_a_disk(dataset.samples[0][0])
     for path, _ in dataset.samples:
         evict(path)
     epochs(loader)
-    if not loader.stats().disk_bytes:
-        pytest.skip("the temporary folder is not on a disk")
     assert loader.stats().read_from == "disk" and "read from: disk" in str(loader.stats())
 
 
@@ -239,9 +252,9 @@ def test_a_getitem_that_waits_for_the_disk_is_told_of_path_of(tmp_path):
         return len(path.read_bytes())
 
     (path := tmp_path / "file").write_bytes(os.urandom(200_000))
+    skip_unless_on_a_disk(path)
     list(loader := DataLoader(Computed(60, sample), 4, n_decoders=1))
-    if not (stats := loader.stats()).disk_bytes:
-        pytest.skip("the temporary folder is not on a disk")
+    stats = loader.stats()
     assert stats.bottleneck == "storage" and "path_of=" in stats.advice
 
 

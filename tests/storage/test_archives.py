@@ -142,7 +142,7 @@ def test_a_cut_off_archive_is_an_error(awkward, tmp_path_factory, make, share, o
 def test_a_tar_with_a_damaged_header_does_not_just_end_there(awkward, tmp_path):
     archive = tar_of(awkward, tmp_path / "a.tar", format=tarfile.GNU_FORMAT)
     archive.write_bytes(archive.read_bytes().replace(b"zebra/5.jpg", b"zebra/X.jpg"))
-    with pytest.raises(DatasetError, match="damaged"):
+    with pytest.raises(DatasetError, match="or damaged"):
         ImageFolder(archive)
 
 

@@ -59,7 +59,7 @@ def http_server(folder, fault=lambda path, attempt: None):
 
         def answer(self, how, path):
             if how in ("drop", "stall"):
-                closing.wait(60 * (how == "stall"))
+                closing.wait(600 * (how == "stall"))
             elif isinstance(how, int):
                 self.send_error(how)
             elif how == "whole" or not os.path.isfile(path):
