@@ -5,6 +5,7 @@ PEER_VENV ?= .venv-peers
 RUN := $(VENV)/bin/python
 PYTHONS ?= 3.10 3.13 3.14t oldest
 TEST_EXTRA ?= test-core
+NO_TORCH := --ignore-glob='*/test_torch*'
 BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/imaging/csrc/*)
 
 # Passed through the environment, so that any path stays one word.
@@ -13,36 +14,42 @@ export DATA
 DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
-.PHONY: demo test test-pythons test-installs lint stress fuzz dist clean
+.PHONY: help demo test test-fast test-pythons test-installs lint stress fuzz dist clean
 .PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-cold profile-memory report
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
 
-test: $(VENV)/.installed-test
+help: ## List these targets
+	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-18s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+test: $(VENV)/.installed-test ## Run all tests; this installs PyTorch (ARGS= goes to pytest)
 	$(RUN) -m pytest $(ARGS)
 
-test-pythons: $(PYTHONS:%=test-python-%)
+test-fast: $(VENV)/.installed-test-core ## Run the quick tests, without PyTorch, in under a minute
+	$(RUN) -m pytest $(NO_TORCH) -m 'not slow' $(ARGS)
+
+test-pythons: $(PYTHONS:%=test-python-%) ## Run the tests on other Python versions, and on the oldest dependencies
 
 test-python-%: .venv-%/.installed-$(TEST_EXTRA)
-	.venv-$*/bin/python -m pytest $(if $(filter test-core,$(TEST_EXTRA)),--ignore-glob='*/test_torch*') $(ARGS)
+	.venv-$*/bin/python -m pytest $(if $(filter test-core,$(TEST_EXTRA)),$(NO_TORCH)) $(ARGS)
 
-test-installs: dist
+test-installs: dist ## Try each way to install the package
 	$(RUN) -m tools.installs $(DATA_OPTION)
 
-lint: $(VENV)/.installed-lint
+lint: $(VENV)/.installed-lint ## Run ruff and mypy
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(RUN) -m mypy --platform darwin --always-false LINUX --cache-dir /dev/null shmloader
 
-stress: $(VENV)/.installed
+stress: $(VENV)/.installed ## Kill decoders, interrupt the loop, and watch memory over many epochs
 	$(RUN) -m tools.stress $(DATA_OPTION) $(ARGS)
 
-fuzz: $(VENV)/.installed-test
+fuzz: $(VENV)/.installed-test ## Feed damaged images to the native engine, under sanitizers
 	$(RUN) -m tools.fuzz $(ARGS)
 
-dist: $(VENV)/.installed-dist
+dist: $(VENV)/.installed-dist ## Build the sdist and the wheel
 	rm -rf dist build/dist
 	$(RUN) -m build --outdir build/dist
 	@$(RUN) -m zipfile --list build/dist/*.whl | grep '/_jpeg.*\.so' >/dev/null || \
@@ -52,35 +59,35 @@ dist: $(VENV)/.installed-dist
 	cp build/dist/*.tar.gz dist
 
 # Where no free-threaded Python can be had, the report says that its rows are missing.
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench ## Measure the loaders, the backends and the pipeline's own cost
 	$(MAKE) .venv-3.14t/.installed && also=--free-threaded=.venv-3.14t/bin/python; \
 		$(RUN) -m tools.benchmark loaders backends overhead --name bench $$also $(BENCH_OPTIONS)
 
-bench-imagenette: $(VENV)/.installed-bench
+bench-imagenette: $(VENV)/.installed-bench ## Measure the JPEG job on the downloaded Imagenette
 	$(RUN) -m tools.benchmark loaders --name imagenette --job jpeg --downloaded require $(BENCH_OPTIONS)
 
-bench-ffhq: $(VENV)/.installed-bench
+bench-ffhq: $(VENV)/.installed-bench ## Measure the PNG job on the downloaded FFHQ
 	$(RUN) -m tools.benchmark loaders --name ffhq --job png --downloaded require $(BENCH_OPTIONS)
 
-bench-sweep: $(VENV)/.installed-bench
+bench-sweep: $(VENV)/.installed-bench ## Measure one option at a time
 	$(RUN) -m tools.benchmark sweep $(BENCH_OPTIONS)
 
-bench-scale: $(VENV)/.installed-bench
+bench-scale: $(VENV)/.installed-bench ## Measure folders of up to a million files
 	$(RUN) -m tools.benchmark scale $(BENCH_OPTIONS)
 
-bench-peers: $(PEER_VENV)/.installed
+bench-peers: $(PEER_VENV)/.installed ## Measure against other loaders
 	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in $(BENCH_OPTIONS)
 
-bench-cold: $(PEER_VENV)/.installed
+bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
 
-profile-memory: $(VENV)/.installed-bench
+profile-memory: $(VENV)/.installed-bench ## Plot memory over time
 	$(RUN) -m tools.benchmark memory $(BENCH_OPTIONS)
 
-report: $(VENV)/.installed-bench
+report: $(VENV)/.installed-bench ## Write one report on speed and memory
 	$(RUN) -m tools.benchmark loaders memory --name report --downloaded prefer $(BENCH_OPTIONS)
 
-clean:
+clean: ## Remove the virtual environments and all build output
 	rm -rf .venv .venv-* build dist results *.egg-info shmloader/imaging/*.so
 
 $(RUN):

@@ -84,9 +84,9 @@ class Analysis:
         else:
             lines = [f"Dataset: runs as it is, since {self._why_not_native}."]
         if self.by_row:
-            lines.append("Batches: made by row: all workers fill each batch, as files are read.")
+            lines.append("Batches: all workers share each batch, which is made by row.")
         else:
-            lines.append(f"Batches: each is loaded by one worker, since {self.why_not_by_row}.")
+            lines.append(f"Batches: one worker loads each batch, since {self.why_not_by_row}.")
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
         return "\n".join(lines)

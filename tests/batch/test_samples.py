@@ -78,6 +78,7 @@ def test_a_sample_may_be_bare(kind):
         ((1, 2), "sample is a tuple of 2"),
     ],
 )
+@pytest.mark.slow
 def test_a_sample_unlike_the_first_is_an_error_that_names_the_field(kind, odd, message):
     with pytest.raises(SampleError, match=re.escape(message)) as caught:
         list(kind([{"x": np.zeros(3, np.float32), "y": 1}] * 3 + [odd], 2))

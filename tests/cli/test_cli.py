@@ -18,6 +18,7 @@ def test_check_passes_a_good_folder(folder):
     assert "/23" in done.stderr  # the progress bar
 
 
+@pytest.mark.slow
 def test_check_lists_every_bad_file(folder, tmp_path):
     root = shutil.copytree(folder, tmp_path / "copy")
     cut = root / "class0" / "03.jpg"
@@ -37,6 +38,7 @@ def test_check_on_nothing_but_bad_files(tmp_path):
     assert done.returncode == 1 and "it is empty" in done.stdout
 
 
+@pytest.mark.slow
 def test_preview_writes_a_sheet_that_follows_the_seed(folder, tmp_path):
     def sheet(*options):
         done = shmloader(
@@ -77,6 +79,7 @@ def test_doctor_says_how_to_get_the_native_engine(tmp_path):
         ([], "usage"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_a_message_and_no_traceback(folder, tmp_path, arguments, message):
     done = shmloader(*(folder if word == "FOLDER" else word for word in arguments), cwd=tmp_path)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr

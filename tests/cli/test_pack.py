@@ -29,6 +29,7 @@ def test_a_pack_is_an_ordinary_zip_with_every_visible_file_unchanged(awkward, tm
 
 
 @pytest.mark.parametrize("kind", ["w", "w:gz", "w:xz", "zip"])
+@pytest.mark.slow
 def test_any_tar_or_zip_can_be_packed(awkward, tmp_path, kind):
     root = shutil.copytree(awkward, tmp_path / "train")
     os.link(root / "cat/1.jpg", root / "dog/hard.jpg")
@@ -42,6 +43,7 @@ def test_any_tar_or_zip_can_be_packed(awkward, tmp_path, kind):
     assert seen(pack(source, tmp_path / "out.zip")) == seen(root)
 
 
+@pytest.mark.slow
 def test_classes_are_mixed_and_the_same_files_give_the_same_pack(tmp_path):
     for number in range(600):
         (folder := tmp_path / "set" / str(number // 200)).mkdir(parents=True, exist_ok=True)
@@ -60,6 +62,7 @@ def test_a_folder_of_one_class_with_subfolders_keeps_its_labels(tmp_path):
     assert ImageFolder(pack(tmp_path / "set", tmp_path / "a.zip")).targets == [0, 0]
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_unasked(awkward, tmp_path):
     root = shutil.copytree(awkward, tmp_path / "train")
     (out := root / "out.zip").write_text("precious")
@@ -71,6 +74,7 @@ def test_nothing_is_overwritten_unasked(awkward, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz", "w:xz"])
+@pytest.mark.slow
 def test_a_cut_off_source_leaves_no_pack(awkward, tmp_path, mode):
     source = tar_of(awkward, tmp_path / "source", mode=mode, format=tarfile.GNU_FORMAT)
     os.truncate(source, 5120)
@@ -80,6 +84,7 @@ def test_a_cut_off_source_leaves_no_pack(awkward, tmp_path, mode):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_pack_leaves_the_old_file_and_nothing_else(awkward, tmp_path, number):
     (out := tmp_path / "out.zip").write_text("old")
     run_script(

@@ -37,6 +37,7 @@ def epoch(loader):
 
 @pytest.mark.parametrize("engine", ["auto", "pillow"])
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_it_changes_no_byte(folder, recipe, engine):
     dataset = ImageFolder(folder, RECIPES[recipe], engine=engine)
     loader = DataLoader(dataset, 5, True, cache="1GB", multiprocessing_context="fork")
@@ -46,6 +47,7 @@ def test_it_changes_no_byte(folder, recipe, engine):
 
 @needs_shared
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_nor_for_any_format():
     dataset = ImageFolder(SHARED / "formats", RECIPES["resize, then random"])
     options = {"on_error": "skip", "max_errors": 1.0}
@@ -54,6 +56,7 @@ def test_nor_for_any_format():
 
 
 @pytest.mark.filterwarnings("ignore:In epoch")
+@pytest.mark.slow
 def test_nor_for_a_file_whose_damage_only_some_crops_reach(tmp_path):
     photo(200, 400).save(path := tmp_path / "1.jpg")
     path.write_bytes(path.read_bytes()[:-3000] + b"\xff\xc4\0\1" + path.read_bytes()[-2996:])
@@ -65,6 +68,7 @@ def test_nor_for_a_file_whose_damage_only_some_crops_reach(tmp_path):
     assert epochs(loader, 30) == epochs(SequentialLoader(dataset, **options), 30)
 
 
+@pytest.mark.slow
 def test_cached_samples_need_no_file_even_in_new_workers(folder, tmp_path):
     root = shutil.copytree(folder, tmp_path / "copy")
     with DataLoader(ImageFolder(root, augment()), 5, cache="1GB") as loader:
@@ -75,6 +79,7 @@ def test_cached_samples_need_no_file_even_in_new_workers(folder, tmp_path):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_when_only_part_fits_that_part_stays(folder, persistent):
     dataset = ImageFolder(folder, augment())
     oracle, hits = SequentialLoader(dataset, 5, True), []
@@ -87,6 +92,7 @@ def test_when_only_part_fits_that_part_stays(folder, persistent):
     assert 130_000 < loader.stats().cache_bytes <= 150_000
 
 
+@pytest.mark.slow
 def test_the_budget_is_only_a_ceiling_and_close_frees_it(folder):
     before = descriptors()
     with DataLoader(ImageFolder(folder, T.Resize((8, 8))), 5, cache="100TB") as loader:
@@ -96,10 +102,12 @@ def test_the_budget_is_only_a_ceiling_and_close_frees_it(folder):
     assert descriptors() == before
 
 
+@pytest.mark.slow
 def test_a_budget_too_small_for_anything_is_harmless():
     assert epochs(DataLoader(Numbers(99), 9, cache=1), 2) == epochs(DataLoader(Numbers(99), 9), 2)
 
 
+@pytest.mark.slow
 def test_changing_the_fixed_steps_starts_it_afresh(folder):
     dataset = ImageFolder(folder, T.Compose([T.Resize(16), T.RandomCrop(16)]))
     oracle = SequentialLoader(dataset, 5)
@@ -130,6 +138,7 @@ def test_a_dataset_of_ones_own_has_its_reads_kept():
 
 
 @pytest.mark.parametrize("call", ["os.pwritev", "fcntl.lockf"])
+@pytest.mark.slow
 def test_a_decoder_that_dies_while_filling_it_does_no_harm(folder, tmp_path, call):
     run_script(
         f"""
@@ -152,6 +161,7 @@ def test_a_decoder_that_dies_while_filling_it_does_no_harm(folder, tmp_path, cal
     )
 
 
+@pytest.mark.slow
 def test_it_stops_filling_when_the_machine_is_short_of_memory():
     out = run_script("""
         import shmloader.system

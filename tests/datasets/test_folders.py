@@ -105,6 +105,7 @@ def test_a_relative_root_outlives_a_change_of_folder(tmp_path, monkeypatch):
         (["cat", "dog"], ["cat", "dog"]),
     ],
 )
+@pytest.mark.slow
 def test_an_imagelist_takes_any_labels(tmp_path, labels, expected):
     paths = make(tmp_path, "1.png", "2.png").glob("*.png")
     [(_, found)] = DataLoader(ImageList(paths, labels), 2, multiprocessing_context="fork")
@@ -190,6 +191,7 @@ def test_a_root_may_start_with_a_tilde(tmp_path, monkeypatch, root):
     assert ImageFolder(root).samples == [(str(tmp_path / "data/a/1.png"), 0)]
 
 
+@pytest.mark.slow
 def test_a_large_index_is_mapped_by_fresh_workers_and_not_sent(folder):
     before = descriptors()
     paths = [path for path, _ in ImageFolder(folder).samples] * 8000

@@ -49,6 +49,7 @@ def run(loader, step=0.0):
     ],
     ids=["sequential", "default", "persistent", "one read slot"],
 )
+@pytest.mark.slow
 def test_the_slowed_stage_is_named(kind, options, stage):
     with kind(Slow(stage), 4, **options) as loader:
         for _ in range(1 + options.get("persistent_workers", 0)):
@@ -78,6 +79,7 @@ def test_slow_storage_starves_the_decoders():
     assert "n_readers" in stats.advice
 
 
+@pytest.mark.slow
 def test_the_time_between_epochs_belongs_to_neither():
     with DataLoader(Numbers(200), 4, persistent_workers=True) as loader:
         run(loader)

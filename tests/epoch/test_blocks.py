@@ -60,6 +60,7 @@ def test_it_mixes_as_well_as_the_docs_say():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_loaders_agree(awkward, tmp_path, options):
     pack = ImageFolder(zip_of(awkward, tmp_path / "a.zip"), augment())
     for dataset, rows in ((pack, 4), (Numbers(3000), 50)):
@@ -72,6 +73,7 @@ def test_it_works_with_getitem():
     assert sorted(labels(DataLoader(Computed(700, lambda i: (i, i)), 9, "blocks"))) == [*range(700)]
 
 
+@pytest.mark.slow
 def test_failures_breaks_and_jumps_change_nothing():
     class Holed(Numbers):
         def read(self, i):
@@ -91,6 +93,7 @@ def test_failures_breaks_and_jumps_change_nothing():
     assert story(ours) == story(SequentialLoader(*arguments, on_error="replace"))
 
 
+@pytest.mark.slow
 def test_a_dataset_is_read_in_long_runs_and_only_a_buffer_ahead(tmp_path):
     class Logged(Numbers):
         def read(self, i):
@@ -108,6 +111,7 @@ def test_a_dataset_is_read_in_long_runs_and_only_a_buffer_ahead(tmp_path):
     assert len(read) == 20_000 and np.count_nonzero(np.diff(read) != 1) <= 20_000 // 512 + 1
 
 
+@pytest.mark.slow
 def test_an_archive_is_read_in_few_requests(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for number in range(3000):
@@ -136,6 +140,7 @@ def test_storage_that_is_sorted_by_class_draws_a_warning():
         DataLoader([1], shuffle="block")
 
 
+@pytest.mark.slow
 def test_large_files_fill_the_buffer_only_to_its_limit(tmp_path):
     run_script(
         """

@@ -36,6 +36,7 @@ def shuffled(persistent, **options):
 
 
 @persistence
+@pytest.mark.slow
 def test_each_iter_starts_the_next_epoch_unless_set_epoch_chooses(persistent):
     with shuffled(persistent) as loader:
         assert [labels(loader), labels(loader)] == [expected(0), expected(1)]
@@ -47,6 +48,7 @@ def test_each_iter_starts_the_next_epoch_unless_set_epoch_chooses(persistent):
 
 @persistence
 @pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.slow
 def test_an_abandoned_epoch_leaves_no_trace_in_the_next(persistent, slots):
     with shuffled(persistent, batch_slots=slots, read_slots=slots) as loader:
         for epoch in range(12):
@@ -135,6 +137,7 @@ def test_workers_outlive_the_thread_that_started_them():
 
 
 @persistence
+@pytest.mark.slow
 def test_a_dataset_may_grow_between_epochs(persistent):
     with shuffled(persistent) as loader:
         list(loader)
@@ -173,6 +176,7 @@ def test_a_slow_start_is_mentioned_once(monkeypatch):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn", None])
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_runs_once(context):
     out = run_script(f"""
         from collections import namedtuple
@@ -233,6 +237,7 @@ def test_a_dataset_may_hold_a_manager_and_run_in_a_daemon_process():
     """)
 
 
+@pytest.mark.slow
 def test_batches_of_thousands_of_long_strings_do_not_clog_the_channels():
     dataset = Computed(60_000, lambda i: str(i).ljust(100))
     assert frozen(list(DataLoader(dataset, 30_000))) == frozen(

@@ -52,6 +52,7 @@ class Unconvertible:
     st.sampled_from([1, 2, None]),
     st.sampled_from([1, 3, None]),
 )
+@pytest.mark.slow
 def test_both_loaders_agree_and_rows_stay_together(policy, bad, size, shuffle, reads, batches):
     dataset = Flawed(25, bad)
     options = {"on_error": policy, "max_errors": 1.0}
@@ -126,6 +127,7 @@ def test_an_unfinished_epochs_failures_are_not_silent(kind, ending):
 
 @both
 @pytest.mark.parametrize(("limit", "allowed"), [(0, 0), (3, 3), (0.05, 5), (0.29, 29), (1, 1)])
+@pytest.mark.slow
 def test_max_errors_is_a_count_or_a_share(kind, limit, allowed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "In epoch")
@@ -162,6 +164,7 @@ def test_persistent_workers_survive_a_raised_error_and_keep_the_next_epochs_to_t
 
 
 @quiet
+@pytest.mark.slow
 def test_a_first_read_that_is_reported_after_a_substitute_has_loaded(monkeypatch):
     """The substitute has caused the read ring to be made by then, and later reads have used it."""
     report = Readers._report

@@ -40,6 +40,7 @@ def by_index(loaders):
 
 
 @given(*map(st.integers, (0, 1, 1, 0), (200, 9, 9, 200)), st.booleans(), st.sampled_from([0, 3]))
+@pytest.mark.slow
 def test_ranks_share_the_rest_of_an_epoch_in_equally_many_steps(
     size, rows, ranks, begin, drop, block
 ):
@@ -80,6 +81,7 @@ def test_a_split_that_cannot_be_even_is_refused(kind):
 
 @both
 @pytest.mark.filterwarnings("ignore:In epoch")
+@pytest.mark.slow
 def test_a_batch_with_every_sample_skipped_is_still_a_step(kind):
     def loader(bad):
         dataset = Computed(16, lambda i: (np.ones(5) * (1 // (i not in bad)), str(i)))
@@ -93,6 +95,7 @@ def test_a_batch_with_every_sample_skipped_is_still_a_step(kind):
 
 
 @both
+@pytest.mark.slow
 def test_with_several_ranks_a_peek_does_not_advance_the_epoch(kind):
     expected = epochs(SequentialLoader(Numbers(20), 2, True, world_size=2), 3)
     with kind(Numbers(20), 2, True, world_size=2) as loader:
@@ -107,6 +110,7 @@ def test_with_several_ranks_a_peek_does_not_advance_the_epoch(kind):
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 @pytest.mark.parametrize("stop", [0, 1, 5, 6, 8])
 @pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.slow
 def test_a_resumed_run_gives_the_bytes_of_an_unbroken_one(shuffle, stop, sets_epoch):
     def run(loader, first):
         for epoch in range(first, 3):

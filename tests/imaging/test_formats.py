@@ -73,6 +73,7 @@ def quiet_pillows(data):
 
 @engines
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_a_file_has_pillows_pixels(load, engine, name):
     assert np.array_equal(load(FILES[name], engine=engine), quiet_pillows(FILES[name]))
 
@@ -105,6 +106,7 @@ def test_16_bit_grey_is_scaled_and_not_clipped(load, engine, format):
 @needs_shared
 @engines
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_every_sample_format_has_pillows_pixels_or_is_an_error_that_names_it(engine):
     paths = sorted(path for path in (SHARED / "formats").rglob("*") if path.is_file())
     loaded = 0
@@ -135,6 +137,7 @@ def claiming(format, width, height):
 
 
 @pytest.mark.parametrize("engine", ["auto", "pillow"])
+@pytest.mark.slow
 def test_what_is_too_large_is_refused_before_memory_is_taken(tmp_path, engine):
     for format in ("PNG", "JPEG"):
         (tmp_path / f"{format}.png").write_bytes(claiming(format, 14000, 13000))
@@ -156,6 +159,7 @@ def test_what_is_too_large_is_refused_before_memory_is_taken(tmp_path, engine):
 
 @engines
 @pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+@pytest.mark.slow
 def test_the_limits_and_pillows_settings_can_be_changed(load, monkeypatch, kind, engine):
     data = encode(PHOTO, "JPEG")
     with pytest.raises(SampleError, match="max_file_bytes"):
@@ -168,6 +172,7 @@ def test_the_limits_and_pillows_settings_can_be_changed(load, monkeypatch, kind,
 
 
 @pytest.mark.parametrize("context", [None, "spawn"])
+@pytest.mark.slow
 def test_a_users_pillow_plugin_is_used(tmp_path, context):
     (tmp_path / "one.dot").write_bytes(b"DOT\1\2\3")
     out = run_script(

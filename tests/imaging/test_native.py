@@ -82,12 +82,14 @@ def test_any_run_of_crops_flips_and_resizes(without_pillow, width, height, seed,
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_filter_in_both_orders_of_passes(without_pillow, resample, before, after):
     image = noise(*before).point(lambda level: 255 * (level > 127))  # the most overshoot
     assert np.array_equal(T.Resize(after[::-1], resample)(image), image.resize(after, resample))
 
 
 @given(sides, st.integers(1, 9), seeds)
+@pytest.mark.slow
 def test_each_form_of_output(without_pillow, width, height, seed):
     image = noise(width, height, seed)
     planes = np.asarray(image).transpose(2, 0, 1)
@@ -102,6 +104,7 @@ def test_each_form_of_output(without_pillow, width, height, seed):
 @pytest.mark.parametrize("sampling", ["4:4:4", "4:2:2", "4:2:0", "4:4:0", "4:1:1", "grey"])
 @settings(max_examples=120)
 @given(sides, sides, seeds, st.booleans(), st.integers(1, 8), st.sampled_from([0, 0, 3]), st.data())
+@pytest.mark.slow
 def test_any_region_of_a_jpeg(
     without_pillow, sampling, width, height, seed, progressive, orientation, restarts, data
 ):
@@ -119,6 +122,7 @@ def test_any_region_of_a_jpeg(
 
 @pytest.mark.parametrize("sampling", ["4:2:2", "4:2:0", "4:4:0", "4:1:1"])
 @pytest.mark.parametrize("restarts", [0, 1])
+@pytest.mark.slow
 def test_every_edge_of_a_region_of_a_subsampled_jpeg(without_pillow, sampling, restarts):
     file = jpeg(noise(70, 67), sampling, quality=95, restart_marker_blocks=restarts)
     whole = np.asarray(pillows(file))
@@ -133,6 +137,7 @@ def test_every_edge_of_a_region_of_a_subsampled_jpeg(without_pillow, sampling, r
 @pytest.mark.parametrize("sampling", ["4:4:4", "4:2:0", "grey"])
 @pytest.mark.parametrize("quality", [10, 75, 95, 100])
 @pytest.mark.parametrize("restarts", [0, 1, 7, 40])
+@pytest.mark.slow
 def test_regions_of_jpegs_with_empty_sparse_and_full_blocks(
     without_pillow, sampling, quality, restarts
 ):
@@ -163,6 +168,7 @@ def test_regions_of_jpegs_with_empty_sparse_and_full_blocks(
     st.integers(1, 8),
     st.data(),
 )
+@pytest.mark.slow
 def test_any_region_of_a_png(without_pillow, channels, width, filters, seed, levels, turn, data):
     before = chunk(b"eXIf", exif(turn)[6:]) if turn > 1 else b""
     check_file(png(width, channels, filters, seed, levels, before), data)
@@ -171,6 +177,7 @@ def test_any_region_of_a_png(without_pillow, channels, width, filters, seed, lev
 @pytest.mark.parametrize("channels", [3, 4])
 @pytest.mark.parametrize("levels", [5, 256])
 @pytest.mark.parametrize("filters", [[4] * 400, [4, 3, 1, 4, 4, 2, 0, 3, 4] * 45], ids=["4", "all"])
+@pytest.mark.slow
 def test_a_large_png(without_pillow, channels, levels, filters):
     file = png(1001, channels, filters, levels=levels, after=chunk(b"tEXt", b"date:create\0today"))
     assert np.array_equal(decode_image(file), pillows(file))
@@ -236,6 +243,7 @@ def test_the_pillow_engine_never_calls_the_kernels(folder, monkeypatch):
 
 @needs_shared
 @pytest.mark.parametrize("name", ["imagenet-sample", "ffhq-sample"])
+@pytest.mark.slow
 def test_real_photos_have_the_same_bytes_on_both_engines(name):
     native, plain = (
         epochs(SequentialLoader(ImageFolder(SHARED / name, augment(96), engine=engine), 50))

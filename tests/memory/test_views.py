@@ -76,6 +76,7 @@ def test_no_pixel_or_file_crosses_a_channel_and_no_batch_is_pickled(tmp_path, mo
     [lambda a: a, lambda a: a[1:, ::2], lambda a: a.reshape(-1)[3:].view(np.uint8)[4:], memoryview],
     ids=["batch", "slice", "view of views", "memoryview"],
 )
+@pytest.mark.slow
 def test_what_is_kept_survives_later_epochs_and_close(keep, slots, persistent):
     with DataLoader(
         Numbers(24, 2000), 4, True, batch_slots=slots, persistent_workers=persistent
@@ -85,6 +86,7 @@ def test_what_is_kept_survives_later_epochs_and_close(keep, slots, persistent):
     assert all(np.array_equal(view, copy) for view, copy in kept)
 
 
+@pytest.mark.slow
 def test_batches_are_copies_only_while_too_many_are_held():
     batches = iter(DataLoader(Numbers(100), 2, batch_slots=4))
     held = [next(batches)[0] for _ in range(6)]
@@ -93,6 +95,7 @@ def test_batches_are_copies_only_while_too_many_are_held():
     assert all(is_shared(rows) for rows, _ in batches)
 
 
+@pytest.mark.slow
 def test_kept_labels_hold_no_slot():
     kept = []
     for rows, labels in DataLoader(Numbers(100), 2, batch_slots=3):
@@ -129,6 +132,7 @@ def test_a_slow_consumer_stops_the_readers_when_the_rings_are_full(tmp_path):
     assert held[1].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_descriptors_do_not_grow_with_epochs():
     with DataLoader(Numbers(30), 4, persistent_workers=True) as loader:
         counts = []

@@ -56,6 +56,7 @@ def test_what_is_no_dataset_is_refused(kind, dataset, message):
 
 
 @both
+@pytest.mark.slow
 def test_images_of_different_sizes_need_a_resize(kind, folder):
     with pytest.raises(
         SampleError, match=r"03\.jpg.*shape \(84, 49, 3\).*00\.png.*\(90, 40, 3\).*Resize"
@@ -89,6 +90,7 @@ def test_a_dataset_that_cannot_be_unpickled_says_why():
 @both
 @pytest.mark.parametrize("index", [0, 13, 22])
 @pytest.mark.parametrize("damage", ["missing", "empty", "html", "cut off"])
+@pytest.mark.slow
 def test_a_bad_file_raises_at_its_place_in_the_order(kind, folder, tmp_path, damage, index):
     dataset = ImageFolder(shutil.copytree(folder, tmp_path / "copy"), augment())
     path = tmp_path / dataset.samples[index][0]
@@ -149,6 +151,7 @@ def test_an_object_that_cannot_be_sent_back_is_its_samples_error():
         ("decode", "os.getppid()", "parent process"),
     ],
 )
+@pytest.mark.slow
 def test_a_dead_worker_is_an_error(method, victim, named):
     out = run_script(f"""
         class Fatal(Numbers):

@@ -25,6 +25,7 @@ def loop(context, delay=0.001, before=""):
 
 @contexts
 @pytest.mark.parametrize("delay", [0.001, 600], ids=["busy", "stuck"])
+@pytest.mark.slow
 def test_ctrl_c_gives_one_traceback(context, delay):
     with loop(context, delay) as process:
         process.stdout.readline()
@@ -36,6 +37,7 @@ def test_ctrl_c_gives_one_traceback(context, delay):
 
 @contexts
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_loader_works_after_ctrl_c_at_any_moment(context, persistent):
     run_script(f"""
         import random, threading
@@ -58,6 +60,7 @@ def test_a_loader_works_after_ctrl_c_at_any_moment(context, persistent):
     """)
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_the_clean_up_after_a_break_is_not_lost():
     out = run_script("""
         import threading
@@ -79,6 +82,7 @@ def test_ctrl_c_during_the_clean_up_after_a_break_is_not_lost():
 
 @contexts
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.slow
 def test_a_signal_to_the_group_runs_only_the_trainers_handler(context, name):
     out = run_script(f"""
         signal.signal(signal.{name}, lambda *_: print("checkpoint", flush=True))
@@ -96,6 +100,7 @@ def test_a_signal_to_the_group_runs_only_the_trainers_handler(context, name):
 
 
 @pytest.mark.parametrize("handler", ["sys.exit(0)", "loader.close() or sys.exit(0)"])
+@pytest.mark.slow
 def test_a_sigterm_handler_may_end_the_program(handler):
     with loop("fork", before=f"signal.signal(signal.SIGTERM, lambda *_: {handler})") as process:
         process.stdout.readline()
@@ -110,6 +115,7 @@ def test_a_sigterm_handler_may_end_the_program(handler):
     [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGKILL), (os.killpg, signal.SIGTERM)],
     ids=["SIGKILL", "group SIGKILL", "group SIGTERM"],
 )
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_nothing(context, delay, send, number):
     with loop(context, delay) as process:
         process.stdout.readline()
@@ -142,6 +148,7 @@ CHECK = "atexit._run_exitfuncs(); assert all((rows == i[:, None]).all() for rows
 @contexts
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)", pytest.param(CHECK, id="check")])
 @pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.slow
 def test_exit_with_a_live_iterator_and_a_held_batch(context, ending, taken):
     run_script(f"""
         import atexit
@@ -152,6 +159,7 @@ def test_exit_with_a_live_iterator_and_a_held_batch(context, ending, taken):
 
 
 @contexts
+@pytest.mark.slow
 def test_a_program_that_ignores_sigchld_and_dies_of_sigpipe(context):
     run_script(f"""
         import socket
@@ -164,6 +172,7 @@ def test_a_program_that_ignores_sigchld_and_dies_of_sigpipe(context):
 
 
 @contexts
+@pytest.mark.slow
 def test_a_program_that_a_dataset_started_ends_with_the_workers(context):
     run_script(f"""
         import subprocess

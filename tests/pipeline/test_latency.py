@@ -79,6 +79,7 @@ def most_in_flight(loader):
 
 
 @pytest.mark.parametrize("kind", [Distant, DistantAsync])
+@pytest.mark.slow
 def test_hundreds_of_reads_get_under_way_by_themselves(kind):
     loader = DataLoader(kind(4000), 8)
     assert most_in_flight(loader) > 150 and loader.stats().parameters["n_readers"] > 4
@@ -86,6 +87,7 @@ def test_hundreds_of_reads_get_under_way_by_themselves(kind):
 
 @pytest.mark.parametrize("kind", [Distant, DistantAsync])
 @pytest.mark.parametrize("option", ["n_readers", "read_slots"])
+@pytest.mark.slow
 def test_a_given_count_is_kept_to(kind, option):
     assert 3 < most_in_flight(DataLoader(kind(60), 8, **{option: 6})) <= 6
 
@@ -100,6 +102,7 @@ class Awaited(Numbers):
 
 @pytest.mark.filterwarnings("ignore:In epoch")
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.slow
 def test_async_reads_give_the_same_batches_whatever_their_size_or_fate(on_error):
     ours, oracle = (k(Awaited(130), 8, on_error=on_error) for k in (DataLoader, SequentialLoader))
     assert epochs(ours, 2) == epochs(oracle, 2)
@@ -145,6 +148,7 @@ def test_a_slow_loop_holds_async_reads_back(tmp_path):
         assert len(os.listdir(tmp_path)) <= 20 + 4 * 4 and next(batches)
 
 
+@pytest.mark.slow
 def test_a_stuck_async_read_is_cancelled(tmp_path):
     out = run_script(
         """
@@ -175,6 +179,7 @@ def test_a_sample_somewhat_larger_than_its_slot_is_read_once(tmp_path):
     assert labels(DataLoader(Uneven(50), 4)) == list(range(50))
 
 
+@pytest.mark.slow
 def test_decoders_are_added_while_getitem_waits_and_not_while_it_computes():
     def pids(wait, **options):
         loader = DataLoader(Computed(500, lambda i: (wait(), os.getpid())[1]), 32, **options)
@@ -233,6 +238,7 @@ def test_path_of_names_a_failed_sample_and_its_own_faults_only_warn(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, SequentialLoader])
+@pytest.mark.slow
 def test_stats_tell_the_disk_from_the_page_cache(folder, kind):
     dataset = ImageFolder(folder, augment())
     epochs(loader := kind(dataset, 4), 2)

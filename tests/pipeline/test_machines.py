@@ -19,6 +19,7 @@ def with_shm(options):
 
 
 @pytest.mark.parametrize("options", ["size=64m", "ro"])
+@pytest.mark.slow
 def test_batches_of_154_mb_with_a_small_or_read_only_dev_shm(folder, options):
     out = run_script(
         """

@@ -16,6 +16,7 @@ DEATHS = {
 
 
 @pytest.mark.parametrize("death", DEATHS.values(), ids=DEATHS)
+@pytest.mark.slow
 def test_a_decoder_that_dies_halfway_through_a_row_changes_no_byte(tmp_path, death):
     run_script(
         f"""
@@ -41,6 +42,7 @@ def test_a_decoder_that_dies_halfway_through_a_row_changes_no_byte(tmp_path, dea
 
 
 @pytest.mark.parametrize("named", DEATHS)
+@pytest.mark.slow
 def test_a_sample_that_always_kills_is_singled_out(named):
     run_script(f"""
         warnings.filterwarnings("ignore", "In epoch")
@@ -58,6 +60,7 @@ def test_a_sample_that_always_kills_is_singled_out(named):
     """)
 
 
+@pytest.mark.slow
 def test_while_decoders_are_killed_at_random_a_slow_sample_is_not_blamed_for_it(tmp_path):
     run_script(
         """
@@ -77,6 +80,7 @@ def test_while_decoders_are_killed_at_random_a_slow_sample_is_not_blamed_for_it(
     )
 
 
+@pytest.mark.slow
 def test_decoders_that_wear_out_blame_no_sample():
     run_script("""
         calls = 0
@@ -134,6 +138,7 @@ def test_a_dead_feeder_raises_at_once_even_with_batches_ready():
 
 @pytest.mark.parametrize("method", ["read", "decode"])
 @pytest.mark.parametrize("shape", ["", "n_readers=1, n_decoders=1, read_slots=1, batch_slots=1"])
+@pytest.mark.slow
 def test_a_stuck_sample_times_out_and_the_rest_load(method, shape):
     out = run_script(f"""
         warnings.filterwarnings("ignore", "In epoch")
@@ -149,6 +154,7 @@ def test_a_stuck_sample_times_out_and_the_rest_load(method, shape):
     assert f"sample 150: {method[:5]}" in out and "sample_timeout=0.5" in out
 
 
+@pytest.mark.slow
 def test_a_read_that_returns_after_its_timeout_cannot_spoil_a_reused_slot():
     run_script("""
         warnings.filterwarnings("ignore", "In epoch")
@@ -166,6 +172,7 @@ def test_a_read_that_returns_after_its_timeout_cannot_spoil_a_reused_slot():
     """)
 
 
+@pytest.mark.slow
 def test_time_spent_queued_or_waiting_for_the_loop_is_not_a_samples_time():
     run_script("""
         dataset = Computed(24, lambda i: time.sleep(0.05) or (i, i))
@@ -176,6 +183,7 @@ def test_time_spent_queued_or_waiting_for_the_loop_is_not_a_samples_time():
     """)
 
 
+@pytest.mark.slow
 def test_a_suspended_job_resumes_with_no_timeouts():
     with script("""
         dataset = Computed(30, lambda i: time.sleep(0.05) or time.sleep(0.05) or (i, i))
@@ -190,6 +198,7 @@ def test_a_suspended_job_resumes_with_no_timeouts():
         assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
 
 
+@pytest.mark.slow
 def test_a_blocked_file_is_named_by_its_path(folder, tmp_path):
     os.mkfifo(tmp_path / "pipe.jpg")
     out = run_script(
@@ -206,6 +215,7 @@ def test_a_blocked_file_is_named_by_its_path(folder, tmp_path):
 
 
 @pytest.mark.parametrize(("method", "doing"), [("read", "Reading"), ("decode", "Decoding")])
+@pytest.mark.slow
 def test_with_no_timeout_a_stuck_sample_is_named_in_a_warning(method, doing):
     out = run_script(f"""
         import shmloader.pipeline.feeder.watchdog
@@ -225,6 +235,7 @@ def test_with_no_timeout_a_stuck_sample_is_named_in_a_warning(method, doing):
 
 
 @pytest.mark.parametrize("method", ["read", "decode"])
+@pytest.mark.slow
 def test_close_returns_while_a_sample_holds_the_gil_for_ever(method):
     run_script(f"""
         import ctypes

@@ -34,6 +34,7 @@ orders = st.fixed_dictionaries(
 
 @settings(max_examples=60)
 @given(st.integers(0, 120), st.booleans(), orders, shapes)
+@pytest.mark.slow
 def test_every_sample_comes_once_in_the_sequential_order(size, splits, order, shape):
     dataset = Numbers(size) if splits else Computed(size, lambda i: (np.full(9, i), i))
     with DataLoader(dataset, **order, **shape) as loader:
@@ -49,6 +50,7 @@ def test_every_sample_comes_once_in_the_sequential_order(size, splits, order, sh
 
 @settings(max_examples=15)
 @given(orders, shapes, st.sampled_from(["fork", "fork", "spawn"]))
+@pytest.mark.slow
 def test_augmented_images_have_the_sequential_bytes(folder, order, shape, context):
     dataset = ImageFolder(folder, augment())
     loader = DataLoader(dataset, **order, **shape, multiprocessing_context=context)
@@ -100,6 +102,7 @@ def test_reading_and_decoding_happen_in_separate_processes():
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_global_generators_are_seeded_for_each_sample(context):
     dataset = Computed(12, lambda i: (random.random(), np.random.rand()))
     loader = DataLoader(dataset, 12, n_decoders=3, multiprocessing_context=context)
@@ -139,6 +142,7 @@ class Jitter:
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_private_generators_do_not_repeat(folder, context):
     dataset = ImageFolder(folder, T.Compose([T.Resize(4), Jitter()]))
     loader = DataLoader(dataset, 23, n_decoders=2, multiprocessing_context=context)
@@ -187,6 +191,7 @@ def test_reseeding_random_crops_an_image_and_its_mask_alike(kind):
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+@pytest.mark.slow
 def test_torchs_generator_is_seeded_even_if_a_sample_imports_it():
     run_script("""
         def draw(i):

@@ -68,6 +68,7 @@ def await_stuck_threads():
 
 @settings(max_examples=40)
 @given(orders, shapes, st.sampled_from([None, "1GB", "100KB"]))
+@pytest.mark.slow
 def test_built_in_steps_give_the_sequential_bytes(folder, order, shape, cache):
     dataset = ImageFolder(folder, augment())
     loader = Threaded(dataset, **order, **shape, cache=cache)
@@ -76,6 +77,7 @@ def test_built_in_steps_give_the_sequential_bytes(folder, order, shape, cache):
 
 @needs_shared
 @pytest.mark.parametrize("name", ["imagenet-sample", "ffhq-sample"])
+@pytest.mark.slow
 def test_real_images_give_the_bytes_of_processes(name):
     dataset = ImageFolder(SHARED / name, augment(64))
     assert epochs(Threaded(dataset, 8, True, n_decoders=6)) == epochs(DataLoader(dataset, 8, True))
@@ -99,6 +101,7 @@ def test_no_process_is_started_and_batches_are_views_of_one_mapping():
 
 @pytest.mark.parametrize("cache", [None, "1GB"])
 @pytest.mark.parametrize("ending", ["finished", "break", "unstarted", "error", "persistent"])
+@pytest.mark.slow
 def test_nothing_is_left_the_moment_a_loop_ends_even_with_no_collector(folder, ending, cache):
     steps = augment() if ending != "error" else T.RandomCrop(999)
     before = resources()
@@ -153,6 +156,7 @@ class Sticky(Numbers):
 @quiet
 @pytest.mark.parametrize("method", ["read", "decode"])
 @pytest.mark.parametrize("cache", [None, "1MB"])
+@pytest.mark.slow
 def test_a_sample_that_comes_back_after_its_timeout_spoils_no_row_and_no_cache(method, cache):
     dataset = Sticky(method)
     options = dict(read_slots=1, batch_slots=3, persistent_workers=True, cache=cache)
@@ -173,6 +177,7 @@ def test_a_sample_that_comes_back_after_its_timeout_spoils_no_row_and_no_cache(m
 
 
 @pytest.mark.parametrize("method", ["read", "decode"])
+@pytest.mark.slow
 def test_a_thread_that_outstays_close_writes_to_no_reused_descriptor(tmp_path, method):
     dataset = Sticky(method)
     with Threaded(dataset, 4, cache="1MB") as loader:
@@ -261,6 +266,7 @@ def test_stats_are_kept_as_for_processes(folder):
 
 @pytest.mark.skipif(not system.has_gil(), reason="needs a GIL")
 @pytest.mark.parametrize("splits", [True, False])
+@pytest.mark.slow
 def test_threads_that_wait_for_the_gil_are_told_so_and_get_no_company(splits):
     class Busy(Numbers):
         def decode(self, i, data):
@@ -320,6 +326,7 @@ def test_no_import_turns_the_gil_on(folder):
 
 
 @pytest.mark.parametrize("delay", [0.001, 600], ids=["busy", "stuck"])
+@pytest.mark.slow
 def test_ctrl_c_gives_one_traceback(delay):
     with script(f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -336,6 +343,7 @@ def test_ctrl_c_gives_one_traceback(delay):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_loader_works_after_ctrl_c_at_any_moment(persistent):
     run_script(f"""
         import random, threading
@@ -357,6 +365,7 @@ def test_a_loader_works_after_ctrl_c_at_any_moment(persistent):
 
 
 @pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.slow
 def test_exit_with_a_live_iterator_and_a_held_batch(folder, taken):
     run_script(
         f"""
@@ -367,6 +376,7 @@ def test_exit_with_a_live_iterator_and_a_held_batch(folder, taken):
     )
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_program_gets_threads_of_its_own():
     run_script("""
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -381,6 +391,7 @@ def test_a_fork_of_the_program_gets_threads_of_its_own():
 
 @pytest.mark.parametrize("option", ["n_decoders", "n_readers"])
 @pytest.mark.parametrize("shortage", ["threads", "descriptors"])
+@pytest.mark.slow
 def test_running_out_of_threads_or_descriptors_is_a_clear_error(option, shortage):
     out = run_script(f"""
         import resource, threading
@@ -403,6 +414,7 @@ def test_running_out_of_threads_or_descriptors_is_a_clear_error(option, shortage
     assert ("can't start new thread" if shortage == "threads" else "many open files") in out
 
 
+@pytest.mark.slow
 def test_many_threads_read_one_cache():
     with Threaded(Numbers(2000), 50, cache="1GB", n_decoders=8) as loader:
         assert all(labels(loader) == list(range(2000)) for _ in range(12))

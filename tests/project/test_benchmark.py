@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from PIL import Image
 from support import REPO
 
@@ -13,6 +14,7 @@ def benchmark(*arguments):
     return subprocess.run(command, cwd=REPO, capture_output=True, text=True, timeout=110)
 
 
+@pytest.mark.slow
 def test_a_report_is_one_document_with_its_figures_and_plots(folder, tmp_path):
     options = ["--name", "report", "--job", "jpeg", "--limit", "70", "--rounds", "1"]
     done = benchmark("loaders", "memory", *options, "--data", folder, "--out", tmp_path)
@@ -28,6 +30,7 @@ def test_a_report_is_one_document_with_its_figures_and_plots(folder, tmp_path):
             assert name in text and plot.width > 300
 
 
+@pytest.mark.slow
 def test_the_backends_are_compared_on_each_python(folder, tmp_path):
     options = ["--job", "jpeg", "--limit", "8", "--rounds", "1", "--free-threaded", sys.executable]
     done = benchmark("backends", *options, "--data", folder, "--out", tmp_path)

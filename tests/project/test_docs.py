@@ -1,4 +1,6 @@
+import doctest
 import enum
+import importlib
 import inspect
 import re
 
@@ -31,6 +33,7 @@ def data(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.slow
 def test_an_example_runs(code, data):
     if "import torch" in code:
         pytest.importorskip("torchvision")
@@ -38,6 +41,7 @@ def test_an_example_runs(code, data):
 
 
 @pytest.mark.parametrize("backend", ["process", "thread"])
+@pytest.mark.slow
 def test_the_examples_masks_match_their_images(data, backend):
     [code] = [example.values[0] for example in EXAMPLES if "class Segmented" in example.values[0]]
     check = f"""
@@ -46,6 +50,30 @@ for _ in range(3):
         assert ((images[:, 0] > 0.5) == masks).mean() > 0.95
 """
     run_script(code + check)
+
+
+PUBLIC = ["shmloader", "shmloader.transforms", "shmloader.torch"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", PUBLIC)
+def test_help_gives_the_arguments_and_an_example_that_runs(module, data):
+    if module == "shmloader.torch":
+        pytest.importorskip("torch")
+    module = importlib.import_module(module)
+    for value in filter(callable, map(vars(module).get, module.__all__)):
+        [examples] = doctest.DocTestFinder(recurse=False).find(value, globs={})
+        failed, tried = doctest.DocTestRunner().run(examples)
+        assert tried and not failed, value
+        if isinstance(value, type) and issubclass(value, Exception | enum.Enum):
+            continue
+        names = inspect.signature(value.__init__ if isinstance(value, type) else value).parameters
+        assert [
+            n for n in names.keys() - {"self", "args", "kwargs"} if n not in value.__doc__
+        ] == []
+        assert "Raises:" in value.__doc__ or value is shmloader.Stats, value
+        ours = (m for n, m in inspect.getmembers(value) if n[0] != "_" and inspect.isfunction(m))
+        assert [m for m in ours if m.__module__.startswith("shmloader") and not m.__doc__] == []
 
 
 def test_the_manual_has_every_public_name_and_flag():

@@ -86,6 +86,7 @@ def files(mirror):
 @pytest.mark.parametrize(
     "moods", [[], ["busy"], ["html"], ["cut", "no ranges", "no ranges"]], ids=str
 )
+@pytest.mark.slow
 def test_imagenette_is_verified_unpacked_and_fetched_once(mirror, moods):
     mirror.moods += moods
     for _ in range(2):
@@ -95,6 +96,7 @@ def test_imagenette_is_verified_unpacked_and_fetched_once(mirror, moods):
     assert len(mirror.requests) == (3 if "cut" in moods else len(moods) + 1)
 
 
+@pytest.mark.slow
 def test_a_later_run_resumes_and_an_error_page_does_not_cost_the_progress(mirror):
     mirror.moods, mirror.usual = ["cut"], "html"
     assert mirror.run("imagenette", "160").returncode == 1
@@ -104,6 +106,7 @@ def test_a_later_run_resumes_and_an_error_page_does_not_cost_the_progress(mirror
     assert mirror.requests[-1] == ("/imagenette2-160.tgz", 1000)
 
 
+@pytest.mark.slow
 def test_ffhq_fetches_only_what_is_missing(mirror):
     mirror.moods = ["cut"]
     assert "2 of 2 images" in mirror.run("ffhq_dataset", "2").stderr
@@ -114,6 +117,7 @@ def test_ffhq_fetches_only_what_is_missing(mirror):
     assert all((mirror.data / name).read_bytes() == IMAGE for name in files(mirror))
 
 
+@pytest.mark.slow
 def test_ffhq_numbers_its_folders_and_parts(mirror):
     for number in range(10_000):
         folder = mirror.data / f"ffhq/{number // 1000:02}000"
@@ -126,6 +130,7 @@ def test_ffhq_numbers_its_folders_and_parts(mirror):
 
 @pytest.mark.parametrize("mood", ["html", "flipped"])
 @pytest.mark.parametrize("command", [("imagenette", "160"), ("ffhq_dataset", "50")], ids=str)
+@pytest.mark.slow
 def test_a_wrong_reply_is_never_kept(mirror, command, mood):
     mirror.usual = mood
     done = mirror.run(*command)

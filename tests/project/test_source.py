@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
@@ -46,6 +47,7 @@ def test_only_one_module_has_calls_that_only_linux_has():
 
 
 @pytest.mark.parametrize("options", ["backend='thread'", "", "multiprocessing_context='fork'"])
+@pytest.mark.slow
 def test_it_runs_without_those_calls(folder, tmp_path, options):
     """A stand-in for macOS, in a fresh interpreter's workers too."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -68,3 +70,8 @@ def test_it_runs_without_those_calls(folder, tmp_path, options):
         prefix=["env", f"PYTHONPATH={tmp_path}:{REPO}:{REPO / 'tests'}"],
     )
     assert out == "23\n"
+
+
+def test_no_folder_is_too_long_to_take_in():
+    counts = Counter(path.parent for path in MODULES.values() if not path.stem.startswith("__"))
+    assert counts.pop(PACKAGE) <= 8 and max(counts.values()) <= 14

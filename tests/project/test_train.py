@@ -5,6 +5,7 @@ from support import train
 
 
 @pytest.mark.parametrize("loader", ["shm", "sequential"])
+@pytest.mark.slow
 def test_the_report_counts_what_was_loaded(folder, tmp_path, loader):
     options = "--epochs 2 --batch-size 4 --image-size 16 --recipe ffhq --limit 10 --drop-last"
     options += " --engine pillow --n-readers 2 --n-decoders 3 --read-slots 5 --batch-slots 4"

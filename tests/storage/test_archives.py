@@ -34,6 +34,7 @@ def zip_with(out, *names):
 
 @pytest.mark.parametrize("wrapper", ["", "train/", "data/train/"])
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.slow
 def test_a_zip_gives_the_folders_batches(awkward, tmp_path, wrapper, method):
     archive = zip_of(awkward, tmp_path / "a.zip", wrapper, method)
     assert seen(archive, DataLoader) == seen(awkward)
@@ -48,6 +49,7 @@ def test_so_does_zip64(awkward, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", [".", "train", "./train"])
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.slow
 def test_a_tar_gives_the_folders_batches(awkward, tmp_path, name, format):
     archive = tar_of(awkward, tmp_path / "no extension", name, format=format)
     assert seen(archive, DataLoader) == seen(awkward)

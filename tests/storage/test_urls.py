@@ -95,6 +95,7 @@ ROOTS = ["train", "train/", "a.zip", "a.zip/train", "a.tar", "*.zip"]
 
 
 @pytest.mark.parametrize("root", [*ROOTS, "a.zip?signature=a/b"])
+@pytest.mark.slow
 def test_http_gives_the_local_batches(site, awkward, root):
     with http_server(site) as (url, _):
         assert seen(f"{url}/{root}", DataLoader) == seen(f"{url}/{root}") == seen(awkward)
@@ -102,6 +103,7 @@ def test_http_gives_the_local_batches(site, awkward, root):
 
 @pytest.mark.parametrize("root", ["train", "a.zip"])
 @pytest.mark.parametrize("how", [429, 500, 503, "drop", "cut"])
+@pytest.mark.slow
 def test_passing_faults_are_retried_in_listings_and_reads(site, awkward, root, how):
     with http_server(site, lambda _, attempt: how if attempt <= 3 else None) as (url, _):
         assert seen(f"{url}/{root}") == seen(awkward)
@@ -162,6 +164,7 @@ def test_connections_made_before_a_fork_disturb_neither_side(site):
     assert out.split()[0] == "network"
 
 
+@pytest.mark.slow
 def test_s3_gives_the_local_batches_though_replies_are_cut_short(site, awkward):
     with serving(site, cut_share=0.1) as server:
         options = {"storage_options": server.storage_options}
@@ -172,6 +175,7 @@ def test_s3_gives_the_local_batches_though_replies_are_cut_short(site, awkward):
         assert remote == local and server.replies()[1] > 5
 
 
+@pytest.mark.slow
 def test_s3_names_what_is_missing_or_empty(site):
     with serving(site) as server:
         options = {"storage_options": server.storage_options}

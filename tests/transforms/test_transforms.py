@@ -14,6 +14,7 @@ from shmloader import ImageFolder, OptionError, decode_image
 from shmloader import transforms as T
 from shmloader.imaging import engines
 from shmloader.imaging.planned import PlannedImage
+from shmloader.transforms.compose import output_of
 from shmloader.transforms.values import ArrayImage
 
 
@@ -208,3 +209,23 @@ def test_without_the_extensions_pillow_does_the_work(folder):
     checksum, message = out.splitlines()
     assert int(checksum) == zlib.crc32(b"".join(i for i, _ in ImageFolder(folder, T.Resize(9))))
     assert "not built" in message and "compiler" in message
+
+
+STEPS = [
+    *(T.Resize(9), T.Resize((5, 7)), T.CenterCrop((5, 7)), T.RandomCrop((5, 7))),
+    *(T.RandomResizedCrop((5, 7)), T.RandomHorizontalFlip(), T.RandomVerticalFlip()),
+    *(T.ToTensor(), T.PILToTensor(), T.Compose([T.RandomCrop(4), T.ToTensor(), T.Normalize(1, 2)])),
+]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=repr)
+def test_a_step_does_what_it_declares_and_leaves_its_input_alone(step):
+    random.seed(0)
+    image = PlannedImage(noise(20, 15))
+    results = [np.asarray(step(image)) for _ in range(20)]
+    size, dtype = output_of(step)
+    assert np.array_equal(image.to_pil(), noise(20, 15))
+    assert step._is_random == (len({result.tobytes() for result in results}) > 1)
+    assert results[0].dtype == (dtype or "uint8")
+    assert results[0].shape[0 if dtype else -1] == 3
+    assert size in (None, results[0].shape[1:] if dtype else results[0].shape[:2])
