@@ -10,16 +10,15 @@ import warnings
 from ..errors import ShmLoaderError
 from . import check, doctor, pack, preview
 
+# The docstring of each module is its --help text.
+_COMMANDS = {"check": check, "preview": preview, "pack": pack, "doctor": doctor}
+
 
 def main() -> int:
+    """Run the command in `sys.argv`, and return its exit status."""
     parser = argparse.ArgumentParser(prog="shmloader", description="Tools for image datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (
-        ("check", check),
-        ("preview", preview),
-        ("pack", pack),
-        ("doctor", doctor),
-    ):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

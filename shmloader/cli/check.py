@@ -37,11 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _discard(image: Image.Image) -> int:
-    """Being handed the image is what makes the whole file be decoded."""
+    """Ignore the image. A transform that takes a PIL image forces the whole file to be decoded."""
     return 0
 
 
 def _list_new_errors(loader: DataLoader, listed: int) -> int:
+    """Print the errors after the first `listed`, and return the total number of errors."""
     errors = loader.errors
     for error in errors[listed:]:
         tqdm.write(str(error))

@@ -17,18 +17,19 @@ from ..loader import DataLoader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing, because this command has no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:
     for name, finding in _findings():
         print(f"{name:<15}{finding}", flush=True)
     if not engines.HAS_JPEG:
-        print(f"\nPillow will stand in, more slowly. {engines.how_to_complete()}")
+        print(f"\nPillow will be used instead, which is slower. {engines.install_advice()}")
     return 0
 
 
 def _findings() -> Iterator[tuple[str, str]]:
+    """Yield (name, finding) for each line of the report."""
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "GIL", _gil()
     yield "Pillow engine", f"available (Pillow {PIL.__version__}, NumPy {np.__version__})"

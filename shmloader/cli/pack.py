@@ -1,4 +1,4 @@
-"""Turn a folder, tar or zip into one uncompressed zip, with the classes mixed."""
+"""Convert a folder, tar or zip into one uncompressed zip, with the files in shuffled order."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = PackInput(source)
     with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
         _gather(source, inputs, writer, out)
-        total = sum(held.size for held in writer.files.values())
+        total = sum(entry.size for entry in writer.files.values())
         comment = zips.UNWRAPPED if inputs.is_unwrapped else b""
         with (
             _atomically(out, force=arguments.force) as file,
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(source: str, out: str, *, force: bool) -> None:
     if not os.path.isdir(source) and not os.path.isfile(source):
-        raise DatasetError(f"{printable(source)} is no folder or ordinary file on this machine")
+        raise DatasetError(f"{printable(source)} is not a local folder or regular file")
     if not out.lower().endswith(".zip") or os.path.isdir(out):
         raise OptionError(f"The output must be a file whose name ends in .zip: {printable(out)}")
     if not os.path.isdir(folder := os.path.dirname(os.path.abspath(out))):
@@ -67,21 +67,23 @@ def _refuse_to_replace(out: str, *, force: bool) -> None:
 
 
 def _gather(source: str, inputs: PackInput, writer: PackWriter, out: str) -> None:
-    own_name = os.path.relpath(out, source)  # an earlier pack, inside the folder
-    with inputs.explaining_damage():
+    """Add the visible files to `writer`. Raises DatasetError if none of them is an image."""
+    own_name = os.path.relpath(out, source)  # skip an earlier pack inside the source folder
+    with inputs.reading() as files:
         for name, file in tqdm(
-            inputs, "Reading", inputs.count, leave=False, mininterval=0.5, unit="file"
+            files, "Reading", inputs.count, leave=False, mininterval=0.5, unit="file"
         ):
             if name != own_name:
                 writer.add(name, file)
-    tars.follow_links(inputs.links, writer.files, inputs.refuse_or_leave_out)
-    writer.files = {name: held for name, held in writer.files.items() if is_visible_path(name)}
+    tars.follow_links(inputs.links, writer.files, inputs.refuse_or_skip)
+    writer.files = {name: entry for name, entry in writer.files.items() if is_visible_path(name)}
     if not any(map(inputs.is_image, writer.files)):
         raise DatasetError(f"No images in {printable(source)}")
 
 
 @contextmanager
 def _atomically(out: str, *, force: bool) -> Iterator[IO[bytes]]:
+    """Yield a temporary file, and rename it to `out` only if the block succeeds."""
     unfinished = os.path.join(os.path.dirname(out), f".shmloader-{os.urandom(8).hex()}.partial")
     try:
         with open(unfinished, "xb") as file:

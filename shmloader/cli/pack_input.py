@@ -1,4 +1,4 @@
-"""Every visible file of a folder, tar or zip, in the order that they lie on the disk."""
+"""Reads the input of `shmloader pack`: a folder, a tar or a zip."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import IO
 
 from ..datasets.scan import scan_folder
@@ -18,45 +18,45 @@ InputFile = tuple[str, IO[bytes]]
 
 
 class PackInput:
-    """`folders` and `links` are complete once it has been iterated.
+    """The visible files of a folder, tar or zip, in the order in which they are stored.
 
-    A tar's hidden files are included, since links may lead to them.
+    A tar's hidden files are included too, because links may point to them. `folders`, `links` and
+    `is_unwrapped` are final only after all the files have been read.
     """
 
     def __init__(self, source: str) -> None:
         self.folders: set[str] = set()
         self.links: dict[str, str] = {}
-        self.dangling: list[str] = []
         self.is_unwrapped = os.path.isdir(source)
         self.is_image = FolderTree(source).is_image
         self._source = source
         self._by_inode: list[tuple[int, str]] = []
         if self.is_unwrapped:
-            scan_folder(source, self)
+            scan_folder(source, self._add_folder, self.is_image)
 
     @property
     def count(self) -> int | None:
+        """The number of files in a folder. It is None for an archive, which is read only once."""
         return len(self._by_inode) or None
 
-    def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None:
+    def _add_folder(self, folder: str, files: Iterable[tuple[str, int]]) -> None:
         self.folders.add(folder)
         self._by_inode += [(inode, os.path.join(folder, name)) for name, inode in files]
 
-    def __iter__(self) -> Iterator[InputFile]:
+    @contextmanager
+    def reading(self) -> Iterator[Iterator[InputFile]]:
+        """Yield an iterator of (name, open file). Damage in an archive raises DatasetError."""
         if os.path.isdir(self._source):
-            yield from self._in_folder()
+            yield self._in_folder()
             return
         with open(self._source, "rb") as file:
-            is_zip = zips.is_zip(file.peek(4))
-            yield from self._in_zip(file) if is_zip else self._in_tar(file)
+            start = file.read(tarfile.BLOCKSIZE)
+            file.seek(0)
+            with archives.explaining_damage(self._source, start):
+                yield self._in_zip(file) if zips.is_zip(start) else self._in_tar(file)
 
-    def explaining_damage(self) -> AbstractContextManager[None]:
-        if os.path.isdir(self._source):
-            return nullcontext()
-        with open(self._source, "rb") as file:
-            return archives.explaining_damage(self._source, file.read(tarfile.BLOCKSIZE))
-
-    def refuse_or_leave_out(self, name: str, problem: str) -> None:
+    def refuse_or_skip(self, name: str, problem: str) -> None:
+        """Raise DatasetError for an unusable image, and warn about any other visible file."""
         if not is_visible_path(name):
             return
         message = f"In {printable(self._source)}, {printable(name)} {problem}"
@@ -70,20 +70,18 @@ class PackInput:
                 with open(path, "rb") as file:
                     yield name, file
             else:
-                self.refuse_or_leave_out(name, "is a link to nothing, or no ordinary file")
+                self.refuse_or_skip(name, "is a link to nothing, or is not a regular file")
 
     def _in_tar(self, file: IO[bytes]) -> Iterator[InputFile]:
         with tarfile.open(fileobj=file, mode="r:*") as archive:
-            for name, member in tars.files(archive, self.folders, self.links):
-                if member.isreg() and (data := archive.extractfile(member)):
+            for name, member in tars.files(archive, self.folders, self.links, self.refuse_or_skip):
+                if data := archive.extractfile(member):
                     yield name, data
-                else:
-                    self.refuse_or_leave_out(name, "is no ordinary file")
 
     def _in_zip(self, file: IO[bytes]) -> Iterator[InputFile]:
         with zipfile.ZipFile(file) as archive:
             self.is_unwrapped = archive.comment == zips.UNWRAPPED
-            for name, member, _ in zips.files(archive, self.folders, self.refuse_or_leave_out):
+            for name, member, _ in zips.files(archive, self.folders, self.refuse_or_skip):
                 if is_visible_path(name):
                     with archive.open(member) as data:
                         yield name, data

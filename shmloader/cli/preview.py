@@ -1,4 +1,4 @@
-"""Write a contact sheet of augmented samples, each captioned with its class."""
+"""Write one image with a grid of augmented samples, each labelled with its class."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..sequential import SequentialLoader
 from ..transforms.recipes import IMAGE_SIZES, recipe
 
 _GAP, _CAPTION = 4, 14  # pixels
-_MOST_PIXELS = 50_000_000
+_MAX_PIXELS = 50_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     size = whole_number("--image-size", arguments.image_size)
     count = whole_number("--count", arguments.count)
-    if count * size * size > _MOST_PIXELS:
-        raise OptionError("The sheet would pass 50 megapixels: lower --count or --image-size.")
-    if (
-        Image.registered_extensions().get(os.path.splitext(arguments.output)[1].lower())
-        not in Image.SAVE
-    ):
+    if count * size * size > _MAX_PIXELS:
+        raise OptionError("The sheet would exceed 50 megapixels: lower --count or --image-size.")
+    extension = os.path.splitext(arguments.output)[1].lower()
+    if Image.registered_extensions().get(extension) not in Image.SAVE:
         raise OptionError("--output must end in an image extension, such as .png or .jpg")
     dataset = ImageFolder(arguments.data, recipe(arguments.recipe, size, normalize=False))
     with SequentialLoader(
@@ -59,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _sheet(tiles: list[tuple[Image.Image, str]], size: int) -> Image.Image:
+    """Return a grid of the tiles, each an image with its caption below it."""
     columns = min(len(tiles), math.ceil(math.sqrt(1.5 * len(tiles))))
     across, down = size + _GAP, size + _CAPTION + _GAP
     rows = math.ceil(len(tiles) / columns)

@@ -1,1 +1,1 @@
-"""What the samples are, and where their bytes lie."""
+"""The datasets, which say what the samples are and where their files are stored."""

@@ -1,4 +1,4 @@
-"""The bytes of a dataset's files, by index: files of their own, or parts of archives."""
+"""Tables that read a dataset's files by index, from separate files or from archives."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from ..storage.filesystem import FileSystem, is_url
 from .index import PathTable
 from .old_pickles import moved, renamed
 
-_GAP = 64 << 10  # between files that are read as one piece: far cheaper to read than to skip
+_MAX_GAP = 64 << 10  # reading this many bytes between two files costs less than another request
 
 
 class FileTable(ABC):
+    """The paths of a dataset's files, and the methods that read them."""
+
     _local_kind: str
     mean_bytes: float | None = None
-    # For saved states. They take seconds for millions of files, so are kept once asked for.
+    # Saved states need these two. They are cached, as they take seconds for millions of files.
     description: str | None = None
     order_checksum: int | None = None
 
@@ -34,33 +36,40 @@ class FileTable(ABC):
 
     @property
     def kind(self) -> str:
+        """One of "files", "archives" and "URLs"."""
         return "URLs" if len(self.paths) and is_url(self.paths[0]) else self._local_kind
 
     @abstractmethod
-    def read(self, index: int, limit: int) -> bytes | memoryview: ...
+    def read(self, index: int, limit: int) -> bytes | memoryview:
+        """Return a file's bytes. Raises ImageError if there are more than `limit`."""
 
     def read_into(self, index: int, buffer: memoryview, limit: int) -> int | bytes | memoryview:
-        """The file's length, if it is in `buffer` now or too long for it. Or else the file."""
+        """Read a file into `buffer` and return its length, or else return its bytes.
+
+        A length above that of `buffer` means that the file was not read.
+        """
         return self.read(index, limit)
 
     def neighbours(self, indices: Sequence[int]) -> int:
-        """How many of the first belong in one run of reads."""
+        """Return how many of the first `indices` can be read in one sequential run."""
         return len(indices)
 
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
-        """As many of the first as one request can fetch, which may be none."""
+        """Yield as many of the first files as one request can fetch, which may be none."""
         return iter(())
 
     def position(self, index: int) -> tuple[int, int]:
-        """A disk reads fastest in ascending order of these."""
+        """Return a sort key for a file. A disk reads fastest in ascending order of these keys."""
         return 0, index
 
     def stored_order(self) -> NDArray[np.int64] | None:
-        """The indices as their files lie, if that is the same on every machine."""
+        """Return the indices in storage order, or None if that order depends on the machine."""
         return None
 
 
 class LooseFiles(FileTable):
+    """Separate files, each at its own path or URL."""
+
     _local_kind = "files"
 
     def __init__(
@@ -78,12 +87,12 @@ class LooseFiles(FileTable):
         return files.read_into(self.filesystem.local(path), buffer, limit)
 
     def position(self, index: int) -> tuple[int, int]:
-        # File systems put files that were made in turn near each other, and number them so.
+        # Files with close inode numbers are usually close on the disk too.
         return 0, index if self._inodes is None else int(self._inodes[index])
 
 
 class ArchiveMembers(FileTable):
-    """Each row of `table` is an archive's number, and then an Extent."""
+    """Files inside archives. Each row of `table` is an archive's number and then an Extent."""
 
     _local_kind = "archives"
 
@@ -105,12 +114,12 @@ class ArchiveMembers(FileTable):
     def neighbours(self, indices: Sequence[int]) -> int:
         rows = self._table[list(indices)]
         gaps = rows[1:, 1] - rows[:-1, 2]
-        near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= _GAP)
+        near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= _MAX_GAP)
         return 1 + int(np.argmin(np.append(near, False)))
 
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
         rows = self._table[list(indices[: self.neighbours(indices)])].tolist()
-        # Copies, or the last file to be used would keep the whole piece in memory.
+        # Copy each file, because a view would keep all the bytes of the request in memory.
         return map(bytes, self._read_rows(rows, limit))
 
     def position(self, index: int) -> tuple[int, int]:
@@ -120,10 +129,11 @@ class ArchiveMembers(FileTable):
         return np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
 
     def _read_rows(self, rows: list[list[int]], limit: int) -> Iterator[memoryview]:
+        """Fetch adjacent files of one archive with a single request, and yield each of them."""
         from ..storage import archives, contents
 
         for _, _, _, size, _, stored_size, _ in rows:
-            files.checked(max(size, stored_size), limit)
+            files.check_size(max(size, stored_size), limit)
         archive, first, last = self._archives[rows[0][0]], rows[0][1], rows[-1][2]
         data = memoryview(self.filesystem.read_range(archive, first, last))
         for _, *row in rows:

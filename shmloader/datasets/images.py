@@ -1,4 +1,4 @@
-"""Datasets of image files."""
+"""The datasets of image files, ImageFolder and ImageList, and `decode_image`."""
 
 from __future__ import annotations
 
@@ -31,9 +31,24 @@ MAX_FILE_BYTES = 1 << 30
 
 
 def decode_image(data: Data, transform: Transform | None = None) -> Any:
-    """Decode a file's bytes as ImageFolder does: upright, RGB, and then through `transform`.
+    """Decode an image file as ImageFolder does, and return the transformed image.
 
-    With no transform the result is a uint8 (H, W, 3) array.
+    The image is turned upright according to its EXIF orientation, and converted to RGB.
+
+    Args:
+        data: The bytes of the file, in any format that Pillow can read.
+        transform: A function or a Compose to apply to the image. With None, the result is a uint8
+            array of shape (H, W, 3).
+
+    Raises:
+        ImageError: The data is not an image, is damaged, or has too many pixels.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from shmloader import decode_image, transforms as T
+        >>> data = Path("data/train/cat/0.jpg").read_bytes()
+        >>> decode_image(data, T.Compose([T.CenterCrop(64), T.ToTensor()])).shape
+        (3, 64, 64)
     """
     image = PlannedImage.open(memoryview(data).cast("B"), exif_transpose=True)
     return _computed(transform_image(image, transform))
@@ -44,7 +59,32 @@ def _computed(image: Any) -> Any:
 
 
 class ImageList:
-    """Samples `(image, label)` from paths that you already have. Labels default to 0."""
+    """A dataset of `(image, label)` samples, from a list of paths that you provide.
+
+    Args:
+        paths: The paths or URLs of the images. They may point into archives, as in
+            "train.zip/cat/0.jpg". If the first one does, all must.
+        labels: One number, array or string for each path. With None, every label is 0.
+        transform: A function or a Compose to apply to each RGB image. With None, an image is a
+            uint8 array of shape (H, W, 3).
+        engine: "auto" uses the native engine if it is built. "native" requires it, and "pillow"
+            never uses it.
+        exif_transpose: Whether to turn images upright according to their EXIF orientation.
+        max_file_bytes: The size limit for one file. A larger file is a failed sample.
+        storage_options: For URLs, the arguments of the fsspec file system, such as credentials.
+
+    Raises:
+        OptionError: An argument is invalid, or the numbers of paths and labels differ.
+        DatasetError: An archive cannot be read, or does not contain one of the paths.
+        ImageError: While loading a sample, its file is too large, damaged or not an image.
+
+    Example:
+        >>> from shmloader import ImageList, transforms as T
+        >>> paths = ["data/train/cat/0.jpg", "data/train/cat/1.jpg"]
+        >>> image, label = ImageList(paths, [3, 7], T.Compose([T.CenterCrop(64), T.ToTensor()]))[1]
+        >>> image.shape, label
+        ((3, 64, 64), 7)
+    """
 
     def __init__(
         self,
@@ -61,13 +101,13 @@ class ImageList:
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
         with closing(FileSystem(storage_options)) as filesystem:
-            self._files: FileTable = open_paths(PathTable(map(_text, paths)), filesystem)
+            self._files: FileTable = open_paths(PathTable(map(_expand_path, paths)), filesystem)
         self._labels = freeze(_label_array(labels, len(self._paths)))
 
     def _init_loading(
         self, transform: Transform | None, engine: str, exif_transpose: bool, max_file_bytes: int
     ) -> None:
-        """All but the source and the labels, which each kind of dataset listener in its own way."""
+        """Check and store the options that ImageList and ImageFolder share."""
         if transform is not None:
             check_transform(transform)
         engines.check(engine)
@@ -83,6 +123,7 @@ class ImageList:
         return len(self._paths)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
+        """Read and decode a sample, and return `(image, label)`."""
         path = self._paths[index]
         try:
             return self.decode(index, self.read(index))
@@ -91,18 +132,22 @@ class ImageList:
             raise
 
     def read(self, index: int) -> bytes:
+        """Return the bytes of a sample's file."""
         return bytes(self._files.read(index, self._max_file_bytes))
 
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
+        """Return `(image, label)` for a sample, given the bytes that `read` returned."""
         with engines.using(self._engine):
             return _computed(transform_image(self._open(data), self.transform)), self._label(index)
 
     @property
     def targets(self) -> Sequence[Any]:
+        """The label of each sample, as a read-only list."""
         return LazyList(len(self), self._label)
 
     @property
     def samples(self) -> Sequence[tuple[str, Any]]:
+        """The `(path, label)` of each sample, as a read-only list."""
         return LazyList(len(self), lambda index: (self._paths[index], self._label(index)))
 
     @property
@@ -119,11 +164,12 @@ class ImageList:
         return PlannedImage.open(data, exif_transpose=self._exif_transpose)
 
 
-def _text(path: PathLike) -> str:
+def _expand_path(path: PathLike) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
 def _label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
+    """Check the labels, and return them as a new array with one row for each path."""
     if labels is None:
         return np.zeros(count, np.int64)
     if callable(labels):
@@ -142,7 +188,40 @@ def _label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
 
 
 class ImageFolder(ImageList):
-    """Every image below `root`, in sorted order, labelled by its first-level folder."""
+    """A dataset of `(image, label)` samples, from a folder with one subfolder for each class.
+
+    It holds every image below `root`, sorted by class, folder and name. Images directly in `root`
+    form a last class, named ".". Hidden files and folders are ignored.
+
+    Args:
+        root: The path or URL of a folder or of a zip or tar archive. For several archives, pass a
+            list or a pattern such as "train-*.tar".
+        transform: A function or a Compose to apply to each RGB image. With None, an image is a
+            uint8 array of shape (H, W, 3).
+        classes: The folder names in label order. None uses the subfolders of `root`, sorted. Pass
+            the training set's classes to a validation set that lacks some of them.
+        engine: "auto" uses the native engine if it is built. "native" requires it, and "pillow"
+            never uses it.
+        exif_transpose: Whether to turn images upright according to their EXIF orientation.
+        max_file_bytes: The size limit for one file. A larger file is a failed sample.
+        storage_options: For URLs, the arguments of the fsspec file system, such as credentials.
+
+    Attributes:
+        classes: The class names. A label is an index into this list.
+        class_to_idx: A dict from each class name to its label.
+
+    Raises:
+        OptionError: An argument is invalid.
+        DatasetError: `root` cannot be read, has no images, or has images outside `classes`.
+        ImageError: While loading a sample, its file is too large, damaged or not an image.
+
+    Example:
+        >>> from shmloader import ImageFolder, transforms as T
+        >>> dataset = ImageFolder("data/train", T.Compose([T.CenterCrop(64), T.ToTensor()]))
+        >>> image, label = dataset[0]
+        >>> image.shape, dataset.classes[label]
+        ((3, 64, 64), 'cat')
+    """
 
     def __init__(
         self,
@@ -156,7 +235,7 @@ class ImageFolder(ImageList):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
-        self.root = _root(root)
+        self.root = _check_root(root)
         given = None if classes is None else _class_list(classes)
         with closing(FileSystem(storage_options)) as filesystem:
             tree, self._files = open_root(self.root, filesystem, given or ())
@@ -174,6 +253,7 @@ class ImageFolder(ImageList):
             )
 
     def _labels_from(self, tree: FolderTree) -> NDArray[np.int64]:
+        """Return the label of each sample. Raises DatasetError for a class outside `classes`."""
         labels: list[int] = []
         counts: list[int] = []
         for name, _, listing in tree.listings():
@@ -187,12 +267,12 @@ class ImageFolder(ImageList):
         return np.repeat(np.array(labels, np.int64), counts)
 
 
-def _root(root: object) -> Any:
+def _check_root(root: object) -> Any:
     if isinstance(root, str | bytes | os.PathLike):
-        return _text(root)
+        return _expand_path(root)
     if isinstance(root, Iterable):
         with suppress(TypeError):
-            return [_text(archive) for archive in root]
+            return [_expand_path(archive) for archive in root]
     raise OptionError(
         f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
     )

@@ -1,7 +1,7 @@
-"""Paths and labels in flat arrays.
+"""Compact sequences for paths and labels.
 
-Reading a Python list writes to its items' reference counts, so each worker would end up with its
-own copy of it, page by page.
+Reading a Python list writes to the reference counts of its items. A forked worker would therefore
+copy a list of paths, page by page. Flat arrays stay shared.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ Item = TypeVar("Item")
 
 
 class PathTable(Sequence[str]):
+    """A read-only sequence of paths, stored as one array of bytes and one array of offsets."""
+
     def __init__(self, paths: Iterable[str]) -> None:
         text, lengths, rest = bytearray(), array("q", [0]), iter(paths)
         encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
@@ -45,7 +47,7 @@ class PathTable(Sequence[str]):
 
 
 class LazyList(Sequence[Item]):
-    """A read-only list whose items are made when asked for."""
+    """A read-only list that computes each item when it is accessed."""
 
     def __init__(self, length: int, item: Callable[[int], Item]) -> None:
         self._indices = range(length)

@@ -1,4 +1,4 @@
-"""ScanListener a dataset's images inside archives."""
+"""Finds a dataset's images inside archives."""
 
 from __future__ import annotations
 
@@ -17,26 +17,27 @@ from .file_tables import ArchiveMembers
 from .index import PathTable
 from .tree import FolderTree, is_visible, is_visible_path
 
-Inside = tuple[str, str]  # an archive, and a name in it
+MemberPath = tuple[str, str]  # an archive's location, and a path inside that archive
 
-_AT_ONCE = 4  # archives being indexed
+_INDEX_THREADS = 4
 
 
-class _Rows:
-    """The files met so far, numbered."""
+class _TableBuilder:
+    """Indexes archives, and collects the chosen files into an ArchiveMembers table."""
 
     def __init__(self, filesystem: FileSystem, archive_names: Iterable[str]) -> None:
         self._filesystem = filesystem
         self._archives = {name: number for number, name in enumerate(dict.fromkeys(archive_names))}
-        self._names: list[Inside] = []
+        self._names: list[MemberPath] = []
         self._table = array("q")
 
     def contents(self) -> Iterator[tuple[str, Contents]]:
+        """Yield the location and the contents of each archive, in order."""
         names = list(self._archives)
-        if len(names) == 1:  # in this thread, where Ctrl-C can stop it
+        if len(names) == 1:  # use this thread, so that Ctrl-C can interrupt it
             yield names[0], self._index(names[0])
             return
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_INDEX_THREADS) as pool:
             yield from zip(names, pool.map(self._index, names), strict=True)
 
     def _index(self, archive: str) -> Contents:
@@ -53,21 +54,26 @@ class _Rows:
             ) from error
 
     def add(self, archive: str, name: str, extent: Extent) -> int:
+        """Record a file, and return its row number."""
         self._names.append((archive, name))
         self._table.extend((self._archives[archive], *extent))
         return len(self._names) - 1
 
-    def source(self, numbers: list[int]) -> ArchiveMembers:
+    def build(self, numbers: list[int]) -> ArchiveMembers:
+        """Return a table of the rows with these numbers, in this order."""
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(Extent._fields))
         paths = PathTable("/".join(self._names[number]) for number in numbers)
         return ArchiveMembers(self._filesystem, paths, list(self._archives), table[numbers])
 
 
 def scan_archives(
-    roots: list[Inside], tree: FolderTree, filesystem: FileSystem, known_classes: Collection[str]
+    roots: list[MemberPath],
+    tree: FolderTree,
+    filesystem: FileSystem,
+    known_classes: Collection[str],
 ) -> ArchiveMembers:
-    """Fill `tree` as if the archives had all been extracted into one folder."""
-    rows = _Rows(filesystem, (archive for archive, _ in roots))
+    """Fill `tree` as if all archives were extracted into one folder, and return its images."""
+    rows = _TableBuilder(filesystem, (archive for archive, _ in roots))
     folders: dict[str, list[tuple[str, int]]] = defaultdict(list)
     may_be_wrapped = not any(inner for _, inner in roots)
     for archive, contents in rows.contents():
@@ -80,11 +86,11 @@ def scan_archives(
         tree.unwrap(known_classes)
         if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
             warn(
-                f"The classes are taken to be {', '.join(map(printable, tree.classes[:3]))} and so "
-                "on, but those have subfolders of the same names. If these are the classes, name "
-                'each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
+                f"The classes are {', '.join(map(printable, tree.classes[:3]))} and so on, but "
+                "their subfolders have the same names. If the subfolders are the real classes, "
+                'name each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
             )
-    return rows.source([number for *_, listing in tree.listings() for number in listing.numbers])
+    return rows.build([number for *_, listing in tree.listings() for number in listing.numbers])
 
 
 def _collect(
@@ -92,9 +98,13 @@ def _collect(
     inner: str,
     contents: Contents,
     is_image: Callable[[str], bool],
-    rows: _Rows,
+    rows: _TableBuilder,
     folders: dict[str, list[tuple[str, int]]],
 ) -> None:
+    """Add the visible files and folders below the archive's folder `inner` to `folders`.
+
+    Raises DatasetError if an image, or a link that may be a folder, cannot be read.
+    """
     prefix = inner and inner + "/"
 
     def within(names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -117,8 +127,9 @@ def _collect(
                 listed.append((file, rows.add(archive, name, contents.files[name])))
 
 
-def find_members(wanted: list[Inside], filesystem: FileSystem) -> ArchiveMembers:
-    rows, numbers = _Rows(filesystem, (archive for archive, _ in wanted)), [0] * len(wanted)
+def find_members(wanted: list[MemberPath], filesystem: FileSystem) -> ArchiveMembers:
+    """Return a table of exactly these files. Raises DatasetError if one is missing or unusable."""
+    rows, numbers = _TableBuilder(filesystem, (archive for archive, _ in wanted)), [0] * len(wanted)
     by_archive = defaultdict(list)
     for index, (archive, name) in enumerate(wanted):
         by_archive[archive].append((index, clean_name(name)))
@@ -127,7 +138,7 @@ def find_members(wanted: list[Inside], filesystem: FileSystem) -> ArchiveMembers
             if name not in contents.files:
                 raise _unusable(archive, name, contents)
             numbers[index] = rows.add(archive, name, contents.files[name])
-    return rows.source(numbers)
+    return rows.build(numbers)
 
 
 def _unusable(archive: str, name: str, contents: Contents) -> DatasetError:

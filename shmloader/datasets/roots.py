@@ -1,4 +1,4 @@
-"""Works out what a root or a list of paths refers to: folders, archives or URLs."""
+"""Decides whether a root or a list of paths refers to folders, archives or URLs, and opens it."""
 
 from __future__ import annotations
 
@@ -23,20 +23,25 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/.|$)", re.IGNORE
 def open_root(
     root: str | list[str], filesystem: FileSystem, known_classes: Collection[str]
 ) -> tuple[FolderTree, FileTable]:
+    """Scan the root of an ImageFolder, and return its folder tree and its table of images."""
     if isinstance(root, str) and _is_folder(root):
         return _open_folder(root, filesystem)
-    from .members import scan_archives  # its imports would slow every start
+    from .members import scan_archives  # imported late, because zipfile and tarfile are slow
 
     patterns = [root] if isinstance(root, str) else root
-    found = [_archive(place) for pattern in patterns for place in _expand(pattern, filesystem)]
+    found = [
+        _archive(location) for pattern in patterns for location in _expand(pattern, filesystem)
+    ]
     if not found or len(set(found)) < len(found):
-        raise OptionError("A list as root must name one archive or more, each once")
+        raise OptionError("If root is a list, it must name at least one archive, and none twice")
     tree = FolderTree(", ".join(patterns[:3]))
     return tree, scan_archives(found, tree, filesystem, known_classes)
 
 
 def open_paths(paths: PathTable, filesystem: FileSystem) -> FileTable:
-    if not len(paths) or not _leads_into_archive(paths[0]):
+    """Return the table for an ImageList. The first path decides whether it reads from archives."""
+    first = _split(paths[0]) if paths else None
+    if not first or not first[1]:
         return LooseFiles(filesystem, paths)
     from .members import find_members
 
@@ -49,13 +54,9 @@ def open_paths(paths: PathTable, filesystem: FileSystem) -> FileTable:
             wanted.append(inside)
         else:
             raise OptionError(
-                f"The first path leads into an archive, so all must: {printable(path)}"
+                f"The first path is inside an archive, so this one must be too: {printable(path)}"
             )
     return find_members(wanted, filesystem)
-
-
-def _leads_into_archive(path: str) -> bool:
-    return (inside := _split(path)) is not None and inside[1] != ""
 
 
 def _is_folder(root: str) -> bool:
@@ -64,15 +65,18 @@ def _is_folder(root: str) -> bool:
 
 def _open_folder(root: str, filesystem: FileSystem) -> tuple[FolderTree, FileTable]:
     if is_url(root):
-        scan_url(root, tree := FolderTree(root), filesystem)
+        tree, inodes = FolderTree(root), None
+        scan_url(root, tree.add, filesystem)
     else:
-        scan_folder(root, tree := FolderTree(os.path.abspath(root)))
-    inodes = b"".join(listing.numbers for *_, listing in tree.listings())
-    known = None if is_url(root) else np.frombuffer(inodes, np.uint64)
-    return tree, LooseFiles(filesystem, PathTable(_paths(root, tree)), known)
+        tree = FolderTree(os.path.abspath(root))
+        tree.dangling = scan_folder(root, tree.add, tree.is_image)
+        numbers = b"".join(listing.numbers for *_, listing in tree.listings())
+        inodes = np.frombuffer(numbers, np.uint64)
+    return tree, LooseFiles(filesystem, PathTable(_paths(root, tree)), inodes)
 
 
 def _paths(root: str, tree: FolderTree) -> Iterator[str]:
+    """Yield the full path or URL of each image, in sample order."""
     for _, folder, listing in tree.listings():
         prefix = os.path.join(join(root, folder), "")
         if is_http(root):
@@ -81,37 +85,39 @@ def _paths(root: str, tree: FolderTree) -> Iterator[str]:
             yield from map(prefix.__add__, listing.names)
 
 
-def _split(place: str) -> tuple[str, str] | None:
-    """The archive that this place names or leads into, and the rest of the way."""
-    path, query = place, ""
-    if is_http(place):  # a signed URL has a query
-        path, *rest = place.partition("?")
+def _split(location: str) -> tuple[str, str] | None:
+    """Split "a.zip/cat/0.jpg" into ("a.zip", "cat/0.jpg"). Returns None outside an archive."""
+    path, query = location, ""
+    if is_http(location):  # a signed URL has a query
+        path, *rest = location.partition("?")
         query = "".join(rest)
-    host_ends = path.find("/", path.index("://") + 3) if is_url(place) else 0
+    host_ends = path.find("/", path.index("://") + 3) if is_url(location) else 0
     for match in _ARCHIVE.finditer(path, host_ends) if host_ends >= 0 else ():
-        if is_url(place) or os.path.isfile(path[: match.end()]):
+        if is_url(location) or os.path.isfile(path[: match.end()]):
             return path[: match.end()] + query, path[match.end() + 1 :]
     return None
 
 
-def _archive(place: str) -> tuple[str, str]:
-    if inside := _split(place):
+def _archive(location: str) -> tuple[str, str]:
+    """Return the archive that a root names, and the folder in it, which may be ""."""
+    if inside := _split(location):
         return inside
-    if is_url(place) or os.path.isfile(place):
-        return place, ""
-    if os.path.isdir(place):
+    if is_url(location) or os.path.isfile(location):
+        return location, ""
+    if os.path.isdir(location):
         raise OptionError(
-            f"{printable(place)} is a folder, but a list or pattern as root takes only archives. "
-            "To choose files from several folders, use ImageList."
+            f"{printable(location)} is a folder, but a list or pattern as root takes only "
+            "archives. To choose files from several folders, use ImageList."
         )
-    problem = "is not a folder" if os.path.exists(place) else "does not exist"
+    problem = "is not a folder" if os.path.exists(location) else "does not exist"
     raise DatasetError(
-        f"{printable(os.path.abspath(place))} {problem}. Give the folder that holds one subfolder "
-        "of images for each class, or an archive of it."
+        f"{printable(os.path.abspath(location))} {problem}. Give the folder that holds one "
+        "subfolder of images for each class, or an archive of it."
     )
 
 
 def _expand(pattern: str, filesystem: FileSystem) -> list[str]:
+    """Return the sorted matches of a glob pattern, or `[pattern]` if it is a plain path."""
     if is_url(pattern):
         folder, _, name = pattern.rpartition("/")
         if "*" not in name:

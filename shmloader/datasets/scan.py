@@ -1,4 +1,4 @@
-"""Walks a folder, on this machine or at a URL, listing many of its subfolders at once."""
+"""Walks a local or remote folder, and lists many of its subfolders in parallel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from ..errors import DatasetError, printable
 from ..storage.filesystem import FileSystem, is_http, join
@@ -16,18 +16,12 @@ _THREADS = 16
 
 _Identity = tuple[int, int]
 _Folder = TypeVar("_Folder")
-
-
-class ScanListener(Protocol):
-    """Is told of each folder's visible files. A local file's number is its inode."""
-
-    dangling: list[str]
-
-    def is_image(self, name: str) -> bool: ...
-    def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None: ...
+# It receives a folder and its visible files, as (name, inode). At a URL, every inode is 0.
+_AddFolder = Callable[[str, Iterable[tuple[str, int]]], None]
 
 
 def _walk(top: _Folder, visit: Callable[[_Folder], list[_Folder]]) -> None:
+    """Visit a tree level by level, in threads. `visit` returns the subfolders of a folder."""
     pool, level = ThreadPoolExecutor(_THREADS), visit(top)
     try:
         while level:
@@ -41,45 +35,56 @@ def _identity(path: str | Path) -> _Identity:
     return status.st_dev, status.st_ino
 
 
-def scan_folder(root: str, listener: ScanListener) -> None:
+def scan_folder(root: str, add: _AddFolder, is_image: Callable[[str], bool]) -> list[str]:
+    """Call `add` for each visible folder, and return the broken links directly in `root`.
+
+    Folders are named relative to `root`. Several threads call `add` at once.
+    """
+    dangling: list[str] = []
+
     def visit(found: tuple[str, frozenset[_Identity]]) -> list[tuple[str, frozenset[_Identity]]]:
         folder, ancestors = found
         path = os.path.join(root, folder)
         try:
-            # A link to a folder above would loop, and is left out.
+            # Skip a link to an ancestor, because following it would never end.
             if (identity := _identity(path)) in ancestors:
                 return []
-            files, folders = _list(path, listener, is_root=not folder)
+            files, folders = _list(path, is_image, None if folder else dangling)
         except OSError as error:
             raise DatasetError(f"Cannot list {printable(path)}: {error.strerror}") from error
-        listener.add(folder, files)
+        add(folder, files)
         ancestors |= {identity}
         return [(os.path.join(folder, name), ancestors) for name in folders]
 
     above = frozenset(map(_identity, Path(root).resolve().parents))
     _walk(("", above - {_identity(root)}), visit)
+    return dangling
 
 
 def _list(
-    path: str, listener: ScanListener, *, is_root: bool
+    path: str, is_image: Callable[[str], bool], dangling: list[str] | None
 ) -> tuple[list[tuple[str, int]], list[str]]:
-    """The listing says what each entry is, so no image costs a `stat`, even if it is a link."""
+    """Return a folder's visible files and subfolders, and append its broken links to `dangling`.
+
+    A link with an image's name counts as a file, so that no image needs a `stat` call.
+    """
     files, folders = [], []
     with os.scandir(path) as entries:
         for entry in list(entries):
             if not is_visible(name := entry.name):
                 continue
-            unknown = entry.is_symlink() and not listener.is_image(name)
+            unknown = entry.is_symlink() and not is_image(name)
             if os.path.isdir(entry) if unknown else entry.is_dir(follow_symlinks=False):
                 folders.append(name)
             else:
                 files.append((name, entry.inode()))
-                if unknown and is_root and not os.path.exists(entry):
-                    listener.dangling.append(entry.path)
+                if unknown and dangling is not None and not os.path.exists(entry):
+                    dangling.append(entry.path)
     return files, folders
 
 
 def list_url(filesystem: FileSystem, url: str) -> list[tuple[str, bool]]:
+    """Return the visible entries of a remote folder, as (name, is_folder)."""
     try:
         return [entry for entry in filesystem.list(url) if is_visible(entry[0])]
     except DatasetError:
@@ -90,14 +95,16 @@ def list_url(filesystem: FileSystem, url: str) -> list[tuple[str, bool]]:
         ) from error
 
 
-def scan_url(root: str, listener: ScanListener, filesystem: FileSystem) -> None:
+def scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
+    """Call `add` for each visible folder below a URL, from several threads at once."""
+
     def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
         folder, above = found
         entries = list_url(filesystem, url := join(root, folder))
-        # A web server follows links, and only its repeating itself shows that they form a loop.
+        # A web server hides its links, so a repeated listing is the only sign of a loop.
         if is_http(root) and above.count(hash(tuple(entries))) > 2:
-            raise DatasetError(f"The folders on this server lead in a circle: {printable(url)}")
-        listener.add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
+            raise DatasetError(f"Links on this server form a circle of folders: {printable(url)}")
+        add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
         above = [*above, hash(tuple(entries))]
         return [(os.path.join(folder, name), above) for name, is_folder in entries if is_folder]
 

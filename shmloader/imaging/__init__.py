@@ -1,1 +1,1 @@
-"""From a file's bytes and a plan to pixels, through Pillow or the native kernels."""
+"""Decodes images and runs their crops, flips and resize, with Pillow or the native kernels."""

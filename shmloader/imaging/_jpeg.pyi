@@ -8,9 +8,13 @@ EXTRA_COLUMNS: int
 LIBJPEG_TURBO_VERSION_NUMBER: int
 
 def header(data: bytes | bytearray | memoryview, /) -> tuple[int, int, bool] | None:
-    """Width, height, and whether there is an EXIF or XMP segment."""
+    """Return (width, height, has an EXIF or XMP segment), or None if Pillow must decode it."""
 
 def decode(
     data: bytes | bytearray | memoryview, box: Box, out: NDArray[Any], avx2: bool, /
 ) -> int | None:
-    """The image column that `out` starts at. Its rows need EXTRA_COLUMNS beyond the box."""
+    """Decode a box into `out`, and return the image column that `out` starts at.
+
+    The rows of `out` must be EXTRA_COLUMNS wider than the box. Returns None if Pillow must decode
+    the file.
+    """

@@ -4,7 +4,9 @@ from numpy.typing import NDArray
 
 from .plan import Axis
 
-def has_avx2() -> bool: ...
+def has_avx2() -> bool:
+    """Return whether this CPU can run the AVX2 kernels."""
+
 def render(
     pixels: NDArray[Any],
     left: int,
@@ -19,7 +21,10 @@ def render(
     std: tuple[float, float, float],
     avx2: bool,
     /,
-) -> None: ...
+) -> None:
+    """Crop, flip, resize and convert into `out`. `pixels` starts at (left, top) of the source."""
+
 def unfilter(
     scanlines: bytearray, width: int, channels: int, rows: int, columns: int, avx2: bool, /
-) -> bool: ...
+) -> bool:
+    """Undo the PNG filters in place, leaving grey or RGB. Returns False if that fails."""

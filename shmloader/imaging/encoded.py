@@ -1,4 +1,4 @@
-"""A file that the native engine has recognised from its header, but not decoded yet."""
+"""The interface of the image formats that the native engine decodes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from .pillow import Data
 from .plan import Box
 
-Pixels = NDArray[np.uint8]  # (H, W, 3); the rows may be any distance apart
+Pixels = NDArray[np.uint8]  # (H, W, 3); the rows need not be contiguous
 
 
 class Encoded(ABC):
+    """An image file whose header has been read, but whose pixels are not decoded yet."""
+
     def __init__(self, data: Data, width: int, height: int, orientation: int) -> None:
         self.data = data
         self.width, self.height = width, height  # as stored
@@ -21,15 +23,17 @@ class Encoded(ABC):
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height once upright."""
+        """The width and height after the EXIF orientation is applied."""
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
 
     @abstractmethod
     def region(self, box: Box) -> Pixels | None:
-        """That part of the image as stored, or None if the file had better go to Pillow."""
+        """Decode a box of the image as it is stored. Returns None if Pillow must decode it."""
 
 
 class Decoded(Encoded):
+    """Pixels that are already in memory, with the interface of an Encoded file."""
+
     def __init__(self, pixels: Pixels) -> None:
         super().__init__(b"", pixels.shape[1], pixels.shape[0], orientation=1)
         self._pixels = pixels

@@ -1,4 +1,4 @@
-"""Which parts of the native engine this installation has."""
+"""Detects which parts of the native engine are installed, and selects the engine in use."""
 
 from __future__ import annotations
 
@@ -23,17 +23,18 @@ try:
 except ImportError:
     HAS_JPEG = False
 else:
-    # A Pillow built on another libjpeg gives other pixels, and its pixels are the promise.
+    # We promise the same pixels as Pillow, and a Pillow built on another libjpeg gives other ones.
     HAS_JPEG = HAS_KERNELS and bool(features.check_feature("libjpeg_turbo"))
 
-__all__ = ["jpeg", "kernels"]  # the imports that other modules reach through this one
+__all__ = ["jpeg", "kernels"]  # other modules use the extensions through this module
 
-# Whether steps that are handed a PIL image may use the kernels.
+# Whether the native kernels may be used, also by transforms that receive a PIL image.
 native: ContextVar[bool] = ContextVar("native", default=HAS_KERNELS)
 
 
 @contextmanager
 def using(engine: str) -> Iterator[None]:
+    """Select "native" or "pillow" within the block, for the current thread or task."""
     token = native.set(engine == "native")
     try:
         yield
@@ -41,7 +42,8 @@ def using(engine: str) -> Iterator[None]:
         native.reset(token)
 
 
-def how_to_complete() -> str:
+def install_advice() -> str:
+    """Return a sentence that says how to install the missing parts of the native engine."""
     if not features.check_feature("libjpeg_turbo"):
         return "Install a Pillow that is built on libjpeg-turbo, as the one on PyPI is."
     return (
@@ -51,7 +53,8 @@ def how_to_complete() -> str:
 
 
 def check(engine: str) -> None:
+    """Raise OptionError if `engine` is unknown or not available."""
     one_of("engine", engine, ("auto", "native", "pillow"))
     if engine == "native" and not HAS_JPEG:
         missing = "its JPEG decoder is not available" if HAS_KERNELS else "it is not built"
-        raise OptionError(f'engine="native" was asked for, but {missing}. {how_to_complete()}')
+        raise OptionError(f'engine="native" was asked for, but {missing}. {install_advice()}')

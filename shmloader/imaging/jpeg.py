@@ -1,4 +1,4 @@
-"""JPEG: only the rows down to the region are decoded, and only the region is reconstructed."""
+"""The native JPEG decoder."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from .plan import Box
 
 
 class Jpeg(Encoded):
+    """A JPEG file. Decoding stops at a region's last row, and computes only the region's pixels."""
+
     @classmethod
     def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Jpeg | None:
-        # Stopping below the region would not notice that a file is cut off, so it must end well.
+        """Return a Jpeg if the native engine can decode `data`, or else None."""
+        # Decoding stops after the region and would miss a truncation, so require the end marker.
         if not engines.HAS_JPEG or data[:3] != b"\xff\xd8\xff" or data[-2:] != b"\xff\xd9":
             return None
         if (header := engines.jpeg.header(data)) is None:
             return None
         width, height, has_metadata = header
-        if not pillow.leaves_to_us("JPEG", width, height):
+        if not pillow.allows_native("JPEG", width, height):
             return None
         orientation = pillow.header_orientation(data) if has_metadata and exif_transpose else 1
         return cls(data, width, height, orientation)

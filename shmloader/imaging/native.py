@@ -1,4 +1,4 @@
-"""The native engine: decodes what a plan needs, and has one kernel carry the plan out."""
+"""The native engine. It decodes only the region that a plan needs, and runs it in one kernel."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ _PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 
 def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
+    """Return the file with its header read, or None if Pillow must decode it."""
     return Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
 
 
 def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conversion) -> bool:
-    """False if the file had better go to Pillow."""
-    # Turn the plan rather than the image: then only the small result is ever transposed.
+    """Run a plan on a file, and write the result to `out`. Returns False if Pillow must do it."""
+    # Apply the orientation to the plan, so that only the small result has to be transposed.
     width, height = file.size
     x = plan.x.mirrored(width) if file.orientation in (2, 3, 6, 7) else plan.x
     y = plan.y.mirrored(height) if file.orientation in (3, 4, 7, 8) else plan.y
@@ -45,6 +46,7 @@ def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conv
 
 
 def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
+    """Run a plan on a decoded RGB image, and write the result to `out`."""
     box = plan.needed()
     pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
     _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
@@ -58,6 +60,7 @@ def _render(
     out: NDArray[Any],
     conversion: Conversion,
 ) -> None:
+    """Run the kernel. `pixels` is the part of the source whose top left is at `corner`."""
     resample = plan.resample or Image.Resampling.NEAREST
     form, mean, std = conversion
     engines.kernels.render(
@@ -76,7 +79,10 @@ def _render(
 
 
 def _vertical_first(plan: Plan) -> bool:
-    """The installed Pillow's order of passes. The other order differs by up to 16 levels."""
+    """Return whether the installed Pillow would resize vertically first.
+
+    The order must match, because the other order changes pixel values by up to 16.
+    """
     narrower, shorter = plan.x.length - plan.x.scaled, plan.y.length - plan.y.scaled
     if _PILLOW >= (13, 0):
         return shorter > max(0, 2 * narrower)

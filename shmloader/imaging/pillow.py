@@ -1,4 +1,4 @@
-"""The Pillow engine. It defines the right pixels, and decodes whatever the native one doubts."""
+"""The Pillow engine. It defines the correct pixels, and decodes what the native engine cannot."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _UPRIGHT = {
 
 @contextmanager
 def opened(data: Data) -> Iterator[Image.Image]:
-    """The image with its header read. Pillow's many kinds of exception become ImageError."""
+    """Yield the image with its header read. Errors within the block become ImageError."""
     try:
         with _open(data) as image:
             yield image
@@ -48,47 +48,51 @@ def opened(data: Data) -> Iterator[Image.Image]:
 def _open(data: Data) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data))
-    except UnidentifiedImageError:  # Pillow misses plugins that another thread was just loading
+    except UnidentifiedImageError:  # Pillow can miss a plugin that another thread is loading
         return Image.open(io.BytesIO(data))
 
 
 def decode(data: Data, exif_transpose: bool) -> Image.Image:
+    """Return a fully decoded RGB image, without its metadata."""
     with opened(data) as image:
         image.load()
         turn = _UPRIGHT.get(orientation(image)) if exif_transpose else None
         rgb = _to_rgb(image)
-    rgb.info = {}  # or a user's own exif_transpose would turn the image a second time
+    rgb.info = {}  # otherwise a user's own exif_transpose would turn the image again
     return rgb if turn is None else rgb.transpose(turn)
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, from the part of the file that has been read; 1 is upright."""
+    """Return the EXIF orientation in the part of the file that has been read. 1 is upright."""
     try:
-        # The base method, as the PNG plugin's would decode the pixels to look behind them.
+        # Call the base method. The PNG plugin's version decodes the pixels to search after them.
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         return int(value) if value is not None and value in _UPRIGHT else 1
-    except Exception:  # broken metadata is no reason to lose the picture
+    except Exception:  # an image with broken metadata is still usable
         return 1
 
 
 def header_orientation(data: Data) -> int:
+    """Return the EXIF orientation of a file, without decoding its pixels."""
     with opened(data) as image:
         return orientation(image)
 
 
-def leaves_to_us(format: str, width: int, height: int) -> bool:
-    """False if Pillow's size limit has something to say, or a user's plugin reads this format."""
+def allows_native(format: str, width: int, height: int) -> bool:
+    """Return False if the image exceeds Pillow's size limit, or a user's plugin reads `format`."""
     limit = Image.MAX_IMAGE_PIXELS
     if limit is not None and width * height > limit:
         return False
-    return format not in Image.OPEN or is_pillows_own(Image.OPEN[format][0])
+    return format not in Image.OPEN or is_builtin_opener(Image.OPEN[format][0])
 
 
-def is_pillows_own(opener: object) -> bool:
+def is_builtin_opener(opener: object) -> bool:
+    """Return whether a format's opener is part of Pillow, and not of a plugin."""
     return getattr(opener, "__module__", "").startswith("PIL.")
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
+    """Convert an image to RGB. 16-bit values are scaled to 8 bits, where Pillow would clip them."""
     if image.mode == "RGB":
         return image
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (0,))[0]
@@ -96,12 +100,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((np.asarray(image) >> ((bits or 16) - 8)).astype(np.uint8))
     elif image.mode == "I" and bits == 16:  # a signed TIFF
         image = Image.fromarray(((np.asarray(image) >> 8) + 128).astype(np.uint8))
-    image.info.pop("transparency", None)  # changes no colour, but makes convert() warn
+    image.info.pop("transparency", None)  # it changes no colour, but makes convert() warn
     return image.convert("RGB")
 
 
 def render(image: Image.Image, plan: Plan) -> Image.Image:
-    """Carry out the plan step by step, on an image of any mode."""
+    """Run a plan step by step on an image of any mode, and return the result."""
     x, y = plan.x, plan.y
     image = _cut(image, x.start, y.start, x.length, y.length, x.flip_before, y.flip_before)
     if plan.resample is not None:
@@ -110,6 +114,7 @@ def render(image: Image.Image, plan: Plan) -> Image.Image:
 
 
 def write(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
+    """Run a plan on an RGB image, and write the result to `out`."""
     pixels = np.asarray(render(image, plan))
     out[...] = pixels if conversion.form == Form.HWC else pixels.transpose(2, 0, 1)
     if conversion.form == Form.FLOAT:
@@ -121,6 +126,7 @@ def write(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Convers
 def _cut(
     image: Image.Image, left: int, top: int, width: int, height: int, flip_x: bool, flip_y: bool
 ) -> Image.Image:
+    """Crop an image, and then flip it."""
     if (width, height) != image.size:
         image = image.crop((left, top, left + width, top + height))
     if flip_x:

@@ -1,4 +1,4 @@
-"""Any run of crops and flips around one resize, as a single description."""
+"""Plans, which describe any sequence of crops and flips with at most one resize."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from PIL.Image import Resampling
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom, as in Pillow
 
-# How far each filter reaches, in source pixels at scale 1.
+# The radius of each filter, in source pixels at scale 1.
 SUPPORT = {
     Resampling.NEAREST: 0.5,
     Resampling.BOX: 0.5,
@@ -22,7 +22,7 @@ SUPPORT = {
 
 
 class Axis(NamedTuple):
-    """What happens along one axis, in the order of the fields."""
+    """The operations along one axis. They are applied in the order of the fields."""
 
     start: int  # take `length` source pixels from here,
     length: int
@@ -34,6 +34,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def whole(cls, length: int) -> Axis:
+        """Return an axis that leaves `length` pixels unchanged."""
         return cls(0, length, False, length, 0, length, False)
 
     def cropped(self, offset: int, size: int) -> Axis:
@@ -45,16 +46,16 @@ class Axis(NamedTuple):
         return Axis(*self[:6], not self.flip_after)
 
     def mirrored(self, whole_length: int) -> Axis:
-        """The same result, from a source that is stored back to front."""
+        """Return the axis that gives the same result from a mirrored source."""
         start = whole_length - self.start - self.length
         return Axis(start, self.length, not self.flip_before, *self[3:])
 
     def resized(self, size: int) -> Axis:
-        """Only for an axis with no resize yet. The crop so far becomes the source."""
+        """Return this axis followed by a resize to `size`. It must not have a resize yet."""
         return Axis(self.start + self.offset, self.size, self.flip_after, size, 0, size, False)
 
     def needed(self, support: float) -> tuple[int, int]:
-        """A span of the source that holds every pixel the result depends on."""
+        """Return the range of source pixels that the result depends on, for a filter's radius."""
         low, high = self.offset, self.offset + self.size
         if self.scaled != self.length:
             scale = self.length / self.scaled
@@ -67,7 +68,7 @@ class Axis(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How to get from a source image to the result. Like its axes, it is immutable."""
+    """The operations that turn a source image into the result. It is immutable."""
 
     x: Axis
     y: Axis
@@ -75,6 +76,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def whole(cls, width: int, height: int) -> Plan:
+        """Return a plan that leaves an image of this size unchanged."""
         return cls(Axis.whole(width), Axis.whole(height))
 
     @property
@@ -90,6 +92,8 @@ class Plan(NamedTuple):
 
 
 class Form(enum.IntEnum):
+    """The axis order and data type of an output array."""
+
     HWC = 0  # uint8
     CHW = 1  # uint8
     FLOAT = 2  # float32 CHW: (level / 255 - mean) / std

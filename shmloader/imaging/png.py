@@ -1,4 +1,4 @@
-"""PNG with 8-bit grey, RGB or RGBA, not interlaced: libdeflate, then the unfilter kernel."""
+"""The native PNG decoder. It inflates with libdeflate, and then runs the unfilter kernel."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _HEADER = struct.Struct(">IIBB3sI")  # width, height, depth, colour type, methods, CRC
 _CHUNK = struct.Struct(">I4s")
 _CHANNELS = {0: 1, 2: 3, 6: 4}
-_MOST_INFLATION = 1032  # DEFLATE's limit
+_MAX_INFLATION = 1032  # the highest compression ratio that DEFLATE can reach
 
 
 class Png(Encoded):
+    """A PNG file with 8-bit grey, RGB or RGBA pixels that is not interlaced."""
+
     _channels: int
     _compressed: list[memoryview]
 
     @classmethod
     def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Png | None:
+        """Return a Png if the native engine can decode `data`, or else None."""
         data = memoryview(data)
         if data[:16] != _START or len(data) < 16 + _HEADER.size:
             return None
@@ -32,12 +35,12 @@ class Png(Encoded):
         if depth != 8 or colour not in _CHANNELS or any(methods) or crc != zlib.crc32(data[12:29]):
             return None
         size = height * (1 + width * _CHANNELS[colour])
-        if not width or not 0 < size < min(2**31, _MOST_INFLATION * len(data)):
+        if not width or not 0 < size < min(2**31, _MAX_INFLATION * len(data)):
             return None
-        if not pillow.leaves_to_us("PNG", width, height) or not (found := _image_chunks(data)):
+        if not pillow.allows_native("PNG", width, height) or not (found := _image_chunks(data)):
             return None
         compressed, has_metadata = found
-        # Asked even if the answer is not wanted: Pillow also checks those chunks.
+        # Do this even without exif_transpose, because Pillow also validates the metadata chunks.
         orientation = pillow.header_orientation(data) if has_metadata else 1
         png = cls(data, width, height, orientation if exif_transpose else 1)
         png._channels, png._compressed = _CHANNELS[colour], compressed
@@ -62,7 +65,7 @@ class Png(Encoded):
 
 
 def _image_chunks(data: memoryview) -> tuple[list[memoryview], bool] | None:
-    """The compressed data and whether other chunks precede it, unless the file is unusual."""
+    """Return the IDAT chunks and whether metadata precedes them, or None for an unusual file."""
     compressed: list[memoryview] = []
     has_metadata = has_trailer = False
     position = 16 + _HEADER.size

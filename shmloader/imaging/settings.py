@@ -1,4 +1,4 @@
-"""Carries the user's Pillow settings and plugins into a fresh interpreter."""
+"""Copies the user's Pillow settings and plugins into a spawned worker."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from .pillow import is_pillows_own
+from .pillow import is_builtin_opener
 
 _SETTINGS = {
     "PIL.Image": ("MAX_IMAGE_PIXELS", "WARN_POSSIBLE_FORMATS"),
@@ -22,12 +22,12 @@ _SETTINGS = {
 
 
 def user_plugins() -> dict[str, Any]:
-    """The entries of Pillow's table of formats that came from outside Pillow."""
-    return {name: entry for name, entry in Image.OPEN.items() if not is_pillows_own(entry[0])}
+    """Return the entries of Pillow's table of formats that were registered by plugins."""
+    return {name: entry for name, entry in Image.OPEN.items() if not is_builtin_opener(entry[0])}
 
 
 class PillowSettings:
-    """The settings at the moment it is made. Calling it applies them."""
+    """A snapshot of Pillow's settings, plugins and warning filters. Call it to apply them."""
 
     def __init__(self) -> None:
         self._values = [
@@ -47,7 +47,7 @@ class PillowSettings:
         for module, name, value in self._values:
             setattr(importlib.import_module(module), name, value)
         if self._plugins:
-            Image.init()  # first, or Pillow's own plugins would later displace the user's
+            Image.init()  # load Pillow's own plugins first, so that they cannot replace the user's
         for name, entry in self._plugins.items():
             Image.register_open(name, *entry)
         Image.DECODERS.update(self._decoders)

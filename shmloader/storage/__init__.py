@@ -1,1 +1,1 @@
-"""From a path, a URL or a place in an archive to bytes. It knows nothing about images."""
+"""Reads bytes from paths, URLs and archives. This package knows nothing about images."""

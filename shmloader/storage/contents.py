@@ -1,4 +1,4 @@
-"""What an archive holds and where, whatever its format."""
+"""The index of an archive, in a form that zips and tars share."""
 
 from __future__ import annotations
 
@@ -6,32 +6,32 @@ import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
 
-Refuse = Callable[[str, str], None]  # is told a name, and why that cannot be used
+Refuse = Callable[[str, str], None]  # receives a file's name, and the reason that it is unusable
 
 
 class Extent(NamedTuple):
-    """Bytes `start` to `stop` of the archive hold a file of `size` bytes."""
+    """Where a file is stored: bytes `start` to `stop` of the archive hold its header and data."""
 
     start: int
     stop: int
     size: int
-    method: int
+    method: int  # a zip compression method, or tars.METHOD
     stored_size: int
     checksum: int  # of a zip's file, or of a tar's header
 
 
 class Contents(NamedTuple):
-    """Names are relative, with "/" between their parts."""
+    """The files and folders of an archive. Names are relative, with "/" as the separator."""
 
     files: dict[str, Extent]
     folders: set[str]
-    unusable: dict[str, str]  # with the reason
-    unwrapped: bool = False
+    unusable: dict[str, str]  # the reason for each name
+    unwrapped: bool = False  # True if the top-level folders are known to be the classes
 
     def refuse(self, name: str, problem: str) -> None:
         self.unusable[name] = problem
 
 
 def clean_name(name: str) -> str:
-    """As extracting leaves it, with no leading "/", "./" or "../"."""
+    """Return the name that extracting would give, without a leading "/", "./" or "../"."""
     return posixpath.normpath("/" + name).lstrip("/")

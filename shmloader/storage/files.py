@@ -1,4 +1,4 @@
-"""Local files. One that is too large is refused before any memory is taken for it."""
+"""Reads local files. A file that is too large is rejected before memory is allocated for it."""
 
 from __future__ import annotations
 
@@ -8,43 +8,47 @@ import stat
 from .. import system
 from ..errors import ImageError
 
-_MOST_PULLED = 64 << 20  # of one file: a dataset may want only a frame of a long video
-_discarded = bytearray(1 << 18)  # never looked at, so threads may share it
+_MAX_PREFETCH_BYTES = 64 << 20  # for each file, as a dataset may need only part of a long video
+_discarded = bytearray(1 << 18)  # nothing reads it, so threads can share it
 
 
 def read(path: str, limit: int) -> bytes:
-    # Few system calls: after each, a reader thread has to win the GIL back.
+    """Return a file's bytes. Raises ImageError if there are more than `limit`."""
+    # Make few system calls, because a reader thread must wait for the GIL after each one.
     fd = os.open(path, os.O_RDONLY)
     try:
-        size = checked(os.fstat(fd).st_size, limit)
+        size = check_size(os.fstat(fd).st_size, limit)
         data = os.read(fd, size + 1)
-        if len(data) != size:  # it is growing, or huge, or a pipe, which states no size
+        if len(data) != size:  # the file is growing, is very large, or is a pipe without a size
             with open(fd, "rb", closefd=False) as file:
                 data += file.read(limit + 1 - len(data))
-        checked(len(data), limit)
+        check_size(len(data), limit)
         return data
     finally:
         os.close(fd)
 
 
 def read_into(path: str, buffer: memoryview, limit: int) -> int:
-    """The file's length. The file is in `buffer` only if that is no more than fits."""
+    """Read a file into `buffer`, and return its length.
+
+    A length above that of `buffer` means that the file did not fit.
+    """
     fd = os.open(path, os.O_RDONLY)
     try:
-        if (size := checked(os.fstat(fd).st_size, limit)) > len(buffer):
+        if (size := check_size(os.fstat(fd).st_size, limit)) > len(buffer):
             system.will_read(fd)
             return size
         if (length := os.readv(fd, [buffer])) == size < len(buffer):
             return size
         while length < len(buffer) and (count := os.readv(fd, [buffer[length:]])):
             length += count
-        return checked(length + len(os.read(fd, 1) if length == len(buffer) else b""), limit)
+        return check_size(length + len(os.read(fd, 1) if length == len(buffer) else b""), limit)
     finally:
         os.close(fd)
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
-    """Fewer bytes only if the file ends first."""
+    """Return bytes `start` to `stop` of a file, or fewer if the file ends first."""
     with open(path, "rb", 0) as file:
         parts = []
         while start < stop and (part := os.pread(file.fileno(), stop - start, start)):
@@ -54,17 +58,20 @@ def read_range(path: str, start: int, stop: int) -> bytes:
 
 
 def pull(path: str | bytes) -> int:
-    """Bring a file into the page cache, and return how many bytes that was."""
+    """Read a file into the page cache, and return the number of bytes read."""
     if not stat.S_ISREG((status := os.stat(path)).st_mode):
         return 0  # reading a pipe would take its data from the dataset
     length = 0
     with open(path, "rb", 0) as file:
-        while length < min(status.st_size, _MOST_PULLED) and (count := file.readinto(_discarded)):
+        while length < min(status.st_size, _MAX_PREFETCH_BYTES) and (
+            count := file.readinto(_discarded)
+        ):
             length += count
     return length
 
 
-def checked(size: int, limit: int) -> int:
+def check_size(size: int, limit: int) -> int:
+    """Return `size`, or raise ImageError if it is above `limit`."""
     if size > limit:
         raise ImageError(
             f"the file has {size:,} bytes, over the limit of {limit:,}. To allow it, raise the "

@@ -1,4 +1,4 @@
-"""Reads a place, be it a path or a URL."""
+"""Reads from a location, which is a local path or a URL."""
 
 from __future__ import annotations
 
@@ -21,68 +21,76 @@ _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _REMOTE_BUFFER = 1 << 20
 
 
-def is_url(place: str) -> bool:
-    return _URL.match(place) is not None
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
 
 
-def is_http(place: str) -> bool:
-    return place.startswith(("http://", "https://"))
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
 
 
 def join(folder: str, relative: str) -> str:
+    """Append a relative path to a folder's location, and quote it if that is an HTTP URL."""
     return os.path.join(folder, quote(os.fsencode(relative)) if is_http(folder) else relative)
 
 
 class FileSystem:
-    """Any thread or process may use it. Connections are made when needed."""
+    """Reads local paths and URLs. Any thread or process may use it. It connects when needed."""
 
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         self._options = dict(storage_options or {})
-        self._folder = os.getcwd()  # relative paths outlive a later chdir
+        self._folder = os.getcwd()  # so that relative paths still work after a chdir
         self._loop = EventLoop()
 
     def close(self) -> None:
-        """End the connections, until they are next needed."""
+        """Close the network connections. They open again when they are needed."""
         self._loop.close()
 
     def kept_open(self) -> AbstractContextManager[None]:
+        """Return a context manager that keeps the connections open, even if `close` is called."""
         return self._loop.kept()
 
-    def local(self, place: str) -> str:
-        return os.path.join(self._folder, place)
+    def local(self, location: str) -> str:
+        """Return the absolute form of a local path."""
+        return os.path.join(self._folder, location)
 
-    def read(self, place: str, limit: int) -> bytes:
-        if is_url(place):
-            return bytes(self._request("read", place, limit))
-        return files.read(self.local(place), limit)
+    def read(self, location: str, limit: int) -> bytes:
+        if is_url(location):
+            return bytes(self._request("read", location, limit))
+        return files.read(self.local(location), limit)
 
-    def read_range(self, place: str, start: int, stop: int) -> bytes:
-        if is_url(place):
-            return bytes(self._request("read_range", place, start, stop))
-        return files.read_range(self.local(place), start, stop)
+    def read_range(self, location: str, start: int, stop: int) -> bytes:
+        if is_url(location):
+            return bytes(self._request("read_range", location, start, stop))
+        return files.read_range(self.local(location), start, stop)
 
-    def open(self, place: str) -> IO[bytes]:
-        if is_url(place):
-            raw = _RemoteFile(self, place, self._request("size", place))
+    def open(self, location: str) -> IO[bytes]:
+        """Open a location as a seekable binary file."""
+        if is_url(location):
+            raw = _RemoteFile(self, location, self._request("size", location))
             return io.BufferedReader(raw, _REMOTE_BUFFER)
-        return open(self.local(place), "rb")
+        return open(self.local(location), "rb")
 
     def list(self, url: str) -> Entries:
+        """Return the entries of a remote folder, as (name, is_folder)."""
         return self._request("list", url)  # type: ignore[no-any-return]
 
     def _request(self, method: str, url: str, *arguments: int) -> Any:
+        """Call a method of the URL's Store in the event loop, with retries, and wait for it."""
         try:
             from . import retry
 
             return self._loop.run(
-                lambda: retry.persistently(lambda: self._once(method, url, arguments))
+                lambda: retry.with_retries(lambda: self._once(method, url, arguments))
             )
         except ImportError as error:
             raise DatasetError(
-                f'URLs need an extra: pip install "shmloader[urls]" ({error})'
+                f"URLs need the extra shmloader[urls] ({error}). To install it, run this in "
+                'the shmloader source folder: pip install ".[urls]"'
             ) from None
 
     async def _once(self, method: str, url: str, arguments: tuple[int, ...]) -> Any:
+        """Make one attempt at a request. The first request for a protocol opens its Store."""
         from .stores import open_store
 
         protocol, stores = url.partition("://")[0].lower(), self._loop.state
@@ -94,6 +102,8 @@ class FileSystem:
 
 
 class _RemoteFile(io.RawIOBase):
+    """A seekable file that fetches each read from a URL with a range request."""
+
     def __init__(self, filesystem: FileSystem, url: str, size: int) -> None:
         self._filesystem, self._url, self._size = filesystem, url, size
         self._position = 0

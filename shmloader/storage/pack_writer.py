@@ -1,7 +1,7 @@
-"""Writes files into an uncompressed zip, in an order that their names alone decide.
+"""Writes files into an uncompressed zip, in a shuffled order that depends only on their names.
 
-Files are first dealt into buckets, and each bucket is then written out in mixed order. So the
-source, the buckets and the zip are each read or written from start to end, as a hard disk needs.
+Files are first distributed over temporary bucket files. Each bucket is then shuffled and written
+out. In this way all disk access is sequential, which a hard disk needs to be fast.
 """
 
 from __future__ import annotations
@@ -22,15 +22,19 @@ _BUCKETS = 128
 _CHUNK = 1 << 20
 
 
-class _Held(NamedTuple):
+class _BucketEntry(NamedTuple):
+    """Where a file's bytes are kept until the zip is written."""
+
     bucket: int
     start: int
     size: int
 
 
 class _Entry(zipfile.ZipInfo):
+    """A zip entry whose name does not have to be valid UTF-8."""
+
     def _encodeFilenameFlags(self) -> tuple[bytes, int]:
-        """zipfile's own refuses a name that is not UTF-8. Unix tools store its bytes unmarked."""
+        """Encode the name as UTF-8, or else store its raw bytes unmarked, as Unix tools do."""
         try:
             return self.filename.encode(), self.flag_bits | UTF8_NAME
         except UnicodeEncodeError:
@@ -38,20 +42,25 @@ class _Entry(zipfile.ZipInfo):
 
 
 class PackWriter(ExitStack):
+    """Collects files with `add`, and then writes the zip with `write`. Use it in a `with` block.
+
+    The buckets are unnamed files in the folder `scratch`, so a crash leaves nothing behind.
+    """
+
     def __init__(self, scratch: str) -> None:
-        """The buckets have no names, so nothing can be left in `scratch`."""
         super().__init__()
-        self.files: dict[str, _Held] = {}
+        self.files: dict[str, _BucketEntry] = {}
         self._scratch = scratch
         self._buckets: dict[int, IO[bytes]] = {}
 
     def add(self, name: str, file: IO[bytes]) -> None:
+        """Copy a file into the bucket that the hash of its name selects."""
         if (number := _hash(name)[0] % _BUCKETS) not in self._buckets:
             self._buckets[number] = self._new_bucket()
         bucket = self._buckets[number]
         start = bucket.tell()
         shutil.copyfileobj(file, bucket)
-        self.files[name] = _Held(number, start, bucket.tell() - start)
+        self.files[name] = _BucketEntry(number, start, bucket.tell() - start)
 
     def write(
         self,
@@ -60,17 +69,18 @@ class PackWriter(ExitStack):
         comment: bytes,
         progress: Callable[[int], object],
     ) -> None:
+        """Write `folders` and `self.files` as a zip. `progress` receives each chunk's size."""
         names: dict[int, list[str]] = {number: [] for number in sorted(self._buckets)}
-        for name, held in self.files.items():
-            names[held.bucket].append(name)
+        for name, entry in self.files.items():
+            names[entry.bucket].append(name)
         with zipfile.ZipFile(out, "w") as archive:
             archive.comment = comment
             for folder in sorted(folders):
                 archive.writestr(_entry(folder + "/", stat.S_IFDIR | 0o755, 0), b"")
             for number in names:
-                with self._buckets[number] as bucket:  # closing it makes room for the zip
+                with self._buckets[number] as bucket:  # closing it frees disk space for the zip
                     bucket.seek(0)
-                    while bucket.read(_CHUNK):  # into the page cache, without seeking
+                    while bucket.read(_CHUNK):  # load the page cache without seeking
                         pass
                     for name in sorted(names[number], key=_hash):
                         self._copy(name, bucket, archive, progress)

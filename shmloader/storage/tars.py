@@ -1,4 +1,4 @@
-"""The files in a tar: their links, where they lie, and how to get one back from those bytes."""
+"""Lists the files of a tar, resolves its links, and extracts a file from its bytes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from .contents import Contents, Extent, Refuse, clean_name
 
-METHOD = -1  # in an Extent, beside zip's compression methods
-DANGLING = "is a link to no file in the archive: make it with tar --dereference"
+METHOD = -1  # the Extent.method of a tar member; zip's compression methods are not negative
+DANGLING = "is a link to a file that is not in the archive: create it with tar --dereference"
 
 _CHECKSUM = slice(148, 156)
 
@@ -20,24 +20,29 @@ def is_tar(start: bytes) -> bool:
 
 
 def files(
-    archive: tarfile.TarFile, folders: set[str], links: dict[str, str]
+    archive: tarfile.TarFile, folders: set[str], links: dict[str, str], refuse: Refuse
 ) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Each file as it lies, special ones too, with its name. Fills `folders` and `links`."""
+    """Yield (name, member) for each regular file, in stored order.
+
+    Folders are added to `folders` and links to `links`. Anything else goes to `refuse`.
+    """
     for member in _members(archive):
         name = clean_name(member.name)
         if member.isdir():
             folders.add(name)
         elif target := _link_target(member):
             links[name] = target
-        else:
+        elif member.isreg():
             yield name, member
+        else:
+            refuse(name, "is not a regular file")
 
 
 def follow_links(links: Mapping[str, str], found: dict[str, Any], refuse: Refuse) -> None:
-    """Give each link the entry in `found` of the file that it leads to."""
+    """Add each link to `found`, with the entry of its target. Broken links go to `refuse`."""
     for name in links:
         target = name
-        for _ in range(40):  # as many as Linux follows
+        for _ in range(40):  # Linux follows at most this many links
             target = links.get(target, target)
         if target in found:
             found[name] = found[target]
@@ -46,21 +51,22 @@ def follow_links(links: Mapping[str, str], found: dict[str, Any], refuse: Refuse
 
 
 def contents(file: IO[bytes]) -> Contents:
+    """Return the index of an uncompressed tar."""
     found, links = Contents({}, set(), {}), dict[str, str]()
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        for name, member in files(archive, found.folders, links):
-            if member.isreg() and not member.issparse():
+        for name, member in files(archive, found.folders, links, found.refuse):
+            if member.issparse():
+                found.refuse(name, "is a sparse file")
+            else:
                 start, size = member.offset_data, member.size
                 header = start - tarfile.BLOCKSIZE
                 found.files[name] = Extent(header, start + size, size, METHOD, size, member.chksum)
-            else:
-                found.refuse(name, "is a sparse or special file")
     follow_links(links, found.files, found.refuse)
     return found
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview | None:
-    """None if its header is damaged."""
+    """Return a file, given the bytes of its extent, or None if its header is damaged."""
     try:
         checksum = int(bytes(data[_CHECKSUM]).strip(b"\0 "), 8)
     except ValueError:
@@ -69,14 +75,14 @@ def extract(extent: Extent, data: memoryview) -> memoryview | None:
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    """tarfile ends in silence at a missing or damaged header. This raises."""
+    """Yield each member. Raises ReadError at a missing or damaged header, which tarfile ignores."""
     while member := archive.next():
-        if member.type == b"D":  # tarfile takes the times in such headers for folders
+        if member.type == b"D":  # tarfile misreads the times in these headers as folder names
             raise tarfile.ReadError("or it is an incremental backup, which cannot be read")
         yield member
         archive.members.clear()  # type: ignore[attr-defined]
     assert archive.fileobj
-    # It has read one block past the last file. At a proper end, zeros follow.
+    # tarfile has read one block past the last file. In a complete tar, only zeros follow.
     zeros = 0
     while padding := archive.fileobj.read(1 << 16):
         if padding.strip(b"\0"):
@@ -87,6 +93,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 
 def _link_target(member: tarfile.TarInfo) -> str | None:
+    """Return the name that a symbolic or hard link points to, or None for any other member."""
     if member.issym():
         return posixpath.normpath(
             posixpath.join(posixpath.dirname(clean_name(member.name)), member.linkname)

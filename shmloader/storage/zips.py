@@ -1,4 +1,4 @@
-"""The files in a zip: their names, where they lie, and how to get one back from those bytes."""
+"""Lists the files of a zip, decodes their names, and extracts a file from its bytes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ import deflate
 from .contents import Contents, Extent, Refuse, clean_name
 
 LINK = "is a link: make the zip without --symlinks"
-# A zip with this comment has no wrapper folder, whatever it looks like. Stored packs have it.
+# This comment marks a zip that has no wrapper folder. Existing packs contain it, so keep the text.
 UNWRAPPED = b"shmloader pack 1: the top-level folders are the classes"
 
 _ENCRYPTED, UTF8_NAME = 0x1, 0x800
-_UNICODE_NAME = 0x7075  # an extra field
+_UNICODE_NAME = 0x7075  # the ID of the extra field that holds a UTF-8 name
 _HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and the extra field
 _LONGEST_HEADER = 2 * 0xFFFF + _HEADER.size
 
@@ -31,10 +31,13 @@ def is_zip(start: bytes) -> bool:
 def files(
     archive: zipfile.ZipFile, folders: set[str], refuse: Refuse
 ) -> Iterator[tuple[str, zipfile.ZipInfo, int]]:
-    """Each file as it lies, with its name and where the next thing starts. Fills `folders`."""
+    """Yield (name, member, offset of the next record) for each file, in stored order.
+
+    Folders are added to `folders`. Links and encrypted files go to `refuse`.
+    """
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     ends = [*(member.header_offset for member in members), archive.start_dir][1:]
-    # The zipfile of Python 3.14.7 marks files' names as UTF-8, but writes folders' in DOS's code.
+    # The zipfile of Python 3.14.7 marks file names as UTF-8, but writes folder names in cp437.
     dos_on_unix = archive.comment != UNWRAPPED and all(
         _is_folder(member) or member.flag_bits & UTF8_NAME or member.orig_filename.isascii()
         for member in members
@@ -52,6 +55,7 @@ def files(
 
 
 def contents(file: IO[bytes]) -> Contents:
+    """Return the index of a zip."""
     with zipfile.ZipFile(file) as archive:
         found = Contents({}, set(), {}, archive.comment == UNWRAPPED)
         for name, member, end in files(archive, found.folders, found.refuse):
@@ -61,7 +65,7 @@ def contents(file: IO[bytes]) -> Contents:
             elif not 0 <= start < end:
                 raise zipfile.BadZipFile("its files overlap")
             else:
-                # Only the file's own header knows where its data starts.
+                # Only the local header says where the data starts, so allow for the longest one.
                 stop = min(end, start + _LONGEST_HEADER + member.compress_size)
                 found.files[name] = Extent(
                     start, stop, member.file_size, method, member.compress_size, member.CRC
@@ -70,7 +74,7 @@ def contents(file: IO[bytes]) -> Contents:
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview | None:
-    """None if it is damaged."""
+    """Return a file, given the bytes of its extent, or None if it is damaged."""
     try:
         signature, *lengths = _HEADER.unpack_from(data)
         data = data[_HEADER.size + sum(lengths) :][: extent.stored_size]
@@ -87,13 +91,15 @@ def _is_folder(member: zipfile.ZipInfo) -> bool:
 
 
 def _name(member: zipfile.ZipInfo, *, dos_on_unix: bool) -> str:
+    """Return a member's name, decoded in the way that the program that wrote it intended."""
     name = member.orig_filename.partition("\0")[0]
     if not member.flag_bits & UTF8_NAME:
-        # zipfile takes unmarked names for DOS's, but Unix and macOS store their own bytes.
+        # zipfile decodes unmarked names as cp437 (DOS), but Unix and macOS store raw bytes.
         stored = name.encode("cp437")
         is_dos = not member.create_system or (dos_on_unix and not _is_utf8(stored))
         name = _unicode_name(member.extra, stored) or (name if is_dos else os.fsdecode(stored))
-    # PowerShell writes backslashes. Beside slashes, they are halves of Japanese characters.
+    # PowerShell separates folders with backslashes. In a name that also has slashes, a backslash
+    # is the second byte of a Japanese character.
     windows = member.create_system == 0 and "/" not in name
     return clean_name(name.replace("\\", "/") if windows else name)
 
@@ -103,6 +109,7 @@ def _is_utf8(stored: bytes) -> bool:
 
 
 def _unicode_name(extra: bytes, stored: bytes) -> str | None:
+    """Return the UTF-8 name in the extra fields, if there is one that matches `stored`."""
     while len(extra) >= 4:
         kind, length = struct.unpack_from("<HH", extra)
         field, extra = extra[4 : 4 + length], extra[4 + length :]
