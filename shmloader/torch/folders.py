@@ -1,4 +1,4 @@
-"""ScanListener stock torchvision ImageFolders in a dataset, and loads their samples natively."""
+"""Finds stock torchvision ImageFolders in a dataset, and loads their samples natively."""
 
 from __future__ import annotations
 
