@@ -1,4 +1,4 @@
-"""The exceptions, and the record in which a sample's failure crosses processes."""
+"""The exceptions, and the record that carries a sample's failure between processes."""
 
 from __future__ import annotations
 
@@ -9,32 +9,94 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-# An attribute by which a dataset tells the file behind an exception, through any wrapper.
+# A dataset sets this attribute on an exception to name the file. That works through any wrapper.
 PATH_NOTE = "_shmloader_path"
 
 
 class ShmLoaderError(Exception):
-    """Base of every error that shmloader raises."""
+    """The base class of every error that shmloader raises. Catch it to catch them all.
+
+    Example:
+        >>> from shmloader import ImageFolder, ShmLoaderError
+        >>> try:
+        ...     ImageFolder("data/missing")
+        ... except ShmLoaderError as error:
+        ...     print(type(error).__name__)
+        DatasetError
+    """
 
 
 class OptionError(ShmLoaderError, ValueError):
-    """An argument makes no sense, or asks for more than this machine has."""
+    """An argument is invalid, or asks for more memory than this machine has.
+
+    Example:
+        >>> from shmloader import DataLoader, ImageFolder
+        >>> DataLoader(ImageFolder("data/train"), batch_size=0)
+        Traceback (most recent call last):
+        shmloader.errors.OptionError: batch_size must be at least 1, not 0
+    """
 
 
 class DatasetError(ShmLoaderError, ValueError):
-    """The dataset as a whole cannot be used."""
+    """The dataset as a whole cannot be used. For example, it has no images or cannot be pickled.
+
+    Example:
+        >>> from shmloader import DatasetError, ImageFolder
+        >>> try:
+        ...     dataset = ImageFolder("data/missing")
+        ... except DatasetError as error:
+        ...     print("does not exist" in str(error))
+        True
+    """
 
 
 class ImageError(ShmLoaderError, OSError):
-    """These bytes are no image that can be decoded."""
+    """The bytes are not an image that can be decoded.
+
+    `decode_image` and the image datasets raise it. A loader reports it as a SampleError.
+
+    Example:
+        >>> from shmloader import ImageError, decode_image
+        >>> try:
+        ...     decode_image(b"<html>Not found</html>")
+        ... except ImageError as error:
+        ...     print("not an image" in str(error))
+        True
+    """
 
 
 class WorkerError(ShmLoaderError, RuntimeError):
-    """The workers broke, through no sample's fault."""
+    """The workers could not start or could not go on, and no single sample is the cause.
+
+    `on_error` does not apply to it.
+
+    Example:
+        >>> from shmloader import DataLoader, ImageFolder, WorkerError, transforms as T
+        >>> loader = DataLoader(ImageFolder("data/train", T.Resize((32, 32))), batch_size=4)
+        >>> try:
+        ...     batches = list(loader)
+        ... except WorkerError as error:
+        ...     print("The workers failed:", error)
+    """
 
 
 class SampleError(ShmLoaderError):
-    """One sample could not be loaded. `path` is None if the dataset has no paths."""
+    """One sample could not be loaded.
+
+    Args:
+        message: The text of the error.
+        index: The sample's index in the dataset. It is kept as the attribute `index`.
+        path: The sample's file, or None if the dataset has no paths. It is kept as `path`.
+
+    Example:
+        >>> from shmloader import ImageList, SampleError, SequentialLoader
+        >>> dataset = ImageList(["data/train/cat/0.jpg", "data/train/cat/missing.jpg"], [0, 0])
+        >>> try:
+        ...     batches = list(SequentialLoader(dataset))
+        ... except SampleError as error:
+        ...     print(error.index, error.path.endswith("missing.jpg"))
+        1 True
+    """
 
     def __init__(self, message: str, index: int, path: str | None = None) -> None:
         super().__init__(message)
@@ -46,7 +108,7 @@ class SampleError(ShmLoaderError):
 
 
 class WorkerTraceback(Exception):
-    """The cause of a SampleError, as text: exceptions often fail to unpickle."""
+    """The cause of a SampleError. It holds text, because exceptions often fail to unpickle."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +121,14 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
+        """Return the record of an exception."""
         ours = isinstance(error, ShmLoaderError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        return cls(
-            reason, "".join(traceback.format_exception(error)), getattr(error, PATH_NOTE, None)
-        )
+        trace = "".join(traceback.format_exception(error))
+        return cls(reason, trace, getattr(error, PATH_NOTE, None))
 
     def as_error(self, index: int, path: str | None) -> SampleError:
+        """Return the SampleError for this failure. A path in the record overrides `path`."""
         path = self.path or path
         error = SampleError(f"Cannot load {name_sample(index, path)}: {self.reason}", index, path)
         if self.trace:
@@ -82,16 +145,17 @@ def warn(message: str) -> None:
 
 
 def name_sample(index: int, path: str | None) -> str:
+    """Return the name of a sample for use in messages."""
     return f"sample {index}" if path is None else f"sample {index} ({printable(path)})"
 
 
 def printable(path: str) -> str:
-    """The path with control characters and undecodable bytes escaped."""
+    """Return the path with control characters and undecodable bytes escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in path)
 
 
 def describe_exit(code: int) -> str:
-    """Completes "The process ...". A negative code is a signal's number."""
+    """Return words that complete "The process ...". A negative code is a signal's number."""
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

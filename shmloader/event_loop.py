@@ -1,4 +1,4 @@
-"""Lets plain code run coroutines, even in a thread that has a loop running, as a notebook's has."""
+"""Lets ordinary code run coroutines, even in a thread that already runs a loop."""
 
 from __future__ import annotations
 
@@ -12,34 +12,39 @@ from . import interrupts
 
 Result = TypeVar("Result")
 
-_MOST_THREADS = 1024  # behind asyncio.to_thread, whose own limit is a few more than the CPUs
-_PATIENCE = 1.0  # seconds for the loop to end
+_MOST_THREADS = 1024  # for asyncio.to_thread, whose default is only a few more than the CPUs
+_STOP_TIMEOUT = 1.0  # seconds for the loop to end
 
 
 class EventLoop:
-    """Starts when first used, and ends when closed or dropped. A fork or copy gets its own."""
+    """An asyncio loop in a background thread.
+
+    It starts on first use, and ends when it is closed or dropped. A fork or a copy gets its own.
+    """
 
     def __init__(self) -> None:
         self._by_process: dict[int, _Running] = {}
         self._locks: dict[int, threading.RLock] = {}
-        self._keepers: list[int] = []  # the process of each
+        self._kept_by_pids: list[int] = []  # one entry for each open `kept` block
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EventLoop, ()
 
     @property
     def state(self) -> dict[str, Any]:
-        """For things that belong to this run of the loop, such as connections."""
+        """A dict that lasts until the loop closes, for things such as connections."""
         return self._running().state
 
     def on_close(self, cleanup: Callable[[], Awaitable[object]]) -> None:
+        """Register a coroutine function to be awaited when the loop closes."""
         self._running().cleanups.append(cleanup)
 
     def call(self, function: Callable[[], object]) -> None:
-        """Have the loop's thread call it soon."""
+        """Schedule `function` in the loop's thread, and return without waiting."""
         self._running().loop.call_soon_threadsafe(function)
 
     def run(self, start: Callable[[], Awaitable[Result]]) -> Result:
+        """Await `start()` in the loop, and return its result."""
         import asyncio  # slow to import, and most loaders have no need of it
 
         loop = self._running().loop
@@ -51,20 +56,25 @@ class EventLoop:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Meanwhile `close` does nothing: another loader's would cut these requests short."""
-        self._keepers.append(pid := os.getpid())
+        """Make `close` do nothing within the block.
+
+        Otherwise another loader that shares this loop could end the requests in progress.
+        """
+        self._kept_by_pids.append(pid := os.getpid())
         try:
             yield
         finally:
-            self._keepers.remove(pid)
+            self._kept_by_pids.remove(pid)
 
     def close(self) -> None:
+        """Stop this process's loop, unless a `kept` block is open. The next use starts it again."""
         with self._locks.setdefault(pid := os.getpid(), threading.RLock()):
-            running = None if pid in self._keepers else self._by_process.pop(pid, None)
+            running = None if pid in self._kept_by_pids else self._by_process.pop(pid, None)
         if running:
             running.finalizer.run()
 
     def _running(self) -> _Running:
+        """Return this process's loop, and start it if needed."""
         with self._locks.setdefault(pid := os.getpid(), threading.RLock()):
             if pid not in self._by_process:
                 with interrupts.postponed():
@@ -73,6 +83,7 @@ class EventLoop:
 
 
 async def _without_exits(start: Callable[[], Awaitable[Result]]) -> Result:
+    """Await `start()`, turning SystemExit and KeyboardInterrupt into RuntimeError."""
     try:
         return await start()
     except (SystemExit, KeyboardInterrupt) as error:  # asyncio lets these two end the loop
@@ -80,6 +91,8 @@ async def _without_exits(start: Callable[[], Awaitable[Result]]) -> Result:
 
 
 class _Running:
+    """A started loop, with its thread and its state."""
+
     def __init__(self, owner: EventLoop) -> None:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
@@ -94,10 +107,11 @@ class _Running:
 
     def _serve(self) -> None:
         self.loop.run_forever()
-        self.loop.run_until_complete(self._wind_up())
+        self.loop.run_until_complete(self._shut_down())
         self.loop.close()
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
+        """Cancel the unfinished coroutines, run the cleanups, and stop the executor."""
         import asyncio
 
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
@@ -111,5 +125,5 @@ class _Running:
 
     def _stop(self) -> None:
         self.loop.call_soon_threadsafe(self.loop.stop)
-        if threading.current_thread() is not self._thread:  # the collector may run in any
-            self._thread.join(_PATIENCE)
+        if threading.current_thread() is not self._thread:  # garbage collection can run in it
+            self._thread.join(_STOP_TIMEOUT)

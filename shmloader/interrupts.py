@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C and SIGTERM out of the short stretches that must not be left half done."""
+"""Postpones Ctrl-C and SIGTERM during short steps that must not be left half done."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def _recorded(arrived: list[int]) -> Iterator[None]:
+    """Within the block, append stop signals to `arrived` and do not run their handlers."""
     # Blocking the signals would not do: another thread would take them, and Python would still
     # run their handlers in this one.
     handlers = {}
@@ -34,7 +35,7 @@ def _recorded(arrived: list[int]) -> Iterator[None]:
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """Run the handlers of signals that arrive in the block after it."""
+    """Postpone stop signals: their handlers run only after the block has ended."""
     arrived: list[int] = []
     try:
         with _recorded(arrived):
@@ -45,10 +46,10 @@ def postponed() -> Iterator[None]:
 
 
 class Finalizer:
-    """`weakref.finalize`, except that it loses no Ctrl-C and does nothing in a forked child.
+    """Like `weakref.finalize`, but it loses no Ctrl-C and does nothing in a forked child.
 
-    Python prints and drops whatever a weak reference's callback raises. So the callback is a
-    generator that already waits inside its `try`, and it sends the signal again on its way out.
+    Python prints and drops any exception from a weak reference's callback. So the callback here is
+    a generator that already waits inside its `try`. It sends the signal again when it has finished.
     """
 
     def __init__(self, owner: object, cleanup: Callable[[], None], *, at_exit: bool) -> None:
@@ -60,16 +61,19 @@ class Finalizer:
         _pending[self] = weakref.ref(owner, callback.send)
 
     def cancel(self) -> None:
+        """Drop the cleanup without running it."""
         self._cleanup = None
         _pending.pop(self, None)
 
     def run(self) -> None:
+        """Run the cleanup now, unless it has run already or was cancelled."""
         cleanup = self._cleanup
         self.cancel()
         if cleanup and os.getpid() == self._pid:
             cleanup()
 
     def _await_collection(self) -> Generator[object, object, None]:
+        """Wait at the first `yield` until the owner is collected, and then run the cleanup."""
         arrived: list[int] = []
         try:
             yield None
@@ -82,7 +86,10 @@ class Finalizer:
 
 
 def _resend_when_dropped(number: int) -> object:
-    """Its destructor is C code, which runs once the callback has returned to the user's code."""
+    """Return an object that sends the signal again when it is dropped.
+
+    Its destructor is C code that runs after the callback, so the user's code gets the signal.
+    """
     resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
     return type("Resend", (), {"__del__": staticmethod(resend)})()
 
@@ -92,6 +99,7 @@ _pending: dict[Finalizer, weakref.ref[object]] = {}
 
 @atexit.register
 def _finish() -> None:
+    """At exit, run the finalizers that asked for it, and cancel the others."""
     for finalizer in list(_pending):
         if finalizer.at_exit:
             finalizer.run()

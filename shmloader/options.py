@@ -13,6 +13,8 @@ from .errors import OptionError
 
 @dataclass(frozen=True)
 class Options:
+    """The options of a loader, as DataLoader describes them. Invalid ones raise OptionError."""
+
     batch_size: int
     shuffle: bool | str
     drop_last: bool
@@ -56,7 +58,7 @@ class Options:
         one_of("multiprocessing_context", self.multiprocessing_context, (None, "spawn", "fork"))
         one_of("backend", self.backend, ("process", "thread"))
         if self.in_threads and self.multiprocessing_context:
-            raise OptionError('backend="thread" starts no process: omit multiprocessing_context')
+            raise OptionError('multiprocessing_context cannot be used with backend="thread"')
         one_of("on_error", self.on_error, ("raise", "skip", "replace"))
         checked["max_errors"] = _share_or_count("max_errors", self.max_errors)
         if self.sample_timeout is not None:
@@ -67,14 +69,16 @@ class Options:
 
 
 def _share_or_count(name: str, value: object) -> float:
+    """Return `value` as an int count or a float share, or raise OptionError."""
     if isinstance(value, numbers.Integral):
         return whole_number(name, value, least=0)
     if isinstance(value, numbers.Real) and 0 <= float(value) <= 1:
         return float(value)
-    raise OptionError(f"{name} must be a share from 0.0 to 1.0 or a whole count, not {value!r}")
+    raise OptionError(f"{name} must be a share from 0.0 to 1.0 or a whole number, not {value!r}")
 
 
 def _bytes(name: str, value: object) -> int:
+    """Return the bytes in a number or in a size such as "8GB", or raise OptionError."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         if value == 0 or 1 <= float(value) < math.inf:
             return int(float(value))
@@ -91,6 +95,7 @@ def _seconds(name: str, value: object) -> float:
 
 
 def whole_number(name: str, value: object, least: int | None = 1) -> int:
+    """Return `value` as an int, or raise OptionError if it is not one or is below `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise OptionError(f"{name} must be a whole number, not {value!r}")
     if least is not None and int(value) < least:
@@ -99,11 +104,13 @@ def whole_number(name: str, value: object, least: int | None = 1) -> int:
 
 
 def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, or raise OptionError. None counts as False."""
     if value not in (True, False, None):
         raise OptionError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    """Raise OptionError unless `value` is one of `choices`."""
     if value not in list(choices):
         raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -12,7 +12,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class StageStats:
-    """Seconds, added up over the stage's workers."""
+    """How one stage spent its time. The times are seconds, added up over its workers."""
 
     workers: int
     busy: float
@@ -22,6 +22,8 @@ class StageStats:
 
 @dataclass(frozen=True)
 class RingStats:
+    """The size of one ring, and how many of its slots were in use."""
+
     slots: int
     slot_bytes: int
     mean_occupancy: float  # slots in use, averaged over time
@@ -49,7 +51,48 @@ class Parameters(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Stats:
-    """One epoch, from its `iter()` to its latest batch. docs/tuning.md describes each field."""
+    """The statistics of one epoch, from its `iter()` to its latest batch.
+
+    `loader.stats()` returns it. Print it for a report that names the bottleneck.
+
+    Attributes:
+        epoch: The number of the epoch.
+        images: The number of samples delivered.
+        batches: The number of batches delivered.
+        seconds: The wall-clock time, which includes your training steps.
+        images_per_second: `images` divided by `seconds`.
+        first_batch_seconds: The time until the first batch, or None if there is none yet.
+        parameters: The dataset's `engine` and the loader's options, with the values that the
+            loader chose for those left at None.
+        readers: The number of `workers`, and the seconds that they spent `busy`,
+            `blocked_getting` (waiting for input) and `blocked_putting` (waiting for a slot).
+        decoders: The same figures for the decoders.
+        consumer: The same figures for your training loop.
+        read_ring: The ring's `slots` and `slot_bytes`, and its slots in use as `mean_occupancy`
+            and `peak_occupancy`. It is None if the loader has no such ring.
+        batch_ring: The same figures for the batch ring.
+        copies: The number of batches that were copied because too many were being held.
+        side_path_samples: The number of samples with strings or other objects to pickle.
+        pillow_fallbacks: The number of files that Pillow decoded in place of the native engine.
+        errors: The number of samples that failed.
+        restarts: The number of decoders that were replaced.
+        bottleneck: "storage", "decode" or "consumer". It is None before the first batch.
+        advice: What to do about the bottleneck.
+        bytes_read: The bytes that the readers fetched.
+        disk_bytes: The bytes that the kernel read from a disk for all workers.
+        read_from: "disk", "page cache", "network" or "page cache or network". It is None if the
+            loader knows of no reads.
+        cache_hits: The number of samples that came from the cache.
+        cache_bytes: The bytes of cache in use.
+
+    Example:
+        >>> from shmloader import DataLoader, ImageFolder, transforms as T
+        >>> loader = DataLoader(ImageFolder("data/train", T.Resize((32, 32))), batch_size=2)
+        >>> batches = list(loader)
+        >>> stats = loader.stats()
+        >>> stats.images, stats.batches, stats.errors
+        (5, 3, 0)
+    """
 
     epoch: int
     images: int
@@ -77,9 +120,28 @@ class Stats:
     cache_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Return all fields as a dict. Stages, rings and parameters become dicts too.
+
+        Example:
+            >>> from shmloader import DataLoader, ImageFolder, transforms as T
+            >>> loader = DataLoader(ImageFolder("data/train", T.Resize((32, 32))), batch_size=2)
+            >>> batches = list(loader)
+            >>> loader.stats().to_dict()["parameters"]["batch_size"]
+            2
+        """
         return dataclasses.asdict(self) | {"parameters": dict(self.parameters)}
 
     def to_json(self) -> str:
+        """Return the result of `to_dict` as indented JSON text.
+
+        Example:
+            >>> from shmloader import DataLoader, ImageFolder, transforms as T
+            >>> loader = DataLoader(ImageFolder("data/train", T.Resize((32, 32))), batch_size=2)
+            >>> batches = list(loader)
+            >>> import json
+            >>> json.loads(loader.stats().to_json())["images"]
+            5
+        """
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What this machine allows, and every call that only Linux has. Each is optional elsewhere."""
+"""The limits of this machine, and every Linux-only call. Other systems work without those calls."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _MFD_CLOEXEC = 1, 36, 1
 
 
 def cpu_share(root: Path = Path("/")) -> int:
-    """This process's CPUs: its affinity and cgroup quota, divided among torchrun's local ranks."""
+    """Return how many CPUs this process should use.
+
+    Its affinity and cgroup quota set a limit, which is divided among torchrun's local ranks.
+    """
     cpus: float = os.cpu_count() or 1
     if LINUX:
         cpus = len(os.sched_getaffinity(0))
@@ -39,7 +42,7 @@ def cpu_share(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping or passing a cgroup's limit."""
+    """Return how many bytes can be allocated without swapping or exceeding a cgroup's limit."""
     import psutil  # slow to import, and only the workers need it
 
     available = psutil.virtual_memory().available
@@ -49,7 +52,7 @@ def available_memory(root: Path = Path("/")) -> int:
         if limit and usage and limit[0].isdigit():
             words = _words(folder, "memory.stat")
             counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            # Cached files count as usage, but give way when memory is needed.
+            # Cached files count as usage, but the kernel drops them when memory is needed.
             cached = sum(
                 counts.get(f"total_{name}", counts.get(name, 0))
                 for name in ("active_file", "inactive_file")
@@ -59,7 +62,10 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """Folders that may limit this process. A container sees its own group at the mount point."""
+    """Yield the cgroup folders that may limit this process.
+
+    The parents are included. A container sees its own group at the mount point.
+    """
     for line in _words(root / "proc/self", "cgroup"):
         _, _, rest = line.partition(":")
         controllers, _, group = rest.partition(":")
@@ -70,18 +76,16 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _words(folder: Path, *names: str) -> list[str]:
-    """The words in those of the files that can be read."""
+    """Return the words in these files. Files that cannot be read are skipped."""
     words = []
     for name in names:
-        try:
+        with suppress(OSError):
             words += (folder / name).read_text().split()
-        except OSError:
-            continue
     return words
 
 
 def die_with_parent() -> None:
-    """Ask for SIGKILL when the parent's *thread* ends: only for single-threaded parents."""
+    """Ask for SIGKILL when the parent's *thread* ends. The parent must have only one thread."""
     if LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
@@ -95,7 +99,7 @@ def adopt_orphans() -> None:
 def unshare_read_positions() -> None:
     """After a fork, give this process its own position in each file that is open for reading.
 
-    Otherwise one worker's seek lands between another's seek and read, which gets the wrong bytes.
+    Otherwise one worker could seek between another's seek and read, which then gets wrong bytes.
     """
     for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
         with suppress(OSError):  # the listing's own descriptor, or a file we may no longer open
@@ -117,14 +121,14 @@ def will_read(fd: int) -> None:
 
 
 def wake_gently() -> None:
-    """When this thread wakes, let it wait its turn rather than interrupt a decoder."""
+    """Lower this thread's scheduling class, so that it does not preempt a decoder on waking."""
     with suppress(OSError):
         if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def disk_bytes() -> int:
-    """What this process has read that was not in the page cache."""
+    """Return how many bytes this process has read from disk, not counting the page cache."""
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
@@ -133,7 +137,7 @@ def has_gil() -> bool:
 
 
 class BlockedClock:
-    """Runs while the thread that made it neither has a CPU nor is queueing for one."""
+    """Measures the time in which the thread that made it neither runs nor waits for a CPU."""
 
     def __init__(self) -> None:
         self._fd: int | None = None
@@ -141,6 +145,7 @@ class BlockedClock:
             self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
     def nanoseconds(self) -> int:
+        """Return the clock's value. Only the difference between two values has a meaning."""
         queued = 0 if self._fd is None else int(os.pread(self._fd, 100, 0).split()[1])
         return time.monotonic_ns() - time.thread_time_ns() - queued
 
@@ -150,7 +155,7 @@ class BlockedClock:
 
 
 def nameless_memory(size: int) -> int:
-    """A descriptor for a sparse file in memory, which the size of /dev/shm does not limit."""
+    """Return a descriptor for a sparse file in memory. The size of /dev/shm does not limit it."""
     if LINUX:  # not os.memfd_create, which conda's builds of Python lack
         fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmloader", _MFD_CLOEXEC)
         if fd < 0:
@@ -168,12 +173,12 @@ def nameless_memory(size: int) -> int:
 
 
 def free_shared_memory() -> int | None:
-    """Bytes left in /dev/shm, if there is such a folder."""
+    """Return the free bytes in /dev/shm, or None if there is no such folder."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
 def reserve(fd: int, size: int) -> None:
-    """Take the pages now, so that a shortage is an error here and not a later SIGBUS."""
+    """Allocate the pages now, so that a shortage raises here and is not a SIGBUS later."""
     if LINUX:
         os.posix_fallocate(fd, 0, size)
 

@@ -1,4 +1,4 @@
-"""Counts the files that the native engine left to Pillow, for whoever is loading samples."""
+"""Counts, for each thread, the files that Pillow decoded in place of the native engine."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import threading
 
 
 class _Count(threading.local):
+    """A separate count for each thread."""
+
     value = 0
 
 
@@ -13,10 +15,11 @@ _count = _Count()
 
 
 def note() -> None:
+    """Count one fallback to Pillow in this thread."""
     _count.value += 1
 
 
 def take() -> int:
-    """How many this thread has noted since it last asked."""
+    """Return this thread's count, and reset it to zero."""
     value, _count.value = _count.value, 0
     return value

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Usage(NamedTuple):
-    """What the workers did in a stretch of time. The feeder sends one with each batch."""
+    """What the workers did in a period of time. The feeder sends one ahead of finished batches.
+
+    "Getting" means waiting for input, and "putting" means waiting for a free slot.
+    """
 
     epoch_id: int = 0
     restarts: int = 0

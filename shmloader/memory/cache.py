@@ -27,7 +27,10 @@ _EMPTY = memoryview(bytes(8)).cast("q")
 
 
 class Cache:
-    """Its maker closes it. A fork or an unpickled copy uses the same descriptor."""
+    """Bytes by sample index, shared by all workers.
+
+    The process that made it must close it. A fork or an unpickled copy uses the same descriptor.
+    """
 
     def __init__(self, samples: int, budget: int) -> None:
         self._first = aligned(8 * (1 + samples))
@@ -49,27 +52,32 @@ class Cache:
 
     @property
     def _lock(self) -> threading.RLock:
-        """`lockf` keeps only processes apart. Each has its own, as a fork may inherit it held."""
+        """The lock between this process's threads, which `lockf` does not keep apart.
+
+        Each process has its own, because a fork may inherit a lock that is held.
+        """
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def close(self) -> None:
-        """A decoder thread that is stuck may still come to it, and must find it empty and full."""
+        """Close the cache. A stuck decoder thread that uses it later finds no data and no room."""
         with self._lock:
             fd, self.fd, self._budget, self._words = self.fd, -1, 0, _EMPTY
             os.close(fd)
 
     @property
     def used(self) -> int:
+        """The bytes in use, including the table. It is 0 while the cache is empty."""
         return self._words[0] and self._first + self._words[0]
 
     def __contains__(self, index: Any) -> bool:
         return bool(self.used and self._words[1 + index])
 
     def get(self, index: int) -> memoryview | None:
+        """Return a read-only view of a sample's bytes, or None if they are not cached."""
         if index not in self:
             return None
         start = self._words[1 + index]
-        # Not a slice of `_words`: with no GIL, Python miscounts the slices that threads share.
+        # Make a new view. With no GIL, Python miscounts the slices of a view that threads share.
         return memoryview(self._words.obj).toreadonly()[start + 8 :][: self._words[start // 8]]
 
     def has_room(self, length: int) -> bool:
@@ -77,23 +85,24 @@ class Cache:
         return stop <= self._budget and not self._short_of_memory
 
     def put(self, index: int, parts: Sequence[bytes | memoryview]) -> None:
+        """Store `parts` as one record, unless the sample is cached or there is no room."""
         with self._lock:
-            if self.has_room(length := sum(map(len, parts))):
-                self._append(index, parts, length)
-
-    def _append(self, index: int, parts: Sequence[bytes | memoryview], length: int) -> None:
-        if index in self or (start := self._reserve(length)) is None:
-            return
-        try:
-            written = os.pwritev(self.fd, [_LENGTH.pack(length), *parts], start)
-        except OSError:
-            written = 0
-        if written == 8 + length:
-            self._words[1 + index] = start
-        else:
-            self._short_of_memory = True
+            length = sum(map(len, parts))
+            if not self.has_room(length) or index in self:
+                return
+            if (start := self._reserve(length)) is None:
+                return
+            try:
+                written = os.pwritev(self.fd, [_LENGTH.pack(length), *parts], start)
+            except OSError:
+                written = 0
+            if written == 8 + length:
+                self._words[1 + index] = start
+            else:
+                self._short_of_memory = True
 
     def _reserve(self, length: int) -> int | None:
+        """Reserve room for a record, and return its offset. Returns None if there is no room."""
         fcntl.lockf(self.fd, fcntl.LOCK_EX)
         try:
             if not self.has_room(length):

@@ -1,4 +1,4 @@
-"""Large read-only arrays that a fresh interpreter maps, where pickling would copy them."""
+"""Large read-only arrays that a fresh interpreter can map, so that pickling need not copy them."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ _WORTH_SHARING = 1 << 20  # bytes; a smaller array is not worth its descriptors
 
 
 class _File(mmap.mmap):
+    """A mapping that remembers its descriptor."""
+
     fd: int
 
 
 def freeze(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a read-only copy in shared memory, or the array itself if small or not numeric."""
     if array.nbytes < _WORTH_SHARING or array.dtype.kind not in "biuf":
         return array
     fd = system.nameless_memory(array.nbytes)
@@ -37,7 +40,7 @@ def freeze(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
-    """The descriptor that holds just these bytes, if they are a whole frozen array."""
+    """Return the descriptor of a buffer that is a whole frozen array, or else None."""
     view = buffer.raw()
     owner: Any = view
     while isinstance(owner, memoryview | np.ndarray):
@@ -46,6 +49,6 @@ def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
 
 
 def attach(fd: int) -> mmap.mmap:
-    """The bytes behind a descriptor from `descriptor_of`, which this closes."""
+    """Map a descriptor from `descriptor_of` for reading, and close it."""
     with open(fd, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -16,19 +16,22 @@ Bytes = NDArray[np.uint8]
 
 
 class Leases:
+    """Tracks which slots of a ring the user still refers to."""
+
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._held: dict[int, weakref.ref[Bytes]] = {}
         self._ended: deque[weakref.ref[Bytes]] = deque()
-        # The rest always circulate, so that a user who keeps every batch cannot stall the ring.
+        # Some slots are never lent for long, so a user who keeps every batch cannot stall the ring.
         self._limit = ring.slots - max(1, ring.slots // 4)
 
     @property
     def exhausted(self) -> bool:
+        """Whether so many slots are lent that further batches must be copied."""
         return len(self._held) >= self._limit
 
     def lend(self, slot: int) -> Bytes:
-        """A fresh array over the slot. NumPy makes it the base of every view derived from it."""
+        """Return a new array over the slot. The lease ends when it and all its views are gone."""
         size = self._ring.slot_bytes
         view = np.frombuffer(self._ring.block.mapping, np.uint8, size, slot * size)
         # The callback is C code: safe in any thread, and no Ctrl-C can be lost inside it.
@@ -36,7 +39,7 @@ class Leases:
         return view
 
     def collect(self) -> list[int]:
-        """The slots whose last view has died since the previous call."""
+        """Return the slots whose lease has ended since the last call."""
         if not self._ended:
             return []
         self._ended.clear()
@@ -46,7 +49,7 @@ class Leases:
         return returned
 
     def close(self) -> None:
-        """Give up the ring. Views that are still held keep their own slots' pages."""
+        """Free the ring's memory. A slot that is still lent is freed when its lease ends."""
         held = self._held.copy()
         views = {slot: view for slot, ref in held.items() if (view := ref()) is not None}
         mapping, size = self._ring.block.mapping, self._ring.slot_bytes

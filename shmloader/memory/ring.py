@@ -1,4 +1,4 @@
-"""Rings: blocks of shared memory, cut into slots. They have no name, so none can be left behind."""
+"""Rings: blocks of shared memory, divided into slots. They have no name, so they cannot leak."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 def allocate(size: int) -> int:
-    """A descriptor for `size` bytes that are really there, readable by their owner alone."""
+    """Return a descriptor for `size` bytes of reserved memory that only this user can read."""
     try:
         return _reserved(_unlinked(size), size)
     except (OSError, ValueError):  # /dev/shm is full, read-only or absent
@@ -42,6 +42,7 @@ else:  # SharedMemory would start the resource tracker
 
 
 def _reserved(fd: int, size: int) -> int:
+    """Reserve the pages of `fd`, and return it. It is closed if that fails."""
     try:
         system.reserve(fd, size)
     except BaseException:
@@ -51,10 +52,10 @@ def _reserved(fd: int, size: int) -> int:
 
 
 class Block(SharedMemory):
-    """A SharedMemory opened from a descriptor, which stays the caller's to close.
+    """A SharedMemory that is opened from a descriptor. The caller must close the descriptor.
 
-    The base class opens by name and registers it with the resource tracker, a process that
-    outlives the loader. It also refuses to close while views live; here the last view unmaps.
+    The base class opens by name, and registers the name with the resource tracker, a process that
+    outlives the loader. It also refuses to close while views exist. Here the last view unmaps it.
     """
 
     def __init__(self, fd: int, size: int) -> None:
@@ -75,15 +76,18 @@ class Block(SharedMemory):
 
 
 def aligned(size: int) -> int:
+    """Round a size up to a multiple of the cache line size."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def whole_pages(size: int) -> int:
-    """Slots are whole pages, so that each can be given back by itself."""
+    """Round a size up to whole pages, so that each slot's memory can be freed separately."""
     return max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
 
 
 class RingSize(NamedTuple):
+    """The number of slots in a ring, and the size of each."""
+
     slots: int
     slot_bytes: int
 
@@ -93,12 +97,17 @@ class RingSize(NamedTuple):
 
 
 class Ring:
+    """A mapped block of shared memory, divided into slots of equal size."""
+
     def __init__(self, fd: int, slots: int, slot_bytes: int) -> None:
         self.block = Block(fd, slots * slot_bytes)
         self.slots = slots
         self.slot_bytes = slot_bytes
 
     def all_slots(self) -> list[memoryview]:
-        """Not slices of one view: with no GIL, Python miscounts the slices that threads share."""
+        """Return a view of each slot.
+
+        Each starts from a new view. With no GIL, Python miscounts the slices of a shared view.
+        """
         mapping, size = self.block.mapping, self.slot_bytes
         return [memoryview(mapping)[number * size :][:size] for number in range(self.slots)]

@@ -1,4 +1,4 @@
-"""A decoder: from a read slot to a row of a batch slot."""
+"""A decoder: the worker that turns the bytes in a read slot into a row of a batch slot."""
 
 from __future__ import annotations
 
@@ -47,16 +47,18 @@ def run_decoder(
     worker_id: int,
     token: CancellationToken | None = None,
 ) -> None:
-    """A thread has a `token`."""
+    """Decode runs until the feeder closes the channel. Only a decoder thread has a `token`."""
     with suppress(DecoderCancelled), closing(system.BlockedClock()) as blocked:
         try:
             _Decoder(job, status_table, feeder, worker_id, token, blocked).serve()
-        except Exception:  # no sample's fault, so another decoder would fare no better
+        except Exception:  # no sample caused this, so a new decoder would fail too
             error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
             feeder.send(FatalError(pickle.dumps(error)))
 
 
 class _Decoder:
+    """The state of one decoder: its queued runs and its views of both rings."""
+
     def __init__(
         self,
         job: Job,
@@ -81,15 +83,16 @@ class _Decoder:
         self._runs: deque[Run] = deque()
         self._read_slots: list[memoryview] = []
         self._batch_slots: list[Columns] = []
-        self._started = self._gauges()
+        self._started = self._counters()
 
     def serve(self) -> None:
         while True:
             while not self._runs:
-                self._listen()
-            self._feeder.send(self._work(self._runs.popleft()))
+                self._receive()
+            self._feeder.send(self._decode_run(self._runs.popleft()))
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
+        """Wait for messages from the feeder, and store what they carry."""
         try:
             received = self._feeder.receive()
         except EOFError:
@@ -107,8 +110,9 @@ class _Decoder:
                 slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
                 self._batch_slots = [self._format.columns(slot) for slot in slots]
 
-    def _work(self, run: Run) -> RunDone:
-        self._started = self._gauges()
+    def _decode_run(self, run: Run) -> RunDone:
+        """Write each task's sample to its row, and return the report for the feeder."""
+        self._started = self._counters()
         report = RowReport.empty()
         fallbacks.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
@@ -116,47 +120,50 @@ class _Decoder:
             self._status_table.begin(self._worker_id, task_id)
             data = self._data(task_id, read_slot, length)
             try:
-                sample = self._cancellable(self._fetcher.fetch, epoch, position, index, data)
+                sample = self._call_cancellably(self._fetcher.fetch, epoch, position, index, data)
                 if not self._batch_slots:
                     self._await_batch_ring(sample, index, task_id)
                 if others := self._format.write(sample, self._batch_slots[slot], row):
-                    report.others[number] = self._cancellable(messages.dumps, others)
+                    report.others[number] = self._call_cancellably(messages.dumps, others)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 report.failures[number] = Failure.of(error)
         self._status_table.clear(self._worker_id)
-        wall, cpu, blocked, disk, hits = map(operator.sub, self._gauges(), self._started)
+        wall, cpu, blocked, disk, hits = map(operator.sub, self._counters(), self._started)
         report_packed = messages.dump_report(report)
         return RunDone(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, report_packed)
 
     def _data(self, task_id: int, read_slot: int, length: int) -> memoryview | None:
+        """Return the bytes or keys for a task, or None if the decoder must read the sample."""
         if task_id in self._sent_data:
             return memoryview(self._sent_data.pop(task_id))
         if read_slot == NO_SLOT:
             return None
         data = self._read_slots[read_slot][:length]
-        # A thread that is given up on loses the slot, and would cache another sample's bytes.
+        # A thread that times out loses its slot. Without a copy, it could cache another's bytes.
         return memoryview(bytes(data)) if self._token and self._job.options.sample_timeout else data
 
-    def _cancellable(self, users_code: Callable[..., _Result], *arguments: object) -> _Result:
+    def _call_cancellably(self, user_code: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call `user_code` without holding the token, because it may never return."""
         if not self._token:
-            return users_code(*arguments)
+            return user_code(*arguments)
         self._token.release()
         try:
-            return users_code(*arguments)
+            return user_code(*arguments)
         finally:
             self._token.acquire()
 
-    def _gauges(self) -> tuple[int, ...]:
+    def _counters(self) -> tuple[int, ...]:
+        """Return the wall, CPU and blocked nanoseconds, the disk bytes and the cache hits."""
         clocks = time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
         return *clocks, system.disk_bytes(), self._fetcher.cache_hits
 
     def _await_batch_ring(self, sample: object, index: int, task_id: int) -> None:
-        """Tell the feeder the first sample's layout, and wait for the ring that it makes for it."""
+        """Send the first sample's layout to the feeder, and wait for the batch ring."""
         given = self._format.layout
         layout = given.checked(sample) if given else Layout.of(sample, self._job.source.name(index))
         self._feeder.send(FoundLayout(layout.nbytes(self._format.rows), messages.dumps(layout)))
-        self._status_table.clear(self._worker_id)  # allocating the ring is not this sample's time
+        self._status_table.clear(self._worker_id)  # this wait must not count towards a timeout
         while not self._batch_slots:
-            self._listen()
-        self._started = *self._gauges()[:3], *self._started[3:]
+            self._receive()
+        self._started = *self._counters()[:3], *self._started[3:]
         self._status_table.begin(self._worker_id, task_id)

@@ -1,4 +1,4 @@
-"""How many workers and slots, and how much work to hand out at once. Pure arithmetic."""
+"""Chooses the numbers of workers and slots and the length of runs, and checks that a ring fits."""
 
 from __future__ import annotations
 
@@ -8,50 +8,61 @@ from ..options import Options
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _MAX_DECODERS = 64
-_ROWS_PER_DECODER = 8  # rows under way that keep a decoder busy: a run, and the next one queued
+_ROWS_PER_DECODER = 8  # enough rows to keep a decoder busy: one run, and one more queued
 _READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
 _MAX_READERS = 512
 _SPARSE_SLOT_BYTES = 1024 * _MIB
 _PIECE_BYTES = 4 * _MIB
-_PULLED_AHEAD = 256  # files, with path_of
+_PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of
 
 
 def decoders(options: Options, cpus: int, samples: int) -> int:
+    """Return the number of decoders to start with."""
     return options.n_decoders or max(1, min(cpus, _MAX_DECODERS, samples))
 
 
 def most_decoders(n_decoders: int, samples: int) -> int:
+    """Return the limit for adding decoders."""
     return min(16 * n_decoders, _MAX_DECODERS, samples)
 
 
 def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
-    if in_pieces:  # one at the disk and one queued: more would overtake each other
+    """Return the number of readers to start with. `in_pieces` means reading archives in pieces."""
+    if in_pieces:  # one reads and one waits; more would reach the disk out of order
         return options.n_readers or 2
     return options.n_readers or max(4, min(n_decoders, 32))
 
 
 def most_readers(options: Options, n_readers: int) -> int:
+    """Return the limit for adding readers."""
     return options.n_readers or max(
         n_readers, min(_MAX_READERS, options.read_slots or _MAX_READERS)
     )
 
 
 def piece(mean_bytes: float | None) -> int | None:
-    """How many neighbours in an archive to fetch with one request."""
+    """Return how many neighbouring files of an archive to fetch with one request."""
     return None if mean_bytes is None else max(1, min(1024, int(_PIECE_BYTES / max(1, mean_bytes))))
 
 
 def extra_read_slots(extra_readers: int, slot_bytes: int) -> int:
-    """One for each read in flight, and one for what arrives while an earlier read is late."""
+    """Return how many slots to add to the read ring for added readers.
+
+    Each needs one for its read, and one for what arrives while an earlier read is late.
+    """
     return min(2 * extra_readers, _MOST_EXTRA_READ_BYTES // max(1, slot_bytes))
 
 
 def read_ring(
     options: Options, n_decoders: int, n_readers: int, first_length: int | None
 ) -> RingSize:
-    """Sized from one file, which may be among the smallest of its set: hence the generous floor."""
+    """Return the size of the read ring, from the length of the first file.
+
+    That file may be one of the smallest, so the minimum slot size is generous. With no length, the
+    slots have no memory and only limit how many files are prefetched.
+    """
     if first_length is None:
-        return RingSize(options.read_slots or _PULLED_AHEAD + 2 * n_readers, 0)
+        return RingSize(options.read_slots or _PREFETCHED_FILES + 2 * n_readers, 0)
     floor = min(512 * _KIB, max(64 * _KIB, 64 * first_length))
     slot_bytes = whole_pages(min(max(floor, 2 * first_length), 32 * _MIB))
     per_decoder = 3 if slot_bytes > _MIB else 2 * _ROWS_PER_DECODER
@@ -60,6 +71,7 @@ def read_ring(
 
 
 def batch_ring(options: Options, n_decoders: int, samples: int, batch_bytes: int) -> RingSize:
+    """Return the size of a batch ring that keeps all decoders busy."""
     # A `for` loop holds two batches: it asks for the next before it lets go of the last.
     filling = max(2, -(-_ROWS_PER_DECODER * n_decoders // options.batch_size))
     batches = -(-samples // options.batch_size)
@@ -68,7 +80,7 @@ def batch_ring(options: Options, n_decoders: int, samples: int, batch_bytes: int
 
 
 def sparse_ring(slots: int, address_space: int) -> RingSize:
-    """`address_space` is negative if there is no limit."""
+    """Return the size of a sparse batch ring. `address_space` is negative if it has no limit."""
     room = address_space // (8 * slots) if address_space > 0 else _SPARSE_SLOT_BYTES
     return RingSize(slots, whole_pages(min(room, _SPARSE_SLOT_BYTES)))
 
@@ -76,7 +88,7 @@ def sparse_ring(slots: int, address_space: int) -> RingSize:
 class RunSizer:
     """Learns how long a sample takes, to make runs that last about `target` seconds.
 
-    Long runs save messages; short ones share the work evenly and free their slots sooner.
+    Long runs need fewer messages. Short runs share the work evenly and free their slots sooner.
     """
 
     def __init__(self, target: float) -> None:
@@ -84,6 +96,7 @@ class RunSizer:
         self.seconds_each = target
 
     def record(self, samples: int, seconds: float) -> None:
+        """Update the moving average with a finished run."""
         self.seconds_each += (seconds / samples - self.seconds_each) / 2
 
     def run_length(self, most: int) -> int:

@@ -30,6 +30,8 @@ _RESEEDING = [
 
 
 class _Handle(NamedTuple):
+    """The functions that seed, save and restore one generator."""
+
     seed: Callable[[int], object]
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
@@ -45,15 +47,16 @@ class UserGenerators:
         self.notice_torch()
 
     def notice_torch(self) -> bool:
-        """Take on torch's generator once torch is imported. True if that has just happened."""
+        """Add torch's generator once torch is imported. Returns True if this call added it."""
         if self._torch is None and hasattr(sys.modules.get("torch"), "default_generator"):
-            # Not torch.manual_seed, which is slow and reseeds CUDA too.
+            # torch.manual_seed is not used, because it is slow and reseeds CUDA too.
             self._torch = _torch_handle(sys.modules["torch"].default_generator)
             return True
         return False
 
     def seed(self, seed: int) -> None:
-        # Different seeds, or generators of one family would give the same numbers.
+        """Seed all the generators from one sample's seed."""
+        # Each gets a different seed. Otherwise generators of one kind would give the same numbers.
         for number, handle in enumerate(self._handles[1:]):
             handle.seed(mix(seed + number))
         random.seed(seed)  # the numbers that `set_sample_seed` would give
@@ -62,6 +65,7 @@ class UserGenerators:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
+        """Restore the state of all the generators when the block ends."""
         self.notice_torch()
         saved = [(handle, handle.get_state()) for handle in [*self._handles, self._torch] if handle]
         try:
@@ -88,6 +92,7 @@ def _torch_handle(generator: Any) -> _Handle:
 
 
 def _private_handle(value: object) -> _Handle | None:
+    """Return a handle if `value` is a generator that can be seeded, or else None."""
     kind = type(value)  # isinstance would run the code of proxies that fake __class__
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _python_handle(value)
@@ -105,18 +110,22 @@ def _private_handle(value: object) -> _Handle | None:
 
 
 def warn_if_reseeding(dataset: object) -> None:
-    """That is how an image and its mask are often cropped alike, and in threads it fails unseen."""
+    """Warn if the dataset's code reseeds a global generator.
+
+    That is a common way to crop an image and its mask alike. In threads it fails silently.
+    """
     for found in reachable(dataset):
         if type(found) is types.FunctionType and (call := _reseeding_in(found)):
             warn(
-                f"{found.__qualname__} calls {call}(), but threads share that generator. If it is "
-                "to transform an image and its mask alike, they will differ: draw the parameters "
-                'once, or use backend="process".'
+                f"{found.__qualname__} calls {call}(), but threads share that generator. If this "
+                "should give an image and its mask the same transform, they will not match. "
+                'Draw the random parameters once, or use backend="process".'
             )
             return
 
 
 def _reseeding_in(function: types.FunctionType) -> str | None:
+    """Return the name of a reseeding call in a user's function, or None if it has none."""
     if is_users(function) and function.__name__ != "__init__":
         for owner, member in itertools.pairwise(dis.get_instructions(function)):
             if member.opcode in dis.hasname and (owner.argval, member.argval) in _RESEEDING:

@@ -13,14 +13,14 @@ from typing import Any
 
 from ..event_loop import EventLoop
 
-# It must stay quick on datasets that hold millions of objects.
+# These limits keep the walk quick on datasets that hold millions of objects.
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 100
 _PLAIN_PACKAGES = ("numpy", "PIL", "shmloader", "torch", "torchvision")
 
 
 def reachable(root: object) -> Iterable[object]:
-    """Objects that `root` refers to, nearest first, in the same order in every process."""
+    """Return the objects that `root` refers to, nearest first, in an order that never varies."""
     found = {id(root): root}
     queue = deque([root])
     while queue and len(found) < _MAX_OBJECTS:
@@ -32,6 +32,7 @@ def reachable(root: object) -> Iterable[object]:
 
 
 def _children(value: Any) -> Iterator[object]:
+    """Yield the objects that `value` refers to directly."""
     kind = type(value)
     if kind in (list, tuple):
         yield from value
@@ -54,12 +55,16 @@ def _children(value: Any) -> Iterator[object]:
 
 
 def is_users(code: Any) -> bool:
-    """These libraries' classes and functions keep no generator for augmentation, and are many."""
+    """Return whether a class or function is the user's, and not from a known library.
+
+    Those libraries are skipped because they are large and keep no generator for augmentation.
+    """
     package = str(code.__module__).partition(".")[0]
     return package not in sys.stdlib_module_names and package not in _PLAIN_PACKAGES
 
 
 def _slot_values(value: object) -> Iterator[object]:
+    """Yield the values of an object's `__slots__`."""
     for base in type(value).__mro__:
         for member in vars(base).values() if "__slots__" in vars(base) else ():
             if isinstance(member, types.MemberDescriptorType):
@@ -68,10 +73,9 @@ def _slot_values(value: object) -> Iterator[object]:
 
 
 def _function_children(function: types.FunctionType) -> Iterator[object]:
+    """Yield a function's defaults, its closure's values and the globals that it names."""
     yield from function.__defaults__ or ()
     for cell in function.__closure__ or ():
-        try:
+        with suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
     yield from map(function.__globals__.get, function.__code__.co_names)

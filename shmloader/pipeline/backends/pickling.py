@@ -1,4 +1,4 @@
-"""A job, packed for a fresh interpreter."""
+"""Pickles a job for a fresh interpreter, and loads it there."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from ..job import Job
 
 
 class PickledJob(NamedTuple):
+    """A pickled job, and the descriptors that are needed to load it."""
+
     pickled: bytes
     fds: list[int]  # of the frozen arrays in it, which the child inherits
 
 
 def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
+    """Pickle a job, with a function that `load_job` will call. Frozen arrays are not copied."""
     fds: list[int] = []
 
     def must_be_copied(buffer: pickle.PickleBuffer) -> bool:
@@ -31,14 +34,15 @@ def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
     try:
         return PickledJob(cloudpickle.dumps((job, prepare), 5, must_be_copied), fds)
     except Exception as error:
+        part = _unpicklable_part(job.source.dataset, "dataset")
         raise DatasetError(
-            f"The dataset cannot be sent to the workers: {_culprit(job.source.dataset, 'dataset')} "
-            f'cannot be pickled ({error}). Pass multiprocessing_context="fork", or create that '
-            "object on first use."
+            f"The dataset cannot be sent to the workers: {part} cannot be pickled ({error}). "
+            'Pass multiprocessing_context="fork", or create that object on first use.'
         ) from error
 
 
 def load_job(pickled_job: PickledJob) -> Job:
+    """Unpickle a job, call its `prepare` function, and return the job."""
     try:
         job, prepare = pickle.loads(
             pickled_job.pickled, buffers=map(frozen.attach, pickled_job.fds)
@@ -47,13 +51,13 @@ def load_job(pickled_job: PickledJob) -> Job:
     except Exception:
         raise DatasetError(
             "The dataset could not be unpickled in the workers. Pass "
-            f'multiprocessing_context="fork", or mend this:\n{traceback.format_exc()}'
+            f'multiprocessing_context="fork", or fix this error:\n{traceback.format_exc()}'
         ) from None
     return job  # type: ignore[no-any-return]
 
 
-def _culprit(value: Any, name: str, depth: int = 4) -> str:
-    """The name of the innermost attribute or list item that cannot be pickled."""
+def _unpicklable_part(value: Any, name: str, depth: int = 4) -> str:
+    """Return the name of the innermost attribute or list item that cannot be pickled."""
     parts = {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
     if isinstance(value, list | tuple):
         parts = {f"{name}[{number}]": part for number, part in enumerate(value[:100])}
@@ -61,5 +65,5 @@ def _culprit(value: Any, name: str, depth: int = 4) -> str:
         try:
             cloudpickle.dumps(part)
         except Exception:
-            return _culprit(part, part_name, depth - 1)
+            return _unpicklable_part(part, part_name, depth - 1)
     return name

@@ -1,4 +1,4 @@
-"""Starts the supervisor, as a fork or a fresh interpreter, and sees it gone again."""
+"""Starts the supervisor process, as a fork or a fresh interpreter, and stops it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from . import supervisor
 from .pickling import PickledJob
 from .worker_group import GRACE
 
-_PATIENCE = GRACE + 1.0
+_STOP_TIMEOUT = GRACE + 1.0
 
 # Unlike multiprocessing's "spawn", this never runs the user's script again.
 _BOOT = (
@@ -28,14 +28,14 @@ _BOOT = (
 
 
 class ProcessWorkers:
-    """The training process's hold on the supervisor."""
+    """A WorkerGroup of processes. The consumer uses it to control the supervisor."""
 
     def __init__(self, job: Job, pickled_job: PickledJob | None) -> None:
-        """Forks if there is no `pickled_job`."""
+        """Start the supervisor: in a fresh interpreter with `pickled_job`, or else by a fork."""
         self.context = "fork" if pickled_job is None else "spawn"
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
-        self._signals = supervisor.trainers_signals()
+        self._signals = supervisor.consumer_signals()
         opened: list[Channel] = []
         # The child inherits the mask, and unblocks the signals once it has handlers for them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
@@ -57,6 +57,7 @@ class ProcessWorkers:
                 channel.close()
 
     def _fork(self, job: Job, control: Channel, feeder: Channel) -> int:
+        """Fork the supervisor and return its pid. In the child, this never returns."""
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
             with suppress(AttributeError, ValueError, OSError):
                 stream.flush()
@@ -68,6 +69,7 @@ class ProcessWorkers:
         supervisor.main(lambda: job, parent, control, feeder, self._signals)
 
     def _spawn(self, job: Job, pickled_job: PickledJob, control: Channel, feeder: Channel) -> int:
+        """Start the supervisor in a fresh interpreter, and return its pid."""
         fds = control.fileno(), feeder.fileno()
         numbers = " ".join(map(str, (os.getpid(), *fds, *self._signals)))
         # A relative entry may no longer lead to this package if the program has changed folder.
@@ -81,6 +83,7 @@ class ProcessWorkers:
         return self._process.pid
 
     def exit_code(self, *, wait: bool = False) -> int | None:
+        """Return the supervisor's exit code, or None if it is still running."""
         if self._process:
             return self._process.wait() if wait else self._process.poll()
         if self._exit_code is None:
@@ -92,10 +95,11 @@ class ProcessWorkers:
         return self._exit_code
 
     def stop(self) -> None:
+        """Ask the supervisor to stop, kill it if it takes too long, and reap it."""
         self.control.finish_sending()
         self.feeder.hang_up()
-        deadline = time.monotonic() + _PATIENCE
-        with suppress(EOFError):  # the control ends when the supervisor has reaped the others
+        deadline = time.monotonic() + _STOP_TIMEOUT
+        with suppress(EOFError):  # end-of-file comes when the supervisor has reaped its children
             while (left := deadline - time.monotonic()) > 0 and wait_for([self.control], left):
                 self.control.receive(wait=False)
         if self.exit_code() is None:

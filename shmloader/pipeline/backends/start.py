@@ -13,6 +13,7 @@ from .worker_group import WorkerGroup
 
 
 def start_workers(job: Job) -> WorkerGroup:
+    """Start the job's workers as threads or processes, and return them."""
     if job.options.in_threads:
         return threads.ThreadWorkers(job)
     return ProcessWorkers(job, _pickle_unless_forking(job))
@@ -34,6 +35,7 @@ def _pickle_unless_forking(job: Job) -> PickledJob | None:
         except DatasetError:
             warn(
                 "This dataset cannot be pickled, so its workers are forked while another loader's "
-                "threads run. They hang if they inherit a held lock: give both loaders one backend."
+                "threads run. They will hang if they inherit a held lock. Use the same backend "
+                "for both loaders."
             )
     return None

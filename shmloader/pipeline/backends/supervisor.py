@@ -1,7 +1,7 @@
-"""The training process's only child. It forks the feeder and the decoders, and reaps them.
+"""The supervisor: the consumer's only child. It forks the feeder and decoders, and reaps them.
 
-It starts no thread and never loads a sample. So a fork of it inherits no held lock and no file
-that a dataset opened on first use, and no dataset can keep it from cleaning up.
+It starts no thread and never loads a sample. So its children inherit no held lock and no file that
+a dataset opened on first use, and no dataset can stop it from cleaning up.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from .worker_group import GRACE
 _PARENT_CHECK = 0.2
 
 
-# Read by libraries as they load. There is a worker for each CPU already.
+# Libraries read these when they load. One thread is enough, as there is a worker for each CPU.
 ONE_THREAD = dict.fromkeys(
     [
         "OMP_NUM_THREADS",
@@ -56,31 +56,33 @@ _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 
 
-def trainers_signals() -> list[int]:
-    """Those that ask a job to stop, and any that this process has a Python handler for."""
+def consumer_signals() -> list[int]:
+    """Return the stop signals, and any others that this process has a Python handler for."""
     handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
     return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
 
 
-def leave_signals_to_trainer(signals: list[int]) -> None:
-    """Terminals and job schedulers signal the whole group. Workers live as long as the trainer.
+def _ignore_signals(signals: list[int]) -> None:
+    """Ignore these signals in the workers, so that only the consumer reacts to them.
 
-    The trainer's handlers, which may save a checkpoint, must not run here. A handler that does
-    nothing is used because SIG_IGN would pass on to programs that a dataset starts.
+    Terminals and job schedulers signal the whole process group, but workers must live as long as
+    the consumer. Its handlers may save a checkpoint, so they must not run here. An empty handler is
+    used because programs that a dataset starts would inherit SIG_IGN.
     """
     signal.set_wakeup_fd(-1)
     for number in signals:
-        # A fault that is passed over repeats for ever.
+        # An ignored fault would repeat for ever.
         signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
         signal.siginterrupt(number, False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would hide exit codes
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
 
-def use_one_thread(job: Job) -> None:
+def _use_one_thread(job: Job) -> None:
+    """Limit the thread pools of numerical libraries to one thread."""
     os.environ.update(ONE_THREAD)
     if not job.source.runs_user_code:
-        return  # calls none of these libraries
+        return  # the built-in datasets call none of these libraries
     import threadpoolctl
 
     threadpoolctl.threadpool_limits(1)
@@ -91,6 +93,7 @@ def use_one_thread(job: Job) -> None:
 
 
 def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
+    """Run the supervisor with the pid, descriptors and signals from the command line."""
     parent, control_fd, consumer_fd, *signals = map(int, arguments)
     control = Channel.from_fd(control_fd)
     main(lambda: _receive_job(control), parent, control, Channel.from_fd(consumer_fd), signals)
@@ -99,11 +102,11 @@ def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
 def main(
     get_job: Callable[[], Job], parent: int, control: Channel, consumer: Channel, signals: list[int]
 ) -> NoReturn:
-    """Never returns: in a fork, what lies further up the stack is the user's program."""
+    """Run the supervisor, and then exit. In a fork, a return would run the user's program."""
     try:
         system.unshare_read_positions()
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
-        leave_signals_to_trainer(signals)
+        _ignore_signals(signals)
         _Supervisor(get_job(), parent, control).run(consumer)
     except EOFError:
         pass
@@ -124,6 +127,8 @@ def _receive_job(control: Channel) -> Job:
 
 
 class _Supervisor:
+    """Forks, kills and reaps the worker processes."""
+
     def __init__(self, job: Job, parent: int, control: Channel) -> None:
         self._job = job
         self._status_table = WorkerStatusTable(job.most_decoders)
@@ -134,7 +139,8 @@ class _Supervisor:
         self._decoders: dict[int, BaseProcess] = {}
 
     def run(self, consumer: Channel) -> None:
-        use_one_thread(self._job)
+        """Fork the feeder and serve it. All children have ended when this returns."""
+        _use_one_thread(self._job)
         multiprocessing.current_process().daemon = False  # a daemon may have no children
         system.adopt_orphans()
         gc.freeze()
@@ -146,6 +152,7 @@ class _Supervisor:
             self._stop_children()
 
     def _serve(self, feeder: BaseProcess, to_feeder: Channel) -> None:
+        """Serve the feeder until it dies, or until the consumer stops the workers or dies."""
         while os.getppid() == self._parent:
             fds = [channel.fileno() for channel in self._own_channels]
             ready = wait(fds + [child.sentinel for child in self._children], _PARENT_CHECK)
@@ -153,7 +160,7 @@ class _Supervisor:
                 return
             if to_feeder.fileno() in ready:
                 try:
-                    self._obey(to_feeder)
+                    self._handle_requests(to_feeder)
                 except EOFError:
                     feeder.join(GRACE)
             if feeder.exitcode is not None:
@@ -165,7 +172,8 @@ class _Supervisor:
                 return
             self._report_exits(to_feeder)
 
-    def _obey(self, to_feeder: Channel) -> None:
+    def _handle_requests(self, to_feeder: Channel) -> None:
+        """Start and kill decoders as the feeder asks."""
         for message in to_feeder.receive():
             if isinstance(message, StartDecoder):
                 channel = Channel.from_fd(message.fd)
@@ -175,6 +183,7 @@ class _Supervisor:
                 self._decoders[message.worker_id].kill()
 
     def _report_exits(self, to_feeder: Channel) -> None:
+        """Tell the feeder which decoders have ended."""
         for worker_id, decoder in list(self._decoders.items()):
             if decoder.exitcode is not None:
                 to_feeder.send(DecoderExited(worker_id, decoder.exitcode))
@@ -182,7 +191,8 @@ class _Supervisor:
                 decoder.close()
 
     def _fork(self, name: str, target: Callable[..., None], *channels: Channel) -> BaseProcess:
-        # Through multiprocessing, whose hooks make a dataset's Manager proxies and Queues safe.
+        """Start a child that runs `target`, and close this process's copies of `channels`."""
+        # The hooks of multiprocessing keep a dataset's Manager proxies and Queues safe in a fork.
         child = multiprocessing.get_context("fork").Process(
             target=self._in_child, args=(os.getpid(), target, channels), name=f"shmloader-{name}"
         )
@@ -193,6 +203,7 @@ class _Supervisor:
         return child
 
     def _in_child(self, parent: int, target: Callable[..., None], channels: Any) -> None:
+        """Prepare a new child, and run `target` unless the supervisor has died already."""
         system.die_with_parent()
         system.unshare_read_positions()
         for channel in self._own_channels:
@@ -201,22 +212,23 @@ class _Supervisor:
             target(self._job, self._status_table, *channels)
 
     def _stop_children(self) -> None:
+        """Give the children GRACE seconds to exit, and then kill and reap them all."""
         for channel in self._own_channels[1:]:
             channel.hang_up()
             channel.close()
         deadline = time.monotonic() + GRACE
         for child in self._children:
-            # Not join(timeout), which blocks for good on a child that has closed its sentinel.
+            # join(timeout) would block for ever on a child that has closed its sentinel.
             wait([child.sentinel], max(0.0, deadline - time.monotonic()))
         for child in self._children:
             child.kill()
         for child in self._children:
             child.join()
-        _end_orphans()
+        _kill_orphans()
 
 
-def _end_orphans() -> None:
-    """Programs that a dataset started, and whose worker is gone."""
+def _kill_orphans() -> None:
+    """Kill and reap the programs that a dataset started in a worker that is now gone."""
     with suppress(ChildProcessError):  # there are no more
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:

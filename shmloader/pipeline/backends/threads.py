@@ -17,19 +17,22 @@ from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
 from .worker_group import GRACE
 
-_PATIENCE = 1.0  # seconds for a sample under way to end, after which its thread is left to it
+_STOP_TIMEOUT = 1.0  # seconds to wait for a sample in progress before its thread is abandoned
 _CANCEL_CHECK = 0.005
 
-_running_users_code: set[threading.Thread] = set()  # by their supervisors
+_supervisors_of_user_code: set[threading.Thread] = set()
 
 
 def may_hold_locks() -> bool:
-    """Whether a fork could inherit a lock, such as NumPy's generator's, that one of ours holds."""
-    return any(thread.is_alive() for thread in _running_users_code.copy())
+    """Return whether a worker thread may hold a lock that a fork would inherit.
+
+    The user's code takes such locks, for example in NumPy's random generator.
+    """
+    return any(thread.is_alive() for thread in _supervisors_of_user_code.copy())
 
 
 class ThreadWorkers:
-    """The training process's hold on the supervisor thread."""
+    """A WorkerGroup of threads. The consumer uses it to control the supervisor thread."""
 
     context = None
 
@@ -45,7 +48,7 @@ class ThreadWorkers:
         except OSError as error:
             raise WorkerError(f"Cannot start the workers: {error}") from error
         if job.source.runs_user_code:
-            _running_users_code.add(self._thread)
+            _supervisors_of_user_code.add(self._thread)
 
     def exit_code(self) -> int | None:
         return None if self._thread.is_alive() else 0
@@ -53,14 +56,16 @@ class ThreadWorkers:
     def stop(self) -> None:
         self.control.hang_up()
         self.feeder.hang_up()
-        if not self._resources.owns_this_thread:  # the collector may run in any
-            self._thread.join(GRACE + 2 * _PATIENCE)
-        _running_users_code.discard(self._thread)
+        if not self._resources.owns_this_thread:  # garbage collection can call this in a worker
+            self._thread.join(GRACE + 2 * _STOP_TIMEOUT)
+        _supervisors_of_user_code.discard(self._thread)
         self.control.close()
         self.feeder.close()
 
 
 class _DecoderThread:
+    """A decoder that runs in a thread, with the means to cancel it."""
+
     def __init__(
         self, job: Job, status_table: WorkerStatusTable, channel: Channel, worker_id: int
     ) -> None:
@@ -81,13 +86,15 @@ class _DecoderThread:
                 self._channel.close()
 
     def cancel(self) -> bool:
-        """True once it can touch no slot."""
+        """Request cancellation. Returns True once the decoder can no longer write to a slot."""
         with self._closing:
             self._channel.hang_up()
         return self._token.cancel()
 
 
 class _Supervisor:
+    """Starts the feeder thread, and starts and cancels decoder threads for it."""
+
     def __init__(self, job: Job, control: Channel) -> None:
         self._job = job
         self._control = control
@@ -95,6 +102,7 @@ class _Supervisor:
         self._cancelled: set[int] = set()
 
     def run(self, consumer: Channel) -> None:
+        """Serve the feeder, and then cancel the decoders and wait briefly for all threads."""
         resources = self._job.resources
         with closing(self._control):
             with self._job.source.connections_kept():
@@ -106,10 +114,11 @@ class _Supervisor:
                 for decoder in self._decoders.values():
                     decoder.cancel()
                 resources.join_others(GRACE)
-            self._job.source.disconnect()  # which ends the requests that readers still wait for
-            resources.join_others(_PATIENCE - GRACE)
+            self._job.source.disconnect()  # this ends the requests that readers still wait for
+            resources.join_others(_STOP_TIMEOUT - GRACE)
 
     def _serve(self, consumer: Channel) -> None:
+        """Start the feeder, and serve it until it ends or the consumer stops the workers."""
         job = self._job
         with ExitStack() as undo:
             undo.enter_context(consumer)
@@ -123,10 +132,11 @@ class _Supervisor:
                 seconds = _CANCEL_CHECK if self._cancelled else None
                 if self._control in wait_for([self._control, to_feeder], seconds):
                     return
-                self._obey(to_feeder, status_table)
+                self._handle_requests(to_feeder, status_table)
                 self._report_exits(to_feeder)
 
-    def _obey(self, to_feeder: Channel, status_table: WorkerStatusTable) -> None:
+    def _handle_requests(self, to_feeder: Channel, status_table: WorkerStatusTable) -> None:
+        """Start decoders, and mark them for cancellation, as the feeder asks."""
         with ExitStack() as undo:
             for message in to_feeder.receive(wait=False):
                 if isinstance(message, StartDecoder):
@@ -139,10 +149,10 @@ class _Supervisor:
                     self._cancelled.add(message.worker_id)
 
     def _report_exits(self, to_feeder: Channel) -> None:
+        """Cancel the marked decoders, and tell the feeder which have stopped writing."""
         for worker_id in list(self._cancelled):
             if self._decoders[worker_id].cancel():
                 self._cancelled.remove(worker_id)
                 del self._decoders[worker_id]
-                to_feeder.send(
-                    DecoderExited(worker_id, 1)
-                )  # as a process with an uncaught exception
+                # A process with an uncaught exception also has exit code 1.
+                to_feeder.send(DecoderExited(worker_id, 1))

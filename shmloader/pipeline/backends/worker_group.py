@@ -6,11 +6,11 @@ from typing import Protocol
 
 from ..ipc.channel import Channel
 
-GRACE = 0.3  # seconds for workers to leave by themselves
+GRACE = 0.3  # seconds for workers to exit by themselves
 
 
 class WorkerGroup(Protocol):
-    """Start and stop them with signals postponed."""
+    """The running workers of one pipeline. Start and stop them in `interrupts.postponed()`."""
 
     control: Channel  # to the supervisor
     feeder: Channel
@@ -20,7 +20,7 @@ class WorkerGroup(Protocol):
         """The `multiprocessing_context` in effect."""
 
     def exit_code(self) -> int | None:
-        """The supervisor's, once it has ended."""
+        """Return the supervisor's exit code, or None if it is still running."""
 
     def stop(self) -> None:
-        """Returns within about a second, whatever the workers are doing."""
+        """Stop the workers. Returns within about a second, whatever they are doing."""

@@ -1,4 +1,4 @@
-"""The decoders as the feeder sees them: their runs, and what happens when one dies."""
+"""The feeder's side of the decoders: it sends them runs, and replaces those that die."""
 
 from __future__ import annotations
 
@@ -37,27 +37,32 @@ from ..job import Job
 from .scheduler import Scheduler, Task
 from .tuner import ConcurrencyTuner
 
-RUNS_PER_DECODER = 2  # one in hand and one queued, so that it never waits for the feeder
+RUNS_PER_DECODER = 2  # one in progress and one queued, so a decoder never waits for the feeder
 
-# The out-of-memory killer may strike twice by chance. Five times on one sample is that sample.
+# A decoder may be killed twice on one sample by chance. After five times, the sample is the cause.
 _MOST_CRASHES = 5
-# Unless something is killing decoders at random: each recent proof of that earns another try.
-_MOST_STRAY_KILLS, _RECENT = 45, 60.0
-_MOST_IDLE_DEATHS = 100
+# Something may be killing decoders at random. Each recent kill that no sample caused adds a try.
+_MOST_EXTERNAL_KILLS, _RECENT = 45, 60.0
+_MOST_IDLE_DEATHS = 100  # deaths between tasks, counted since the last finished run
 
 
 @dataclass
 class _Decoder:
+    """The feeder's record of one decoder and its unfinished runs, oldest first."""
+
     worker_id: int
     channel: Channel
     runs: deque[list[Task]] = field(default_factory=deque)
     kill_reason: tuple[Task, Failure] | None = None  # why this decoder is being killed
 
     def task(self, task_id: int) -> Task | None:
+        """Return the task with this id, or None if it is in none of the runs."""
         return next((task for run in self.runs for task in run if task.task_id == task_id), None)
 
 
 class DecoderPool:
+    """Sends runs to the decoders, and has the supervisor start, kill and replace them."""
+
     def __init__(
         self,
         job: Job,
@@ -76,16 +81,16 @@ class DecoderPool:
         self._run_sizer = sizing.RunSizer(0.015)
         self._rings: list[ReadRing | BatchRing] = []
         self._idle_deaths = self._restarts = 0
-        self._stray_kills: deque[float] = deque(maxlen=_MOST_STRAY_KILLS)  # when each was proven
-        self.count = self._cpus = job.n_decoders  # of the workers, those that get work
+        self._external_kills: deque[float] = deque(maxlen=_MOST_EXTERNAL_KILLS)  # their times
+        self.count = self._cpus = job.n_decoders  # only the first `count` decoders get work
         self.disk_bytes = self.blocked = 0
         self._tuner = ConcurrencyTuner(job.n_decoders, job.most_decoders, time.monotonic())
         self._recent_cpu, self._recent_blocked = 1.0, 0.0
-        poller.watch(supervisor, self._hear_supervisor)
+        poller.watch(supervisor, self._receive_from_supervisor)
         self._decoders: list[_Decoder] = []
 
     def start(self) -> None:
-        """Fill the workers that are to get work."""
+        """Start decoders until there are at least `count`."""
         for worker_id in range(len(self._decoders), self.count):
             self._decoders.append(self._start(worker_id))
 
@@ -98,23 +103,27 @@ class DecoderPool:
 
     @property
     def idle(self) -> int:
-        return [bool(decoder.runs) for decoder in self._decoders[: self.count]].count(False)
+        """The number of decoders that may get work and have none."""
+        return sum(not decoder.runs for decoder in self._decoders[: self.count])
 
     @property
     def has_room(self) -> bool:
+        """Whether any decoder can take another run."""
         return any(len(decoder.runs) < RUNS_PER_DECODER for decoder in self._decoders[: self.count])
 
     def take_restarts(self) -> int:
+        """Return how many decoders were replaced since the last call."""
         restarts, self._restarts = self._restarts, 0
         return restarts
 
     def announce(self, ring: ReadRing | BatchRing) -> None:
-        """Takes over its descriptor."""
+        """Send a ring to all present and future decoders. The pool will close its descriptor."""
         self._rings.append(ring)
         for decoder in self._decoders:
             self._poller.post(decoder.channel, ring)
 
     def hand_out(self, longest: int) -> None:
+        """Send runs of at most `longest` tasks to the decoders, to the idle ones first."""
         fair_share = -(-self._scheduler.ready // self.count)
         length = self._run_sizer.run_length(min(longest, fair_share))
         for depth in range(RUNS_PER_DECODER):
@@ -122,20 +131,20 @@ class DecoderPool:
                 if len(decoder.runs) == depth:
                     if not (run := self._scheduler.take_run(length)):
                         return
-                    self._give(decoder, run)
+                    self._send_run(decoder, run)
 
     def adapt(self) -> None:
-        """Add decoders while they wait on storage, until they would keep the CPUs busy."""
+        """Add decoders while they wait for storage, until there are enough to use the CPUs."""
         if self._tuner.most == self._cpus:
             return
-        # A wait for the GIL looks like one for storage, so under it only one CPU can be counted on.
+        # Waiting for the GIL looks like waiting for storage, so threads with a GIL count one CPU.
         cpus = self._cpus if self._has_own_processes or not system.has_gil() else 1
         needed = 0.8 * cpus * (1 + self._recent_blocked / self._recent_cpu)
         wanted = needed > self.count and not self.idle
         self.count = self._tuner.observe(time.monotonic(), wanted=wanted, needed=needed)
         self.start()
 
-    def _give(self, decoder: _Decoder, run: list[Task]) -> None:
+    def _send_run(self, decoder: _Decoder, run: list[Task]) -> None:
         decoder.runs.append(run)
         for task in run:
             if data := task.spill or task.keys:
@@ -143,18 +152,22 @@ class DecoderPool:
         self._poller.post(decoder.channel, Run(b"".join(map(_pack, run))))
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
-        """The tasks that are being decoded, and when each began."""
+        """Yield each task that is being decoded, with its start time."""
         for decoder in self._decoders:
             if not decoder.kill_reason and (current := self._current(decoder)):
                 yield current
 
     def give_up(self, task: Task, failure: Failure) -> None:
-        """The task fails once its decoder is dead: until then it could still write its row."""
+        """Have the task's decoder killed.
+
+        The task fails only when the decoder is dead, because until then it could write its row.
+        """
         decoder = next(decoder for decoder in self._decoders if decoder.task(task.task_id))
         decoder.kill_reason = task, failure
         self._poller.post(self._supervisor, KillDecoder(decoder.worker_id))
 
     def _current(self, decoder: _Decoder) -> tuple[Task, float] | None:
+        """Return the decoder's current task and its start time, or None between tasks."""
         noted = self._status_table.current(decoder.worker_id)
         return (task, noted[1]) if noted and (task := decoder.task(noted[0])) else None
 
@@ -164,15 +177,15 @@ class DecoderPool:
         self._poller.post(self._supervisor, StartDecoder(theirs.fileno(), worker_id))
         theirs.close()
         decoder = _Decoder(worker_id, ours)
-        self._poller.watch(ours, functools.partial(self._hear_decoder, decoder))
+        self._poller.watch(ours, functools.partial(self._receive_from_decoder, decoder))
         for ring in self._rings:
             self._poller.post(ours, ring)
         return decoder
 
-    def _hear_decoder(self, decoder: _Decoder) -> None:
+    def _receive_from_decoder(self, decoder: _Decoder) -> None:
         try:
             received = decoder.channel.receive(wait=False)
-        except EOFError:  # dead, or as good as: the supervisor makes sure and says why
+        except EOFError:  # the supervisor makes sure that it is dead, and sends the exit code
             self._poller.forget(decoder.channel)
             self._poller.post(self._supervisor, KillDecoder(decoder.worker_id))
             return
@@ -183,18 +196,20 @@ class DecoderPool:
         if isinstance(message, RunDone):
             run = decoder.runs.popleft()
             self._idle_deaths = 0
-            self._stray_kills += [time.monotonic()] * run[0].crashes  # a struck task runs alone
-            self._account(run, message)
+            # A retried task is alone in its run. It finished, so it did not cause its crashes.
+            self._external_kills += [time.monotonic()] * run[0].crashes
+            self._record_run(run, message)
             self._scheduler.was_decoded(run, messages.load_report(message.report))
         elif isinstance(message, FoundLayout):
             self._on_layout(message)
         elif isinstance(message, FatalError):
             raise pickle.loads(message.error)
 
-    def _account(self, run: list[Task], done: RunDone) -> None:
+    def _record_run(self, run: list[Task], done: RunDone) -> None:
+        """Add a finished run to the statistics and to the estimates used for tuning."""
         run[0].batch.fallbacks += done.fallbacks
         run[0].batch.cache_hits += done.cache_hits
-        if self._has_own_processes:  # a thread's figure is its process's, which the feeder takes
+        if self._has_own_processes:  # threads are included in the feeder's own disk count
             self.disk_bytes += done.disk_bytes
         self.blocked += done.blocked
         seconds = done.nanoseconds / 1e9
@@ -203,36 +218,43 @@ class DecoderPool:
         self._recent_cpu = 0.9 * self._recent_cpu + done.cpu + 1
         self._recent_blocked = 0.9 * self._recent_blocked + done.blocked
 
-    def _hear_supervisor(self) -> None:
+    def _receive_from_supervisor(self) -> None:
         for message in self._supervisor.receive(wait=False):
             if isinstance(message, DecoderExited):
                 self._replace(self._decoders[message.worker_id], message.exit_code)
 
     def _replace(self, decoder: _Decoder, exit_code: int) -> None:
+        """Return a dead decoder's tasks to the scheduler, and start a new decoder."""
         self._poller.forget(decoder.channel)
         with suppress(EOFError):  # it may have finished a run just before it died
             for message in decoder.channel.drain():
                 self._handle(decoder, message)
         decoder.channel.close()
-        culprit, failure = decoder.kill_reason or self._blame(decoder, exit_code)
+        failed_task, failure = decoder.kill_reason or self._record_death(decoder, exit_code)
         for run in decoder.runs:
             for task in run:
-                self._scheduler.was_lost(task, failure if task is culprit else None)
+                self._scheduler.was_lost(task, failure if task is failed_task else None)
         self._restarts += 1
         self._decoders[decoder.worker_id] = self._start(decoder.worker_id)
 
-    def _blame(self, decoder: _Decoder, exit_code: int) -> tuple[Task | None, Failure | None]:
+    def _record_death(
+        self, decoder: _Decoder, exit_code: int
+    ) -> tuple[Task | None, Failure | None]:
+        """Count an unexpected death. Returns the task that now fails and why, or two Nones.
+
+        Raises WorkerError if decoders keep dying between tasks.
+        """
         if current := self._current(decoder):
             task, _ = current
             task.crashes += 1
-            if task.crashes >= self._tries(exit_code):
+            if task.crashes >= self._allowed_crashes(exit_code):
                 fate = describe_exit(exit_code)
                 return task, Failure(
                     f"in each of {task.crashes} tries, its decoder died. It {fate}"
                 )
             return None, None
         if exit_code == -signal.SIGKILL:
-            self._stray_kills.append(time.monotonic())
+            self._external_kills.append(time.monotonic())
         if decoder.runs or exit_code != -signal.SIGKILL:
             self._idle_deaths += 1
             if self._idle_deaths > _MOST_IDLE_DEATHS + len(self._decoders):
@@ -242,10 +264,11 @@ class DecoderPool:
                 )
         return None, None
 
-    def _tries(self, exit_code: int) -> int:
+    def _allowed_crashes(self, exit_code: int) -> int:
+        """Return the number of crashes at which a task fails."""
         if exit_code != -signal.SIGKILL:
             return _MOST_CRASHES
-        return _MOST_CRASHES + sum(time.monotonic() < at + _RECENT for at in self._stray_kills)
+        return _MOST_CRASHES + sum(time.monotonic() < at + _RECENT for at in self._external_kills)
 
 
 def _pack(task: Task) -> bytes:

@@ -21,7 +21,6 @@ from ..ipc.channel import Channel
 from ..ipc.poller import ChannelPoller
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
-from ..sizing import allocate_ring
 from .decoder_pool import RUNS_PER_DECODER, DecoderPool
 from .meter import Meter
 from .read_stage import ReadStage
@@ -34,6 +33,7 @@ _LONGEST_RUN = 128
 def run_feeder(
     job: Job, status_table: WorkerStatusTable, consumer: Channel, supervisor: Channel
 ) -> None:
+    """Run the feeder until the consumer or the supervisor closes its channel."""
     # A thread must close all that it opens, even if it fails halfway through starting.
     with consumer, supervisor, ExitStack() as cleanup, suppress(EOFError):
         try:
@@ -41,12 +41,12 @@ def run_feeder(
         except EOFError:
             raise
         except Exception as error:
-            consumer.send(messages.FatalError(pickle.dumps(_explained(error))))
-            while True:  # leaving now would be reported as a crash
+            consumer.send(messages.FatalError(pickle.dumps(_as_loader_error(error))))
+            while True:  # wait to be stopped: an exit now would be reported as a crash
                 consumer.receive()
 
 
-def _explained(error: Exception) -> ShmLoaderError:
+def _as_loader_error(error: Exception) -> ShmLoaderError:
     if isinstance(error, ShmLoaderError):
         return error
     reason = error if isinstance(error, OSError) else "".join(traceback.format_exception(error))
@@ -54,6 +54,8 @@ def _explained(error: Exception) -> ShmLoaderError:
 
 
 class _Feeder:
+    """Connects the scheduler to the consumer, the readers and the decoders."""
+
     def __init__(
         self,
         job: Job,
@@ -66,10 +68,10 @@ class _Feeder:
         self._job = job
         self._consumer = consumer
         self._poller = cleanup.enter_context(closing(ChannelPoller()))
-        cleanup.callback(vars(self).clear)  # its parts refer back to it
-        self._tell_consumer = functools.partial(self._poller.post, consumer)
+        cleanup.callback(vars(self).clear)  # its parts refer back to it, so break the cycles
+        self._post_to_consumer = functools.partial(self._poller.post, consumer)
         choose = functools.partial(substitute, job.size, options.seed)
-        # A format that collates sees to failed samples itself, inside its one task.
+        # A format that collates handles failed samples itself, because its batch is one task.
         replaces = options.on_error == "replace" and not job.batch_format.collates
         self._scheduler = scheduler = Scheduler(
             reads=job.source.has_readers,
@@ -85,13 +87,14 @@ class _Feeder:
         self._meter = Meter(scheduler, read_stage, decoders)
         self._capacity = messages.Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._batch_rows = 0
-        self._poller.watch(consumer, self._hear_consumer)
-        self._poller.watch(read_stage.readers, read_stage.readers.silence)
+        self._poller.watch(consumer, self._receive_from_consumer)
+        self._poller.watch(read_stage.readers, read_stage.readers.clear_wakeup)
 
     def serve(self) -> None:
+        """Start the workers and run the loop. It ends only with an exception, normally EOFError."""
         self._decoders.start()
         self._read_stage.readers.resize(self._job.n_readers)
-        self._tell_consumer(messages.Started(time.monotonic_ns()))
+        self._post_to_consumer(messages.Started(time.monotonic_ns()))
         if self._job.batch_format.collates:
             self._open_sparse_ring()
         while True:
@@ -107,9 +110,9 @@ class _Feeder:
             self._poller.wait(self._watchdog.interval)
 
     def _warn(self, text: str) -> None:
-        self._tell_consumer(messages.Notice(text.encode(errors="backslashreplace")))
+        self._post_to_consumer(messages.Notice(text.encode(errors="backslashreplace")))
 
-    def _hear_consumer(self) -> None:
+    def _receive_from_consumer(self) -> None:
         for message in self._consumer.receive(wait=False):
             if isinstance(message, messages.Request):
                 indices = memoryview(message.rows)[: 8 * message.size].cast("q")
@@ -125,23 +128,25 @@ class _Feeder:
                 self._meter.restart(message.epoch_id)
 
     def _report_batches(self) -> None:
+        """Send the finished batches to the consumer, after the statistics that cover them."""
         if finished := self._scheduler.take_finished():
-            self._tell_consumer(self._meter.take())
+            self._post_to_consumer(self._meter.take())
         for batch in finished:
-            counts = (
-                batch.fallbacks,
-                batch.cache_hits,
-                self._job.cache.used if self._job.cache else 0,
-            )
+            cache_bytes = self._job.cache.used if self._job.cache else 0
+            counts = batch.fallbacks, batch.cache_hits, cache_bytes
             report = messages.dump_report(batch.report)
-            self._tell_consumer(messages.BatchReady(batch.batch_id, batch.slot, *counts, report))
+            self._post_to_consumer(messages.BatchReady(batch.batch_id, batch.slot, *counts, report))
 
     def _longest_run(self) -> int:
-        """Leaves room for every decoder's runs, and for one more each that is being read."""
+        """Return the longest run length that leaves enough slots for every decoder.
+
+        Each needs slots for the runs that it holds, and for one more run that is being read.
+        """
         room = min(self._read_stage.ring.slots or self._batch_rows, self._batch_rows)
         return min(_LONGEST_RUN, room // ((RUNS_PER_DECODER + 1) * self._decoders.count))
 
     def _adapt(self) -> None:
+        """Tune the numbers of workers, and tell the consumer about any change."""
         scheduler, decoders, read_stage = self._scheduler, self._decoders, self._read_stage
         if scheduler.is_open:
             decoders.adapt()
@@ -151,23 +156,26 @@ class _Feeder:
         capacity = read_stage.readers.count, decoders.count, *read_stage.ring
         if capacity != self._capacity:
             self._capacity = messages.Capacity(*capacity)
-            self._tell_consumer(self._capacity)
+            self._post_to_consumer(self._capacity)
 
     def _open_batch_ring(self, found: messages.FoundLayout) -> None:
+        """Allocate the batch ring for the layout that a decoder found."""
         job = self._job
         size = sizing.batch_ring(job.options, job.n_decoders, job.size, found.batch_bytes)
-        fd = allocate_ring("batch", size, system.available_memory(), "batch_slots or batch_size")
+        available = system.available_memory()
+        fd = sizing.allocate_ring("batch", size, available, "batch_slots or batch_size")
         self._open(messages.BatchRing(fd, *size, found.layout))
 
     def _open_sparse_ring(self) -> None:
-        """For batches of any size. A slot takes memory only as far as it has been written."""
+        """Allocate a ring for batches of any size. Only the written part of a slot uses memory."""
         slots = self._job.options.batch_slots or 1
         size = sizing.sparse_ring(slots, resource.getrlimit(resource.RLIMIT_AS)[0])
         fd = system.nameless_memory(size.nbytes)
         self._open(messages.BatchRing(fd, *size, pickle.dumps(None)))
 
     def _open(self, ring: messages.BatchRing) -> None:
+        """Send the batch ring to the decoders and the consumer, and start to use its slots."""
         self._decoders.announce(ring)
-        self._tell_consumer(ring)
+        self._post_to_consumer(ring)
         self._scheduler.open(ring.slots)
         self._batch_rows = ring.slots * self._job.batch_format.rows

@@ -1,4 +1,4 @@
-"""Where the workers' time goes. The feeder sees every change of state, so it keeps the clock."""
+"""Measures how the workers spend their time. The feeder does this, as it sees every change."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .scheduler import Scheduler
 
 
 class Meter:
+    """Adds up the time that workers and slots spend in each state."""
+
     def __init__(self, scheduler: Scheduler, read_stage: ReadStage, decoders: DecoderPool) -> None:
         self._scheduler = scheduler
         self._read_stage = read_stage
@@ -21,6 +23,7 @@ class Meter:
         self.restart(0)
 
     def restart(self, epoch_id: int) -> None:
+        """Discard the totals, and measure from now for this epoch."""
         self._epoch_id = epoch_id
         self._since = time.monotonic_ns()
         self._totals = [0] * len(self._levels)
@@ -28,7 +31,7 @@ class Meter:
         self._counted = self._counters()
 
     def observe(self) -> None:
-        """Note the state that will hold until the next call. The order is that of Usage."""
+        """Record the state that holds until the next call. The levels are in Usage's order."""
         self._advance()
         scheduler, readers, decoders = self._scheduler, self._read_stage.readers, self._decoders
         idle_readers, idle_decoders = readers.idle, decoders.idle
@@ -51,6 +54,7 @@ class Meter:
         self._peaks = max(self._peaks[0], read_slots), max(self._peaks[1], batch_slots)
 
     def take(self) -> Usage:
+        """Return the usage since the last `take` or `restart`."""
         self._advance()
         counts = map(operator.sub, self._counters(), self._counted)
         restarts = self._decoders.take_restarts()
@@ -63,6 +67,7 @@ class Meter:
         return self._read_stage.bytes_read, from_disk, self._decoders.blocked
 
     def _advance(self) -> None:
+        """Add the time since the last call to the totals, weighted by the current levels."""
         now = time.monotonic_ns()
         elapsed, self._since = now - self._since, now
         self._totals = [

@@ -1,6 +1,7 @@
-"""With shuffle="blocks": reads samples in the order they are stored, and holds them until due.
+"""Reads samples in storage order for shuffle="blocks", and holds them until they are due.
 
-It does no I/O. The consumer's look-ahead bounds how many it holds, and MOST_HELD how much.
+It does no I/O. The consumer's look-ahead limits the number of samples held, and MOST_HELD limits
+their bytes.
 """
 
 from __future__ import annotations
@@ -13,23 +14,28 @@ from .readers import Result
 from .scheduler import Task
 
 MOST_HELD = 512 << 20  # bytes
-_DUE_SOON = 16
+_DUE_SOON = 16  # when memory is full, only this many of the next tasks may be read
 
 _Turn = tuple[int, int]  # an epoch, and a place in its order of reading
 
 
 class ReadAhead:
+    """Chooses the next reads by turn (the place in storage order), and keeps the results."""
+
     def __init__(self, neighbours: Callable[[Sequence[int]], int]) -> None:
         self._neighbours = neighbours
         self._unread: list[tuple[_Turn, int, Task]] = []  # a heap
         self._turns: dict[Task, _Turn] = {}  # in the order that they are due
-        self._waiting: set[Task] = set()  # the heap's, but for any that were read out of turn
+        self._waiting: set[Task] = set()  # the heap's tasks, except those read out of turn
         self._bytes = 0
         self._held: dict[Task, Result] = {}
         self._horizon: _Turn = 0, 0  # reading past it would leave gaps, and each gap is a seek
 
     def add(self, tasks: list[Task], epoch: int, turns: Sequence[int], settled: int) -> None:
-        """`turns` are by row. Every turn below `settled` has now been asked for."""
+        """Queue tasks for reading. `turns` has one entry for each row of their batch.
+
+        All turns below `settled` have now been requested.
+        """
         for task in tasks:
             self._turns[task] = turn = epoch, turns[task.row]
             heapq.heappush(self._unread, (turn, task.task_id, task))
@@ -37,11 +43,15 @@ class ReadAhead:
         self._horizon = max(self._horizon, (epoch, settled))
 
     def cancel(self) -> None:
+        """Drop all tasks and results."""
         self._unread, self._turns, self._held, self._horizon = [], {}, {}, (0, 0)
         self._waiting, self._bytes = set(), 0
 
     def take_reads(self, most: int, due: Task) -> list[Task]:
-        """`due` is the task that the decoders want next: it is read whatever the horizon."""
+        """Remove and return up to `most` neighbouring tasks to read.
+
+        `due` is the task that the decoders need next. It is read even if it is past the horizon.
+        """
         if self._bytes >= MOST_HELD:
             return self._out_of_turn()
         taken: list[tuple[_Turn, int, Task]] = []
@@ -52,7 +62,7 @@ class ReadAhead:
             entry = heapq.heappop(self._unread)
             if entry[2] in self._waiting:
                 taken.append(entry)
-        # A run that crossed into the next block would be overtaken there by the run after it.
+        # Stop at the end of a block. Otherwise the next run would reach the next block first.
         length = len(taken) and self._neighbours([task.index for *_, task in taken])
         for entry in taken[length:]:
             heapq.heappush(self._unread, entry)
@@ -61,12 +71,14 @@ class ReadAhead:
         return run
 
     def _out_of_turn(self) -> list[Task]:
+        """Remove and return at most one task that is due soon, whatever its turn."""
         soon = itertools.islice(self._turns, _DUE_SOON)
         run = [task for task in soon if task in self._waiting][:1]
         self._waiting.difference_update(run)
         return run
 
     def hold(self, task: Task, result: Result) -> None:
+        """Keep the result of a read, unless its task was cancelled."""
         if task in self._turns:
             self._held[task] = result
             self._bytes += _length(result)
@@ -75,6 +87,7 @@ class ReadAhead:
         return task in self._held
 
     def release(self, task: Task) -> Result:
+        """Remove and return the result that is held for a task."""
         del self._turns[task]
         self._bytes -= _length(self._held[task])
         return self._held.pop(task)

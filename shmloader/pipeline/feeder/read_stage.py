@@ -1,4 +1,4 @@
-"""The reading half of the feeder: what is read next, how much at once, and into which ring."""
+"""The reading half of the feeder."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from ...memory.ring import RingSize
 from .. import sizing
 from ..ipc.messages import ReadRing, Request
 from ..job import Job
-from ..sizing import allocate_ring
 from .read_ahead import ReadAhead
 from .readers import Readers, Result
 from .scheduler import Scheduler, Task
 from .tuner import ConcurrencyTuner
 
 _SLOW = 0.0005  # seconds; a quicker read has not waited on storage
-_SPILL = 8  # bytes of up to this many slots go to the decoder by its socket; it re-reads more
+# A file that is too large for its slot goes to the decoder through the socket, up to the size of
+# this many slots. The decoder reads a larger file again itself.
+_SPILL = 8
 
 
 class ReadStage:
+    """Gives reads to the readers, tunes their number, and allocates and grows the read ring."""
+
     def __init__(
         self,
         job: Job,
@@ -50,6 +53,7 @@ class ReadStage:
         self._first_slots = 0
 
     def request(self, message: Request, unread: list[Task]) -> None:
+        """With shuffle="blocks", queue a new batch's unread tasks in storage order."""
         if self._ahead:
             turns = memoryview(message.rows).cast("q")[message.size :]
             self._ahead.add(unread, message.epoch, turns, message.settled)
@@ -59,6 +63,7 @@ class ReadStage:
             self._ahead.cancel()
 
     def _collect(self) -> None:
+        """Take the finished reads. Pass each on, or hold it if it was read ahead."""
         for run in self.readers.collect():
             self._run_sizer.record(len(run.tasks), run.seconds)
             # A piece of an archive is one request, however many samples it holds.
@@ -73,6 +78,7 @@ class ReadStage:
                     self._pass_on(task, result)
 
     def pass_on_what_is_read(self) -> None:
+        """Pass finished reads to the scheduler, including held ones that are now due."""
         self._collect()
         scheduler, ahead = self._scheduler, self._ahead
         while ahead and scheduler.readable and (due := scheduler.next_unread) and ahead.has(due):
@@ -80,13 +86,15 @@ class ReadStage:
             self._pass_on(due, ahead.release(due))
 
     def hand_out(self, longest: int, *, decoders_have_room: bool) -> None:
+        """Give each idle reader a run of at most `longest` tasks."""
         runs = (self._next_run(longest) for _ in range(self.readers.idle))
         self.readers.submit(list(itertools.takewhile(bool, runs)))
         # Otherwise a decoder's next report wakes the feeder soon enough.
         if decoders_have_room or not self.readers.idle:
-            self.readers.expect()
+            self.readers.request_wakeup()
 
     def adapt(self, *, decoders_starve: bool) -> None:
+        """Add readers while the decoders wait for slow reads, and reduce them when idle."""
         busy, tuner = self.readers.busy, self._tuner
         wanted = decoders_starve and busy > 0 and self._is_slow
         count = tuner.observe(time.monotonic(), wanted=wanted, needed=2 * busy)
@@ -94,7 +102,7 @@ class ReadStage:
             try:
                 self._extend_ring(count)
                 self.readers.resize(count)
-            except ShmLoaderError:  # out of threads or memory: those there are will have to do
+            except ShmLoaderError:  # out of threads or memory, so keep the current readers
                 tuner.most = self.readers.count
 
     @property
@@ -102,6 +110,7 @@ class ReadStage:
         return self._run_sizer.seconds_each > _SLOW
 
     def _next_run(self, longest: int) -> list[Task]:
+        """Return the next tasks for one reader, or an empty list if there are none."""
         length = self._run_sizer.run_length(longest)
         if not self._ahead:
             slow = self._is_slow and self._scheduler.is_open
@@ -111,8 +120,9 @@ class ReadStage:
         return self._ahead.take_reads(self._piece or length, due) if due else []
 
     def _pass_on(self, task: Task, result: Result) -> None:
+        """Put a result into the task's slot if it fits, and report it to the scheduler."""
         if not self._job.source.has_read:
-            self._was_pulled(task, result)
+            self._was_prefetched(task, result)
             return
         if isinstance(result, memoryview) and not self.ring.slots:
             self._make_ring(len(result))
@@ -127,18 +137,20 @@ class ReadStage:
         else:
             self._scheduler.was_read(task, None)
 
-    def _was_pulled(self, task: Task, result: Result) -> None:
-        """The dataset reads the file itself, so it is for the dataset to fail."""
+    def _was_prefetched(self, task: Task, result: Result) -> None:
+        """Report a file that was prefetched with `path_of`.
+
+        A failure is only a warning, because the dataset reads the file itself and may succeed.
+        """
         if isinstance(result, Failure) and self._warn:
-            text = f"path_of({task.index}) gives no file that can be read ahead: {result.reason}"
-            self._warn(text)
+            self._warn(f"Cannot prefetch the file from path_of({task.index}): {result.reason}")
             self._warn = None
         if not self.ring.slots:
             self._make_ring(None)
         self._scheduler.was_read(task, None)
 
     def _make_ring(self, first_length: int | None) -> None:
-        """With no length the slots are only a count, which bounds the look-ahead."""
+        """Make the read ring. With no length, its slots only limit the look-ahead."""
         job = self._job
         size = sizing.read_ring(job.options, job.n_decoders, job.n_readers, first_length)
         self.ring, self._first_slots = size._replace(slots=0), size.slots
@@ -146,6 +158,7 @@ class ReadStage:
         self._extend_ring(self.readers.count)
 
     def _extend_ring(self, readers: int) -> None:
+        """Grow the ring for this many readers, unless the user has set `read_slots`."""
         if self._job.options.read_slots or not self.ring.slots:
             return
         more = readers - self._job.n_readers
@@ -154,9 +167,11 @@ class ReadStage:
             self._add_slots(wanted - self.ring.slots, share=4)
 
     def _add_slots(self, slots: int, share: int = 1) -> None:
+        """Add slots to the ring, using at most 1/`share` of the available memory."""
         size = self.ring._replace(slots=slots)
         if size.slot_bytes:
-            fd = allocate_ring("read", size, system.available_memory() // share, "read_slots")
+            available = system.available_memory() // share
+            fd = sizing.allocate_ring("read", size, available, "read_slots")
             self._announce(ring := ReadRing(fd, *size, self.ring.slots))
             self.readers.slots += self._job.resources.map(ring._replace(fd=os.dup(fd))).all_slots()
         self.ring = self.ring._replace(slots=self.ring.slots + slots)

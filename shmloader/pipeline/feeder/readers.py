@@ -1,4 +1,4 @@
-"""The threads that fill the read ring, or the coroutines if the dataset's `read` is one."""
+"""The readers, which fill the read ring. They are threads, or coroutines if `read` is async."""
 
 from __future__ import annotations
 
@@ -29,18 +29,22 @@ Result = int | memoryview | Failure
 
 @dataclass(eq=False)
 class ReadRun:
+    """The tasks that one reader reads in order, and their results so far."""
+
     tasks: list[Task]
     results: list[Result] = field(default_factory=list)
     submitted: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     seconds: float = 0.0  # of reading, without any wait for a thread or the event loop
-    current: tuple[Task, float] | None = None  # and when it began
+    current: tuple[Task, float] | None = None  # the task being read, and its start time
     abandoned: bool = False
     coroutine: asyncio.Task[None] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Readers:
+    """Runs reads in the background, and wakes the feeder through a pipe when they finish."""
+
     def __init__(self, job: Job) -> None:
         self.slots: list[memoryview] = []
         self._source = job.source
@@ -49,15 +53,15 @@ class Readers:
         self._under_way: set[ReadRun] = set()
         self._queue: queue.SimpleQueue[ReadRun | None] = queue.SimpleQueue()
         self._finished: deque[ReadRun] = deque()
-        self._bell, self._ringer = os.pipe()
-        self._awaited = False
+        self._wakeup_read_fd, self._wakeup_write_fd = os.pipe()
+        self._wakeup_requested = False
         self._threads = self.count = 0
         self._closed = False
-        self._closing = threading.Lock()  # or a late reader might ring a reused descriptor
+        self._closing = threading.Lock()  # or a late reader might write to a reused descriptor
 
     def fileno(self) -> int:
-        """Readable when there are runs to collect, if they are awaited."""
-        return self._bell
+        """Return the descriptor that becomes readable at a wake-up. See `request_wakeup`."""
+        return self._wakeup_read_fd
 
     @property
     def busy(self) -> int:
@@ -65,16 +69,17 @@ class Readers:
 
     @property
     def idle(self) -> int:
-        return max(0, self.count - len(self._under_way))
+        return max(0, self.count - self.busy)
 
     def resize(self, count: int) -> None:
-        """Spare threads stay, asleep."""
+        """Set the number of reads at once. Threads that are no longer needed stay, and sleep."""
         while self._threads < count and not self._source.is_async:
             self._start_thread()
             self._threads += 1
         self.count = count
 
     def submit(self, groups: list[list[Task]]) -> None:
+        """Start a run for each group of tasks."""
         runs = list(map(ReadRun, groups))
         self._under_way.update(runs)
         if not self._source.is_async:
@@ -83,26 +88,35 @@ class Readers:
         elif runs:
             self._source.loop.call(functools.partial(self._start_coroutines, runs))
 
-    def expect(self) -> None:
-        """Ring for the next run to finish. Waking the feeder costs more than a small read does."""
-        self._awaited = True
-        if self._finished:
-            self._ring()
+    def request_wakeup(self) -> None:
+        """Wake the feeder when a run is finished.
 
-    def silence(self) -> None:
-        os.read(self._bell, 4096)
+        This happens only on request, because a wake-up costs more than a small read.
+        """
+        self._wakeup_requested = True
+        if self._finished:
+            self._wake_feeder()
+
+    def clear_wakeup(self) -> None:
+        """Empty the wake-up pipe."""
+        os.read(self._wakeup_read_fd, 4096)
 
     def collect(self) -> list[ReadRun]:
-        self._awaited = False
+        """Return the runs that have finished since the last call."""
+        self._wakeup_requested = False
         runs = [self._finished.popleft() for _ in range(len(self._finished))]
         self._under_way.difference_update(runs)
         return runs
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
+        """Return each task that is being read, with its start time."""
         return filter(None, [run.current for run in self._under_way])
 
     def give_up(self, task: Task, failure: Failure) -> None:
-        """A thread cannot be stopped. It is left to itself, and a new one takes over its run."""
+        """Fail a task that is being read, and submit the rest of its run again.
+
+        A coroutine is cancelled. A thread cannot be stopped, so it is abandoned and replaced.
+        """
         run = next(run for run in self._under_way if task in run.tasks)
         with run.lock:
             if run.current is None or run.current[0] is not task:
@@ -119,11 +133,11 @@ class Readers:
             self.submit([rest])
 
     def close(self) -> None:
-        """Each thread ends when the read that it is in does."""
+        """Stop the readers without waiting. Each thread ends after its current read."""
         with self._closing:
             self._closed = True
-            os.close(self._bell)
-            os.close(self._ringer)
+            os.close(self._wakeup_read_fd)
+            os.close(self._wakeup_write_fd)
         self.slots = []
         for _ in range(self._threads):
             self._queue.put(None)
@@ -131,17 +145,18 @@ class Readers:
             self._source.loop.call(self._cancel_coroutines)
 
     def _start_thread(self) -> None:
-        added = self.count > 0  # to those that it started with
-        self._resources.start_thread("reader", functools.partial(self._work, added), "n_readers")
+        is_extra = self.count > 0  # it is not one of the first readers
+        self._resources.start_thread("reader", functools.partial(self._work, is_extra), "n_readers")
 
-    def _work(self, one_of_many: bool) -> None:
-        if one_of_many:
+    def _work(self, is_extra: bool) -> None:
+        """Read runs in this thread until the readers close, or until its run is abandoned."""
+        if is_extra:
             system.wake_gently()
         while (run := self._queue.get()) and not self._closed:
             results = self._read(run.tasks)
             for task in run.tasks:
                 run.current = task, time.monotonic()
-                if not self._note(run, next(results)):
+                if not self._record(run, next(results)):
                     return
             self._report(run)
 
@@ -149,14 +164,14 @@ class Readers:
         import asyncio
 
         for run in runs:
-            run.coroutine = asyncio.create_task(self._await(run))
+            run.coroutine = asyncio.create_task(self._read_async(run))
 
     def _cancel_coroutines(self) -> None:
         for run in self._under_way:
             if run.coroutine:
                 run.coroutine.cancel()
 
-    async def _await(self, run: ReadRun) -> None:
+    async def _read_async(self, run: ReadRun) -> None:
         for task in run.tasks:
             run.current = task, time.monotonic()
             result: Result
@@ -164,19 +179,20 @@ class Readers:
                 result = await self._source.read_async(task.index)
             except BaseException as error:
                 result = Failure.of(error)
-            if not self._note(run, result):
+            if not self._record(run, result):
                 return
         self._report(run)
 
     def _read(self, tasks: list[Task]) -> Iterator[Result]:
+        """Yield the result for each task. Neighbouring files are read together if possible."""
         done = 0
-        if tasks[0].read_slot == NO_SLOT:  # they are read ahead, as they are stored
-            with suppress(Exception):  # read alone, the sample at fault raises it again
+        if tasks[0].read_slot == NO_SLOT:  # these are read ahead, in storage order
+            with suppress(Exception):  # the bad sample raises it again below, when it is read alone
                 for data in self._source.read_together([task.index for task in tasks]):
                     done += 1
                     yield data
         for task in tasks[done:]:
-            # If it was `close` that broke the request, another would connect again.
+            # If `close` broke the request, a new request would open the connection again.
             yield Failure("the loader was closed") if self._closed else self._read_one(task)
 
     def _read_one(self, task: Task) -> Result:
@@ -184,15 +200,15 @@ class Readers:
             if not self._source.has_read:
                 keys = pickle.loads(task.keys) if task.keys else [task.index]
                 return self._source.prefetch_files(keys)
-            # A read that may be given up must not be aimed at the slot, which would be reused.
+            # A read that may time out must not write to the slot, which is reused after a timeout.
             if self._may_give_up or (slot := self._slot(task)) is None:
                 return self._source.read(task.index)
             return self._source.read_into(task.index, slot)
-        except BaseException as error:  # even SystemExit, which would end this thread unseen
+        except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 
-    def _note(self, run: ReadRun, result: Result) -> bool:
-        """False if the run has been given up."""
+    def _record(self, run: ReadRun, result: Result) -> bool:
+        """Store the result of the run's current task. Returns False if the reader must stop."""
         with run.lock:
             if run.abandoned or self._closed:
                 return False
@@ -204,7 +220,7 @@ class Readers:
         return True
 
     def store(self, task: Task, result: Result) -> Result:
-        """Put bytes into the task's slot, if it has one that they fit."""
+        """Copy bytes to the task's slot and return their length, or else return `result`."""
         slot = self._slot(task)
         if not isinstance(result, memoryview) or slot is None or len(result) > len(slot):
             return result
@@ -216,13 +232,14 @@ class Readers:
         return slots[task.read_slot] if 0 <= task.read_slot < len(slots) else None
 
     def _report(self, run: ReadRun) -> None:
+        """Queue a finished run for `collect`."""
         run.ended = time.monotonic()
         self._finished.append(run)
-        if self._awaited:
-            self._ring()
+        if self._wakeup_requested:
+            self._wake_feeder()
 
-    def _ring(self) -> None:
-        self._awaited = False
+    def _wake_feeder(self) -> None:
+        self._wakeup_requested = False
         with self._closing:
             if not self._closed:
-                os.write(self._ringer, b".")
+                os.write(self._wakeup_write_fd, b".")

@@ -17,16 +17,18 @@ from dataclasses import dataclass, field
 from ...errors import Failure
 from ..ipc.messages import NO_SLOT, RowReport
 
-_LONGEST_SWEEP = 128  # samples: a batch may have to wait for them all
+_LONGEST_SWEEP = 128  # samples; it is limited because a batch may wait for all of them
 
 
 @dataclass(slots=True, eq=False)
 class Batch:
+    """A requested batch and its progress."""
+
     batch_id: int
     epoch: int
     start: int
-    unfinished: int
-    unread: int
+    unfinished: int  # a number of tasks
+    unread: int  # a number of tasks
     fallbacks: int = 0
     cache_hits: int = 0
     slot: int = NO_SLOT
@@ -36,6 +38,8 @@ class Batch:
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """The work for one row of a batch slot."""
+
     task_id: int  # its place among all tasks
     batch: Batch
     row: int
@@ -46,51 +50,55 @@ class Task:
     keys: bytes = b""
     redone: bool = False
     crashes: int = 0
-    failed_index: int | None = None  # the sample that `index` stands in for
+    failed_index: int | None = None  # the failed sample that `index` replaces
     substitutes: int = 0
 
 
-# From (epoch, position, failed index, attempt) to the next sample to try, or None.
+# Takes (epoch, position, failed index, attempt). Returns the next sample to try, or None.
 Substitute = Callable[[int, int, int, int], int | None]
 
 
 def _may_share_a_run(one: Task, other: Task) -> bool:
-    """A run is reported, or lost, as a whole.
+    """Return whether two tasks may be in the same run.
 
-    So a slow sample must not share one with an earlier batch, and a redone task goes alone.
+    A run is reported or lost as a whole. So a slow sample must not share a run with an earlier
+    batch, and a retried task runs alone.
     """
     return one.batch is other.batch and not (one.redone or other.redone)
 
 
 class Scheduler:
+    """Tracks each task from its request until its batch is finished, and owns the free slots."""
+
     def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
         self._substitute = substitute
         self._reads = reads
         self.is_open = False
-        self._slots = 1, 1
+        self._slots = 1, 1  # the sizes of the read ring and the batch ring
         self._task_ids = 0
         self._decoding = 0
         self._batches: dict[int, Batch] = {}
         self._slotless: deque[Batch] = deque()
         self._finished: list[Batch] = []
         self._unread: deque[Task] = deque()
-        self._claimed: deque[Task] = deque()  # unread too, but with their slots
+        self._claimed: deque[Task] = deque()  # unread tasks that have a read slot
         self._ready: list[tuple[int, Task]] = []  # a heap
         self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
         self._free_batch_slots = [0]
 
     def open(self, batch_slots: int) -> None:
+        """Start to use the batch ring, which now exists and has this many slots."""
         self.is_open = True
         self._slots = self._slots[0], batch_slots
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
     def set_read_slots(self, slots: int) -> None:
-        """Never fewer than before."""
+        """Set the number of read slots. It must not be lower than before."""
         self._free_read_slots[:0] = range(slots - 1, self._slots[0] - 1, -1)
         self._slots = slots, self._slots[1]
 
-    # What the consumer says
+    # Requests from the consumer
 
     def request(
         self,
@@ -101,7 +109,7 @@ class Scheduler:
         cached: Container[int] = (),
         keys: bytes = b"",
     ) -> list[Task]:
-        """Returns the tasks that need reading."""
+        """Add a batch, and return those of its tasks that need a reader."""
         batch = self._batches[batch_id] = Batch(batch_id, epoch, start, len(indices), 0)
         unread = []
         for row, index in enumerate(indices):
@@ -109,7 +117,7 @@ class Scheduler:
             if self._reads and index not in cached:
                 unread.append(task)
             else:
-                self._ready.append((task.task_id, task))  # the largest yet: still a heap
+                self._ready.append((task.task_id, task))  # the largest id, so it stays a heap
         self._task_ids += len(indices)
         self._unread += unread
         batch.unread = len(unread)
@@ -118,11 +126,12 @@ class Scheduler:
         return unread
 
     def release(self, slot: int) -> None:
+        """Take back a batch slot that is no longer in use."""
         self._free_batch_slots.append(slot)
         self._assign_batch_slots()
 
     def cancel(self) -> None:
-        """Drop all requests. Tasks that are under way keep their slots until they come back."""
+        """Drop all requests. Tasks in progress keep their slots until they are reported."""
         for batch in self._batches.values():
             batch.cancelled = True
         self._batches.clear()
@@ -135,6 +144,7 @@ class Scheduler:
             self._finish(task)
 
     def take_finished(self) -> list[Batch]:
+        """Return the batches that have finished since the last call."""
         finished, self._finished = self._finished, []
         return finished
 
@@ -142,6 +152,7 @@ class Scheduler:
 
     @property
     def readable(self) -> int:
+        """The number of unread tasks that could get a read slot now."""
         return min(len(self._unread), len(self._free_read_slots))
 
     @property
@@ -151,7 +162,10 @@ class Scheduler:
     def take_reads(
         self, most: int, position: Callable[[int], tuple[int, int]] | None = None
     ) -> list[Task]:
-        """With `position`, the next few samples are read in that order: one sweep of the disk."""
+        """Remove and return a run of up to `most` tasks to read, each with a read slot.
+
+        With `position`, the next few tasks are sorted by it, so the disk reads them in one sweep.
+        """
         if not self._claimed:
             # The decoders need the other half of the ring in the meantime.
             sweep = self._claim(min(self._slots[0] // 2, _LONGEST_SWEEP) if position else most)
@@ -164,6 +178,7 @@ class Scheduler:
         return run
 
     def _claim(self, most: int) -> list[Task]:
+        """Give read slots to the next unread tasks of one epoch, and return those tasks."""
         tasks: list[Task] = []
         for _ in range(min(max(1, most), self.readable)):
             if tasks and self._unread[0].batch.epoch != tasks[0].batch.epoch:
@@ -173,7 +188,7 @@ class Scheduler:
         return tasks
 
     def was_read(self, task: Task, length: int | None) -> None:
-        """`length` is None for a sample that is larger than its slot."""
+        """Make a task ready to decode. `length` is None if the decoder must read it itself."""
         task.batch.unread -= 1
         if length is None:
             self._free_read_slot(task)
@@ -188,9 +203,11 @@ class Scheduler:
 
     @property
     def ready(self) -> int:
+        """The number of tasks that wait for a decoder."""
         return len(self._ready)
 
     def take_run(self, most: int) -> list[Task]:
+        """Remove and return a run of up to `most` tasks to decode, whose batch has a slot."""
         if not self.is_open:
             most = 1 - self._decoding
         run: list[Task] = []
@@ -202,6 +219,7 @@ class Scheduler:
         return run
 
     def was_decoded(self, run: list[Task], report: RowReport) -> None:
+        """Finish or fail each task of a run, according to the decoder's report."""
         self._decoding -= len(run)
         for number, task in enumerate(run):
             if number in report.failures:
@@ -214,7 +232,7 @@ class Scheduler:
             self._finish(task)
 
     def was_lost(self, task: Task, failure: Failure | None) -> None:
-        """Its decoder died. With no `failure` it is done again, from the same read slot."""
+        """Handle a task whose decoder died. With no `failure`, it is retried from its slot."""
         self._decoding -= 1
         task.redone = True
         if failure:
@@ -230,10 +248,12 @@ class Scheduler:
 
     @property
     def lacks_a_batch_slot(self) -> bool:
+        """Whether a requested batch waits for a free batch slot."""
         return self.is_open and bool(self._slotless)
 
     @property
     def a_batch_slot_awaits_reads(self) -> bool:
+        """Whether a batch that has a slot still has unread tasks."""
         for batch in self._batches.values():
             if batch.unread or batch.slot == NO_SLOT:
                 return batch.slot != NO_SLOT
@@ -241,10 +261,11 @@ class Scheduler:
 
     @property
     def slots_in_use(self) -> tuple[int, int]:
+        """The numbers of read slots and batch slots in use."""
         read, batch = self._slots
         return read - len(self._free_read_slots), batch - len(self._free_batch_slots)
 
-    # A task's way through
+    # Changes of a task's state
 
     def _make_ready(self, task: Task) -> None:
         if task.batch.cancelled:
@@ -253,6 +274,7 @@ class Scheduler:
             heapq.heappush(self._ready, (task.task_id, task))
 
     def _fail(self, task: Task, failure: Failure) -> None:
+        """Record a failure, and then try a substitute sample or finish the task."""
         batch, index = task.batch, None
         if task.failed_index is None:  # a bad substitute is reported when its own turn comes
             task.failed_index = task.index
@@ -263,7 +285,7 @@ class Scheduler:
         if index is None:
             self._finish(task)
             return
-        # Its decoder reads it: later batches may hold every read slot, and they wait for this one.
+        # The decoder reads the substitute itself, because later batches may hold every read slot.
         self._free_read_slot(task)
         task.index, task.crashes, task.substitutes = index, 0, task.substitutes + 1
         self._make_ready(task)
@@ -280,6 +302,7 @@ class Scheduler:
             task.read_slot, task.spill = NO_SLOT, None
 
     def _hand_over(self, batch: Batch) -> None:
+        """Queue a complete batch for the consumer, or free its slot if it was cancelled."""
         # A batch whose reads all failed waits for its slot too: that keeps the reports bounded.
         if batch.slot == NO_SLOT:
             return

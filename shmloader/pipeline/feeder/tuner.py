@@ -1,25 +1,27 @@
-"""Finds how many workers should wait on storage at once. It does no I/O and reads no clock.
+"""Finds how many workers should wait for storage at once. It does no I/O and reads no clock.
 
-While more are wanted it multiplies their number. They get through `count / latency` samples a
-second, so if the latency rises as much, as on a disk with one head, the step is taken back.
+While more workers are wanted, it multiplies their number. The throughput is `count / latency`. If
+the latency rises as much as the count, as on a disk with one head, the step is undone.
 """
 
 from __future__ import annotations
 
 _SHORTEST_WINDOW, _FEWEST_SAMPLES = 0.02, 8
-_WANTED, _DESPERATE = 0.05, 0.75  # shares of a window
-_GAIN = 1.2  # the least that twice the workers must bring
-_FIRST_REST, _LONGEST_REST = 0.05, 30.0  # seconds after a step that was taken back
-_IDLE_PATIENCE = 0.5
+_WANTED, _STRONGLY_WANTED = 0.05, 0.75  # shares of a window in which more workers were wanted
+_GAIN = 1.2  # more workers must multiply the throughput by at least this
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0  # seconds to wait after a step is undone
+_IDLE_SECONDS = 0.5  # the count is halved after it has been too high for this long
 
 
 class ConcurrencyTuner:
+    """Adjusts `count` between `least` and `most`, by at most one step in each window of time."""
+
     def __init__(self, least: int, most: int, now: float) -> None:
         self.count = self._least = least
         self.most = most
-        self._before: tuple[int, float] | None = None  # count and throughput, while on trial
+        self._before: tuple[int, float] | None = None  # count and throughput before a trial step
         self._try_fewer = False
-        self._rest, self._rest_until = _FIRST_REST, now
+        self._backoff, self._backoff_until = _FIRST_BACKOFF, now
         self._needed_at = now
         self._wanted, self._needed = False, 0.0
         self._since = self._observed = now
@@ -27,14 +29,15 @@ class ConcurrencyTuner:
         self._seconds = self._wanted_time = self._needed_time = 0.0
 
     def record(self, started: float, samples: int, seconds: float) -> None:
+        """Add finished work to the current window, unless it started before that window."""
         if started >= self._since:
             self._samples += samples
             self._seconds += seconds
 
     def observe(self, now: float, *, wanted: bool, needed: float) -> int:
-        """Note the state from now on, and return the count.
+        """Record the state that holds from now on, and return the number of workers to use.
 
-        `wanted`: more might help. `needed`: how many would be enough.
+        `wanted` is whether more workers might help. `needed` is how many would be enough.
         """
         self._wanted_time += self._wanted * (now - self._observed)
         self._needed_time += self._needed * (now - self._observed)
@@ -48,35 +51,38 @@ class ConcurrencyTuner:
         return self.count
 
     def _decide(self, now: float, elapsed: float, latency: float) -> None:
+        """End a window: judge the last step, and then choose the next one."""
         throughput = self.count / latency
-        first_try = self._rest == _FIRST_REST
+        first_try = self._backoff == _FIRST_BACKOFF
         if self._before and not self._was_worth_it(now, throughput):
             return
         if self._wanted_time > _WANTED * elapsed:
             self._needed_at = now
-            if now >= self._rest_until:
-                self._try(
-                    throughput, 4 if self._wanted_time > _DESPERATE * elapsed and first_try else 2
-                )
+            if now >= self._backoff_until:
+                is_urgent = self._wanted_time > _STRONGLY_WANTED * elapsed
+                self._try(throughput, 4 if is_urgent and first_try else 2)
         elif self._needed_time > elapsed * self.count / 2:
             self._needed_at = now
-        elif now > self._needed_at + _IDLE_PATIENCE:
+        elif now > self._needed_at + _IDLE_SECONDS:
             self.count, self._needed_at = max(self._least, self.count // 2), now
-            self._try_fewer, self._rest = False, _FIRST_REST
+            self._try_fewer, self._backoff = False, _FIRST_BACKOFF
 
     def _try(self, throughput: float, factor: int) -> None:
+        """Take a trial step: multiply the count by `factor`, or halve it to try fewer."""
         self._try_fewer = self.count > self._least and (self._try_fewer or self.count >= self.most)
         count = max(self._least, self.count // 2) if self._try_fewer else factor * self.count
         if (count := min(count, self.most)) != self.count:
             self._before, self.count = (self.count, throughput), count
 
     def _was_worth_it(self, now: float, throughput: float) -> bool:
+        """Return whether the trial step is kept. If it is not, undo it and back off."""
         assert self._before
         (count, earlier), self._before = self._before, None
         fewer = self.count < count
         if throughput * _GAIN > earlier if fewer else throughput > _GAIN * earlier:
-            self._rest = _FIRST_REST
+            self._backoff = _FIRST_BACKOFF
             return True
         self.count, self._try_fewer = count, not fewer
-        self._rest_until, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_REST)
+        self._backoff_until = now + self._backoff
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
         return False

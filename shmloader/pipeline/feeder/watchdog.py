@@ -1,4 +1,4 @@
-"""ScanListener reads and decodes that take too long."""
+"""Detects reads and decodes that take too long."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ NOTICE_AFTER = 30.0  # seconds; with no sample_timeout, a sample this slow is na
 
 
 class Stage(Protocol):
+    """What the watchdog needs from the readers and from the decoders."""
+
     def in_progress(self) -> Iterator[tuple[Task, float]]: ...
     def give_up(self, task: Task, failure: Failure) -> None: ...
 
 
 class Watchdog:
+    """Fails tasks that exceed `sample_timeout`. With no timeout, it warns once of a slow one."""
+
     def __init__(
         self,
         job: Job,
@@ -34,11 +38,12 @@ class Watchdog:
         self._checked = self._awake_since = time.monotonic()
 
     def check(self) -> None:
+        """Look for slow tasks, at most once in each `interval`."""
         now = time.monotonic()
         if now < self._checked + self.interval:
             return
         if now > self._checked + 2 * self.interval + 0.5:
-            self._awake_since = now  # the job was suspended, as by Ctrl-Z: that is no one's fault
+            self._awake_since = now  # time while suspended, as by Ctrl-Z, does not count
         self._checked = now
         for name, stage in self._stages.items():
             for task, started in list(stage.in_progress()):

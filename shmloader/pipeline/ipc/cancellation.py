@@ -6,7 +6,7 @@ import threading
 
 
 class DecoderCancelled(BaseException):
-    """Ends a decoder. It is no Exception, because that would count as its sample's failure."""
+    """Ends a decoder. It is not an Exception, because that would count as a failed sample."""
 
 
 class CancellationToken:
@@ -22,9 +22,11 @@ class CancellationToken:
         self._held.acquire()
 
     def release(self) -> None:
+        """Allow cancellation. The decoder must not write to a slot until `acquire` returns."""
         self._held.release()
 
     def acquire(self) -> None:
+        """Take the token back, or raise DecoderCancelled."""
         self._held.acquire()
         if self._is_cancelled:
             raise DecoderCancelled

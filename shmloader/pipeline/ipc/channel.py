@@ -1,4 +1,4 @@
-"""Messages over a Unix socket: no lock, no thread, and end-of-file when the other side dies."""
+"""Sends messages over a Unix socket, with no lock and no thread."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _FD = struct.Struct("i")
 
 
 class _Codec(NamedTuple):
+    """How one kind of message is encoded: integers, then bytes if it has a tail."""
+
     number: int
     kind: Any
     record: struct.Struct
@@ -38,6 +40,8 @@ _CODEC_OF = {codec.kind: codec for codec in _CODECS}
 
 
 class Channel:
+    """One end of a two-way connection. It gets end-of-file when the other side dies."""
+
     def __init__(self, endpoint: socket.socket) -> None:
         endpoint.setblocking(True)  # whatever socket.setdefaulttimeout says
         endpoint.set_inheritable(False)
@@ -70,7 +74,7 @@ class Channel:
         return bool(self._outbox)
 
     def post(self, message: Message) -> None:
-        """Queue a message for `flush`. A descriptor in it stays the caller's to close."""
+        """Queue a message for `flush`. The caller must still close any descriptor in it."""
         codec = _CODEC_OF[type(message)]
         values: Any = message
         numbers, tail = (values[:-1], values[-1]) if codec.has_tail else (values, b"")
@@ -82,7 +86,7 @@ class Channel:
         pending += tail
 
     def flush(self, *, wait: bool = True) -> None:
-        """Send what is queued. A dead peer is no error here: `receive` reports it."""
+        """Send the queued messages. If the peer is dead, only `receive` reports that."""
         while self._outbox:
             self._set_waiting(wait)
             pending, fd = self._outbox[0]
@@ -101,11 +105,12 @@ class Channel:
                 os.close(fd)
 
     def send(self, message: Message) -> None:
+        """Queue a message, and wait until everything queued has been sent."""
         self.post(message)
         self.flush()
 
     def receive(self, *, wait: bool = True) -> list[Message]:
-        """Wait for bytes, and return the messages they complete. EOFError if the peer is gone."""
+        """Read once, and return the messages now complete. Raises EOFError if the peer is gone."""
         try:
             self._set_waiting(wait)
             data, rights, flags, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(_FD.size))
@@ -125,16 +130,17 @@ class Channel:
         return self._parse()
 
     def drain(self) -> Iterator[Message]:
-        """Every whole message that has arrived."""
+        """Yield every complete message that has arrived, without waiting."""
         while wait_for([self], 0):
             yield from self.receive(wait=False)
 
     def _set_waiting(self, wait: bool) -> None:
-        """Not MSG_DONTWAIT, which POSIX does not define for sending."""
+        """Set the blocking mode. POSIX does not define MSG_DONTWAIT for sending."""
         if wait != self._socket.getblocking():
             self._socket.setblocking(wait)
 
     def _parse(self) -> list[Message]:
+        """Remove and return the complete messages in the inbox."""
         inbox, messages, start = self._inbox, [], 0
         while len(inbox) - start >= _HEADER.size:
             number, size = _HEADER.unpack_from(inbox, start)
@@ -152,12 +158,12 @@ class Channel:
         return messages
 
     def finish_sending(self) -> None:
-        """End-of-file for the peer, whose own end can still be awaited."""
+        """Give the peer end-of-file. This end can still receive."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def hang_up(self) -> None:
-        """End-of-file for both sides, even if some fork holds a copy of this end."""
+        """Give both sides end-of-file, even if a forked process holds a copy of this end."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -171,7 +177,10 @@ class Channel:
 
 
 def wait_for(channels: list[Channel], seconds: float | None) -> list[Channel]:
-    """Those with something to receive. Returns early, too, when one can send its backlog."""
+    """Wait up to `seconds`, and return the channels that have something to receive.
+
+    It also returns early when a channel with unsent messages can send again.
+    """
     poll = select.poll()
     for channel in channels:
         poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))

@@ -1,7 +1,7 @@
-"""Everything that the consumer and the workers say to each other.
+"""The messages between the consumer and the workers.
 
-A message is a fixed record of integers. It may end in one `bytes` field, which holds further
-fixed records or, off the hot path, a pickle. A field named `fd` carries a file descriptor.
+A message is a fixed record of integers. It may end in one `bytes` field, which holds more fixed
+records or, where speed does not matter, a pickle. A field named `fd` carries a file descriptor.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class EpochStarted(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """Feeder to consumer: whenever one of these changes."""
+    """Feeder to consumer: the number of workers or the size of the read ring has changed."""
 
     n_readers: int
     n_decoders: int
@@ -73,7 +73,7 @@ class BatchReady(NamedTuple):
 
 
 class RowReport(NamedTuple):
-    """What a batch or a run has besides its slot, by row."""
+    """The results of a batch or a run that are not stored in its slot, by row."""
 
     failures: dict[int, Failure]
     replaced: set[int]  # failed rows that hold another sample
@@ -94,7 +94,7 @@ class ReadRing(NamedTuple):
 
 
 class BatchRing(NamedTuple):
-    """Feeder to consumer and decoders."""
+    """Feeder to consumer and decoders: map this batch ring, which has this pickled layout."""
 
     fd: int
     slots: int
@@ -139,33 +139,33 @@ class RunDone(NamedTuple):
 
 
 class StartDecoder(NamedTuple):
-    """Feeder to supervisor."""
+    """Feeder to supervisor: start a decoder that uses this socket."""
 
     fd: int
     worker_id: int
 
 
 class KillDecoder(NamedTuple):
-    """Feeder to supervisor."""
+    """Feeder to supervisor: kill this decoder."""
 
     worker_id: int
 
 
 class DecoderExited(NamedTuple):
-    """Supervisor to feeder."""
+    """Supervisor to feeder: this decoder has ended, and can no longer write to a slot."""
 
     worker_id: int
     exit_code: int
 
 
 class Setup(NamedTuple):
-    """Consumer to a supervisor that is a fresh interpreter."""
+    """Consumer to a supervisor in a fresh interpreter: this is the job."""
 
     pickled_job: bytes
 
 
 class Started(NamedTuple):
-    """Feeder to consumer."""
+    """Feeder to consumer: the workers started at this time."""
 
     monotonic_ns: int
 
@@ -177,7 +177,7 @@ class Notice(NamedTuple):
 
 
 class FatalError(NamedTuple):
-    """Towards the consumer: the pipeline cannot go on."""
+    """Any worker to the consumer, directly or through the feeder: the pipeline cannot go on."""
 
     error: bytes  # a pickled ShmLoaderError
 
@@ -207,7 +207,7 @@ Message = (
 
 
 def dumps(value: object) -> bytes:
-    """Pickle by reference where that works, so that a class arrives as itself and not a copy."""
+    """Pickle a value. Plain pickle is tried first, because cloudpickle may copy a class."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
@@ -215,6 +215,7 @@ def dumps(value: object) -> bytes:
 
 
 def dump_report(report: RowReport) -> bytes:
+    """Pickle a report. An empty report, which is the usual case, becomes no bytes."""
     return pickle.dumps(report) if any(report) else b""
 
 

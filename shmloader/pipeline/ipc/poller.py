@@ -11,30 +11,38 @@ from .messages import Message
 
 
 class Source(Protocol):
+    """Anything that has a descriptor to wait for."""
+
     def fileno(self) -> int: ...
 
 
 class ChannelPoller:
+    """Waits for several sources at once, and sends to channels without blocking."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[Source, Callable[[], None]] = {}
         self._backlogged: set[Channel] = set()
 
     def watch(self, source: Source, handler: Callable[[], None]) -> None:
+        """Have `wait` call `handler` whenever `source` is readable."""
         self._handlers[source] = handler
         self._selector.register(source, selectors.EVENT_READ, source)
 
     def forget(self, channel: Channel) -> None:
+        """Stop watching a channel, and stop sending to it."""
         self._backlogged.discard(channel)
         if self._handlers.pop(channel, None):
             self._selector.unregister(channel)
 
     def post(self, channel: Channel, message: Message) -> None:
+        """Queue a message for `flush`. It is dropped if the channel is not being watched."""
         if channel in self._handlers:
             channel.post(message)
             self._backlogged.add(channel)
 
     def flush(self) -> None:
+        """Send what fits without blocking. `wait` returns when the rest can be sent."""
         for channel in list(self._backlogged):
             channel.flush(wait=False)
             if not channel.has_unsent:
@@ -47,7 +55,7 @@ class ChannelPoller:
         self._handlers.clear()
 
     def wait(self, seconds: float) -> None:
-        """Run the handlers of the sources that become readable."""
+        """Wait up to `seconds`, and run the handlers of the sources that are readable."""
         for key, events in self._selector.select(seconds):
             # An earlier handler may have forgotten this source.
             if events & selectors.EVENT_READ and (handler := self._handlers.get(key.data)):
