@@ -1,4 +1,4 @@
-"""DataLoader: the loader with workers. Its members are in `epoch/base_loader.py`."""
+"""DataLoader: the loader with workers. Its methods are in `epoch/base_loader.py`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class DataLoader(BaseLoader):
         seed: With the epoch, it decides the order and the augmentation.
         n_readers: The number of reads under way at once. None adapts it to the storage.
         n_decoders: The number of decoders. None starts one for each CPU.
-        read_slots: How many files can wait in memory for a decoder. None chooses.
-        batch_slots: How many batches the shared memory holds. None chooses.
+        read_slots: How many files can wait in memory for a decoder. None fits it to the files.
+        batch_slots: How many batches the shared memory holds. None fits it to the decoders.
         persistent_workers: Whether to keep the workers between epochs, until `close()`.
-        multiprocessing_context: "spawn" or "fork". None chooses by the dataset.
+        multiprocessing_context: "spawn" or "fork". None picks the quicker for the dataset.
         on_error: What a failed sample does: "raise", "skip" or "replace".
         max_errors: The share (a float) or number (an int) of an epoch's samples that may be
             skipped or replaced. One more raises SampleError.
@@ -82,13 +82,27 @@ class DataLoader(BaseLoader):
         backend: str = "process",
     ) -> None:
         options = Options(
-            *(batch_size, shuffle, drop_last, seed, on_error, max_errors, sample_timeout),
-            *(n_readers, n_decoders, read_slots, batch_slots, persistent_workers),
-            *(multiprocessing_context, cache, rank, world_size, backend),
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            seed=seed,
+            on_error=on_error,
+            max_errors=max_errors,
+            sample_timeout=sample_timeout,
+            n_readers=n_readers,
+            n_decoders=n_decoders,
+            read_slots=read_slots,
+            batch_slots=batch_slots,
+            persistent_workers=persistent_workers,
+            multiprocessing_context=multiprocessing_context,
+            cache=cache,
+            rank=rank,
+            world_size=world_size,
+            backend=backend,
         )
         super().__init__(dataset, options, path_of)
         source = source_for(dataset, path_of)
-        if options.cache and not source.has_read:
+        if options.cache and not source.reads_separately:
             raise OptionError(
                 "cache= cannot tell which part of a __getitem__ is the same in every epoch. Use "
                 "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."

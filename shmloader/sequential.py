@@ -1,4 +1,4 @@
-"""SequentialLoader: the loader with no workers. Its members are in `epoch/base_loader.py`."""
+"""SequentialLoader: the loader with no workers. Its methods are in `epoch/base_loader.py`."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class FileTable(ABC):
         """Yield as many of the first files as one request can fetch, which may be none."""
         return iter(())
 
-    def position(self, index: int) -> tuple[int, int]:
+    def location(self, index: int) -> tuple[int, int]:
         """Return a sort key for a file. A disk reads fastest in ascending order of these keys."""
         return 0, index
 
@@ -86,7 +86,7 @@ class LooseFiles(FileTable):
             return self.filesystem.read(path, limit)
         return files.read_into(self.filesystem.local(path), buffer, limit)
 
-    def position(self, index: int) -> tuple[int, int]:
+    def location(self, index: int) -> tuple[int, int]:
         # Files with close inode numbers are usually close on the disk too.
         return 0, index if self._inodes is None else int(self._inodes[index])
 
@@ -122,7 +122,7 @@ class ArchiveMembers(FileTable):
         # Copy each file, because a view would keep all the bytes of the request in memory.
         return map(bytes, self._read_rows(rows, limit))
 
-    def position(self, index: int) -> tuple[int, int]:
+    def location(self, index: int) -> tuple[int, int]:
         return int(self._table[index, 0]), int(self._table[index, 1])
 
     def stored_order(self) -> NDArray[np.int64]:

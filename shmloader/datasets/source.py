@@ -17,7 +17,7 @@ from ..imaging.planned import PlannedImage
 from ..storage import files
 from ..transforms.compose import Transform, is_builtin, transform_image
 from .file_tables import FileTable
-from .images import ImageFolder, ImageList
+from .images import MAX_FILE_BYTES, ImageFolder, ImageList
 
 PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
 
@@ -35,12 +35,13 @@ class SampleSource:
     `SplitSource` adds a separate read stage, and `ImageSource` decodes with our image engines.
     """
 
-    has_read = False  # whether `read` must come before `decode`
+    reads_separately = False  # True: `read` and then `decode`. False: `decode` does both.
     is_async = False  # whether the readers are coroutines, and call `read_async`
     runs_user_code = True  # if not, no generator has to be seeded, and spawning is quick
     engine: str | None = None  # "native" or "pillow", if one of them decodes
     file_table: FileTable | None = None  # the samples' files, if they are known
-    max_file_bytes: int | None = None  # set if the pipeline reads `file_table` by itself
+    direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called
+    max_file_bytes = MAX_FILE_BYTES  # for `direct_files`
 
     def __init__(
         self, dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
@@ -48,7 +49,8 @@ class SampleSource:
         check_path_of(path_of)
         self.dataset = dataset
         self.loop = loop or EventLoop()
-        self.has_readers = self.has_read or path_of is not None
+        # With `path_of`, the readers only bring files into the page cache.
+        self.uses_readers = self.reads_separately or path_of is not None
         self._path_of = path_of
 
     @property
@@ -60,9 +62,9 @@ class SampleSource:
         """Prepare a decoder, before it loads anything."""
 
     def read(self, index: int) -> memoryview:
-        """Return the bytes of a sample, if `has_read`. Many threads call it at once."""
-        if self.file_table and self.max_file_bytes:
-            return memoryview(self.file_table.read(index, self.max_file_bytes))
+        """Return the bytes of a sample, if `reads_separately`. Many threads call it at once."""
+        if self.direct_files:
+            return memoryview(self.direct_files.read(index, self.max_file_bytes))
         if self.is_async:
             return self.loop.run(lambda: self.read_async(index))
         data = self.dataset.read(index)
@@ -77,19 +79,22 @@ class SampleSource:
 
         A length above that of `buffer` means that the sample was not read.
         """
-        if not (self.file_table and self.max_file_bytes):
+        if not self.direct_files:
             return self.read(index)
-        result = self.file_table.read_into(index, buffer, self.max_file_bytes)
+        result = self.direct_files.read_into(index, buffer, self.max_file_bytes)
         return result if isinstance(result, int) else memoryview(result)
 
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
         """Yield as many of the first samples as one request can fetch, which may be none."""
-        if self.file_table and self.max_file_bytes:
-            for data in self.file_table.read_together(indices, self.max_file_bytes):
+        if self.direct_files:
+            for data in self.direct_files.read_together(indices, self.max_file_bytes):
                 yield memoryview(data)
 
     def decode(self, index: int, data: Any) -> Any:
-        """Return a sample. It may hold Deferred arrays, which still need `data`."""
+        """Return a sample. Our image sources only plan the work here, and return a Deferred array.
+
+        Its pixels are decoded from `data` later, when the batch format writes it to its row.
+        """
         return self.dataset[index]
 
     def prefetch_files(self, keys: Iterable[Any]) -> int:
@@ -109,7 +114,7 @@ class SampleSource:
     @property
     def storage(self) -> str | None:
         """One of "files", "archives" and "URLs", or None if the dataset does its own reading."""
-        return self.file_table.kind if self.file_table and self.max_file_bytes else None
+        return self.direct_files.kind if self.direct_files else None
 
     @property
     def mean_bytes(self) -> float | None:
@@ -135,7 +140,7 @@ class SampleSource:
 class SplitSource(SampleSource):
     """A dataset with `read(i)` and `decode(i, data)`."""
 
-    has_read = True
+    reads_separately = True
 
     def decode(self, index: int, data: Any) -> Any:
         return self.dataset.decode(index, bytes(data))  # a copy, as the dataset may keep it
@@ -163,7 +168,10 @@ class ImageSource(SplitSource, ABC):
 
 
 class _ImageListSource(ImageSource):
-    """Our own ImageFolder or ImageList."""
+    """Our own ImageFolder or ImageList.
+
+    It does not call their `decode`, which would compute the pixels into an array of their own.
+    """
 
     def open_image(self, index: int, data: Data) -> PlannedImage:
         return self.dataset._open(data)  # type: ignore[no-any-return]
@@ -187,14 +195,14 @@ def source_for(
         source.transforms = [dataset.transform]
     else:
         source = SplitSource(dataset, path_of, loop)
-    source.is_async = source.has_read and inspect.iscoroutinefunction(dataset.read)
+    source.is_async = source.reads_separately and inspect.iscoroutinefunction(dataset.read)
     if _is_stock(dataset, "decode"):
         source.engine = dataset._engine
     if _is_stock(dataset, "__len__"):  # with another length, indices may mean other files
         source.file_table = dataset._files
-        if source.has_read and _is_stock(dataset, "read"):
-            source.max_file_bytes = dataset._max_file_bytes
-    if type(dataset) in (ImageFolder, ImageList) and source.engine and source.max_file_bytes:
+        if source.reads_separately and _is_stock(dataset, "read"):
+            source.direct_files, source.max_file_bytes = dataset._files, dataset._max_file_bytes
+    if type(dataset) in (ImageFolder, ImageList) and source.engine and source.direct_files:
         source.runs_user_code = path_of is not None or not is_builtin(dataset.transform)
     return source
 

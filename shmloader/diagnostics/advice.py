@@ -38,7 +38,9 @@ def verdict(
     blocked = usage.decoders_blocked > _STARVED * usage.decoding
     # A __getitem__ reads inside the decoder, so there a slow disk blocks the decoder.
     if starved or (blocked and not stats.read_ring and read_from(usage, None) == "disk"):
-        return "storage", _storage_advice(usage, storage, given, has_read=bool(stats.read_ring))
+        return "storage", _storage_advice(
+            usage, storage, given, reads_separately=bool(stats.read_ring)
+        )
     text = _decode_advice(stats, usage)
     if stats.parameters["backend"] == "thread" and system.has_gil():
         text += ' Threads may also wait for the GIL: try backend="process".'
@@ -73,7 +75,7 @@ def read_from(usage: Usage, storage: str | None) -> str | None:
 
 
 def _storage_advice(
-    usage: Usage, storage: str | None, given: Mapping[str, Any], *, has_read: bool
+    usage: Usage, storage: str | None, given: Mapping[str, Any], *, reads_separately: bool
 ) -> str:
     origin = read_from(usage, storage)
     if not usage.bytes_read and origin == "disk":
@@ -90,7 +92,7 @@ def _storage_advice(
             remedies.append(_PACK)
         else:
             remedies.append('pass shuffle="blocks" if the classes are mixed, as in a pack')
-    if has_read and not given["cache"]:
+    if reads_separately and not given["cache"]:
         remedies.append("pass cache= so that later epochs read less")
     remedies.append("use faster storage")
     where = {

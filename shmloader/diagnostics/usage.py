@@ -11,7 +11,7 @@ class Usage(NamedTuple):
     "Getting" means waiting for input, and "putting" means waiting for a free slot.
     """
 
-    epoch_id: int = 0
+    period: int = 0
     restarts: int = 0
     peak_read_slots: int = 0
     peak_batch_slots: int = 0

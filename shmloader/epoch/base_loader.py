@@ -23,14 +23,14 @@ _Self = TypeVar("_Self", bound="BaseLoader")
 
 
 class BaseLoader:
-    """The members of both core loaders."""
+    """The methods and properties of both core loaders."""
 
     _inline = False  # True loads in the calling thread
     _hidden_options: tuple[str, ...] = ()  # those that `stats()` leaves out
 
     def __init__(self, dataset: Any, options: Options, path_of: PathOf | None = None) -> None:
         self._dataset, self._options, self._path_of = dataset, options, path_of
-        source = source_for(dataset)  # this refuses what is no dataset
+        source = source_for(dataset)  # it raises DatasetError if this is not a dataset
         self._runner = EpochRunner(self._parameters(source))
         self._tracker = EpochTracker(has_other_ranks=options.world_size > 1)
         if options.shuffle == "blocks":
@@ -40,7 +40,7 @@ class BaseLoader:
         """Start the next epoch, and return an iterator over its batches."""
         source = source_for(self._dataset, self._path_of, self._runner.loop)
         sampler, progress = self._sampler(source), self._tracker.upcoming()
-        sampler.batches_left(progress.position)  # this refuses an epoch that ranks cannot share
+        sampler.batches_left(progress.position)  # it raises now if the ranks cannot share the epoch
         batch_format = RowFormat(min(sampler.batch_size, sampler.size))
         config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
         config = config._replace(on_startup=self._on_startup)
@@ -142,7 +142,7 @@ class BaseLoader:
             drop_last=options.drop_last,
             seed=options.seed,
             block=block_length(source.mean_bytes) if options.shuffle == "blocks" else 0,
-            stored=table.stored_order if table else lambda: None,
+            stored_order=table.stored_order if table else lambda: None,
             rank=options.rank,
             world_size=options.world_size,
         )
@@ -152,7 +152,7 @@ def _warn_if_sorted_by_class(source: SampleSource, sampler: OrderSampler) -> Non
     labels = source.dataset._labels if source.file_table else np.empty(0)
     if labels.ndim != 1 or labels.dtype.kind not in "iUSO" or len(labels) <= 2 * sampler.block:
         return
-    labels = labels if (stored := sampler.stored()) is None else labels[stored]
+    labels = labels if (stored := sampler.stored_order()) is None else labels[stored]
     changes = np.count_nonzero(labels[1:] != labels[:-1])
     # In random order, neighbours would differ about as often as samples that lie far apart.
     expected = max(np.count_nonzero(labels != np.roll(labels, len(labels) // n)) for n in (2, 3))

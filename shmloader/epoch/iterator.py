@@ -57,10 +57,10 @@ class EpochIterator(Iterator[Any]):
         self.prefetcher = prefetcher
         self._config, self._sampler, self._progress = config, config.sampler, config.progress
         self._epoch = config.progress.epoch
-        self._first = self._position = config.progress.position  # of the next batch to load
+        self._first = self._load_position = config.progress.position  # of the next batch to load
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
         self._aborted = self._finished = False
-        if not config.inline and self._sampler.next_position(self._position) is not None:
+        if not config.inline and self._sampler.next_position(self._load_position) is not None:
             self._start_workers()
 
     def __len__(self) -> int:
@@ -98,22 +98,26 @@ class EpochIterator(Iterator[Any]):
 
     def _next_batch(self) -> LoadedBatch | None:
         while not self._finished:
-            while self._must_load() and (end := self._sampler.next_position(self._position)):
-                batch, self._position = self._load(), end
+            while self._must_load() and (end := self._sampler.next_position(self._load_position)):
+                batch, self._load_position = self._load(), end
                 if batch.error is not None:
                     if not self._loaded:
                         self._progress.position = end
                     return batch
                 self._loaded.append((batch, end))
             taken = self._take()
-            if not self._loaded and self._sampler.is_known_to_end(self._position):
+            if not self._loaded and self._sampler.is_known_to_end(self._load_position):
                 self._finish()
             if taken is not None:
                 return taken
         return None
 
     def _must_load(self) -> bool:
-        """Usually one batch is enough. An empty one must wait for a sample to show the layout."""
+        """Return whether another batch must be loaded before one can be yielded.
+
+        With several ranks, a batch whose samples all failed is yielded with no rows. Its shapes
+        come from the layout, so it waits in `_loaded` until some later sample has loaded.
+        """
         if not self._loaded:
             return True
         return self._sampler.world_size > 1 and not self._config.batch_format.layout
@@ -122,7 +126,7 @@ class EpochIterator(Iterator[Any]):
         self._raise_if_aborted()
         asked, config = time.perf_counter(), self._config
         deadline = time.monotonic() + (config.timeout or math.inf)
-        pipeline = self.prefetcher.seek(config, self._epoch, self._position, self.counters)
+        pipeline = self.prefetcher.seek(config, self._epoch, self._load_position, self.counters)
         batch = None
         while batch is None:
             if (seconds := deadline - time.monotonic()) <= 0:
@@ -150,7 +154,9 @@ class EpochIterator(Iterator[Any]):
         batch, end = self._loaded[0]
         if not batch.samples and self._sampler.world_size > 1:
             if not self._config.batch_format.layout:
-                raise DatasetError(f"No sample of this rank's loaded. {self.failures.errors[0]}")
+                raise DatasetError(
+                    f"No sample of this rank could be loaded. {self.failures.errors[0]}"
+                )
             batch = self._config.batch_format.assemble([], {}, copy=False)
         self._loaded.popleft()
         self._progress.position = end
@@ -160,7 +166,7 @@ class EpochIterator(Iterator[Any]):
         asked = time.perf_counter()
         with self.prefetcher.lock():
             try:
-                self.prefetcher.seek(self._config, self._epoch, self._position, self.counters)
+                self.prefetcher.seek(self._config, self._epoch, self._load_position, self.counters)
                 self.prefetcher.submit()
             except BaseException:
                 self.prefetcher.close()
@@ -207,17 +213,20 @@ class Prefetcher:
     def seek(
         self, config: EpochConfig, epoch: int, position: int, counters: EpochCounters
     ) -> Pipeline | InlinePipeline:
-        """Return a running pipeline whose next batch is the one at `position` in `epoch`."""
-        sampler, source, batch_format, options = config[:4]
+        """Return a pipeline whose next batch is the one at `position` in `epoch`.
+
+        This starts the workers if there are none, or if the running ones do not fit `config`.
+        """
+        sampler, source, options = config.sampler, config.source, config.options
         pipeline = self.pipeline
         if not pipeline or not pipeline.can_serve(source, options):
             self.close()
             if config.inline:
-                pipeline = self.pipeline = InlinePipeline(source, batch_format, options)
+                pipeline = self.pipeline = InlinePipeline(source, config.batch_format, options)
             else:
                 cache = self._cache.cache_for(source, int(options.cache)) if options.cache else None
                 with interrupts.postponed():
-                    pipeline = self.pipeline = Pipeline(source, batch_format, options, cache)
+                    pipeline = self.pipeline = Pipeline(source, config.batch_format, options, cache)
         pipeline.report_to(counters)
         oldest = pipeline.pending[0] if pipeline.pending else None
         is_there = oldest is not None and (oldest.epoch, oldest.position) == (epoch, position)
@@ -231,7 +240,7 @@ class Prefetcher:
     def submit(self, at_least: int = 0) -> None:
         """Submit requests until the pipeline has as many as it can use."""
         if (pipeline := self.pipeline) and (sampler := self._sampler):
-            depth = max(at_least, pipeline.prefetch_depth(sampler.read_ahead))
+            depth = max(at_least, pipeline.prefetch_depth(sampler.lookahead))
             pipeline.submit(
                 *itertools.islice(self._upcoming, max(0, depth - len(pipeline.pending)))
             )

@@ -69,7 +69,9 @@ class OrderSampler(BatchSampler):
     seed: int
     block: int = 0  # samples in a block, with shuffle="blocks"
     # Returns the indices in the order that their samples are stored, or None if that is ascending.
-    stored: Callable[[], NDArray[np.int64] | None] = field(default=lambda: None, compare=False)
+    stored_order: Callable[[], NDArray[np.int64] | None] = field(
+        default=lambda: None, compare=False
+    )
     rank: int = 0
     world_size: int = 1
 
@@ -79,7 +81,7 @@ class OrderSampler(BatchSampler):
         return self.batches_left(0) * self.batch_size if self.drop_last else share
 
     @property
-    def read_ahead(self) -> int:
+    def lookahead(self) -> int:
         return (BLOCKS_MIXED + 1) * self.block // self.world_size
 
     def batches_left(self, position: int) -> int:
@@ -119,9 +121,10 @@ class OrderSampler(BatchSampler):
 
     def _block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
         indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
-        if (stored := self.stored()) is not None:
+        if (stored := self.stored_order()) is not None:
             indices = stored[indices]
         last = position + self.batches_left(position) * self.batch_size * self.world_size
+        # For each position, the lowest turn that is still to come. The readers may read all below.
         settled = np.minimum.accumulate(np.append(turns[:last], self.size)[::-1])[::-1]
         for at, start, stop, end in self._spans(position):
             rows = slice(start, stop)

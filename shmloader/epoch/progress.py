@@ -9,7 +9,7 @@ from ..errors import warn
 
 @dataclass
 class Progress:
-    """An epoch and a position in it. The iterator updates it, at last to the next epoch."""
+    """An epoch and a position in it. When the epoch ends, it is set to the start of the next."""
 
     epoch: int = 0
     position: int = 0

@@ -11,6 +11,8 @@ from ..batch.records import BatchRequest
 class BatchSampler(ABC):
     """The batches of an epoch. It is `OrderSampler`, or `TorchSampler` in the drop-in.
 
+    It is not PyTorch's class of the same name, which only groups indices.
+
     A position is a number that says how far the epoch has got. It starts at 0 and grows with each
     batch. Each kind of sampler chooses its own unit.
     """
@@ -24,7 +26,7 @@ class BatchSampler(ABC):
         """About how many samples this rank loads in an epoch."""
 
     @property
-    def read_ahead(self) -> int:
+    def lookahead(self) -> int:
         """How many samples the readers need to know of in advance, beyond the usual prefetch."""
         return 0
 

@@ -83,7 +83,7 @@ class _Decoder:
         self._runs: deque[Run] = deque()
         self._read_slots: list[memoryview] = []
         self._batch_slots: list[Columns] = []
-        self._started = self._counters()
+        self._started = self._clocks()
 
     def serve(self) -> None:
         while True:
@@ -112,23 +112,24 @@ class _Decoder:
 
     def _decode_run(self, run: Run) -> RunDone:
         """Write each task's sample to its row, and return the report for the feeder."""
-        self._started = self._counters()
+        self._started, disk, self._fetcher.cache_hits = self._clocks(), system.disk_bytes(), 0
         report = RowReport.empty()
         fallbacks.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
-            task_id, epoch, position, index, read_slot, length, slot, row = task
+            task_id, epoch, place, index, read_slot, length, slot, row = task
             self._status_table.begin(self._worker_id, task_id)
             data = self._data(task_id, read_slot, length)
             try:
-                sample = self._call_cancellably(self._fetcher.fetch, epoch, position, index, data)
+                sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
                 if not self._batch_slots:
                     self._await_batch_ring(sample, index, task_id)
-                if others := self._format.write(sample, self._batch_slots[slot], row):
-                    report.others[number] = self._call_cancellably(messages.dumps, others)
+                if objects := self._format.write(sample, self._batch_slots[slot], row):
+                    report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 report.failures[number] = Failure.of(error)
         self._status_table.clear(self._worker_id)
-        wall, cpu, blocked, disk, hits = map(operator.sub, self._counters(), self._started)
+        wall, cpu, blocked = map(operator.sub, self._clocks(), self._started)
+        disk, hits = system.disk_bytes() - disk, self._fetcher.cache_hits
         report_packed = messages.dump_report(report)
         return RunDone(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, report_packed)
 
@@ -152,10 +153,9 @@ class _Decoder:
         finally:
             self._token.acquire()
 
-    def _counters(self) -> tuple[int, ...]:
-        """Return the wall, CPU and blocked nanoseconds, the disk bytes and the cache hits."""
-        clocks = time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
-        return *clocks, system.disk_bytes(), self._fetcher.cache_hits
+    def _clocks(self) -> tuple[int, int, int]:
+        """Return the wall, CPU and blocked nanoseconds."""
+        return time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
 
     def _await_batch_ring(self, sample: object, index: int, task_id: int) -> None:
         """Send the first sample's layout to the feeder, and wait for the batch ring."""
@@ -165,5 +165,5 @@ class _Decoder:
         self._status_table.clear(self._worker_id)  # this wait must not count towards a timeout
         while not self._batch_slots:
             self._receive()
-        self._started = *self._counters()[:3], *self._started[3:]
+        self._started = self._clocks()
         self._status_table.begin(self._worker_id, task_id)

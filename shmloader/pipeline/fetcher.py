@@ -29,13 +29,14 @@ class Fetcher:
     ) -> None:
         self.cache_hits = 0
         self._source, self._seed = source, seed
+        # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache) if cache else None
         # Threads share a user's generators with each other and with the training loop.
         seeds_user_code = source.runs_user_code and not in_threads
         self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
 
-    def fetch(self, epoch: int, position: int, index: int, data: Any = None) -> Any:
+    def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
         """Return the task's value. `data` is its bytes if they were read already, or its keys."""
         load: Callable[[int, Any], Any] = self._load
         if self._caching and (stored := self._caching.cache.get(index)) is not None:
@@ -43,9 +44,9 @@ class Fetcher:
             self.cache_hits += 1
         elif self._caching:
             load = self._caching.decode_and_store
-        if data is None and self._source.has_read:
+        if data is None and self._source.reads_separately:
             data = self._source.read(index)
-        seed = sample_seed(self._seed, epoch, position, index)
+        seed = sample_seed(self._seed, epoch, place, index)
         while True:
             # Beside a user's code, the built-in steps draw from the global `random`, as they do
             # outside a loader. Reseeding it then crops an image and its mask alike.

@@ -1,4 +1,4 @@
-"""A pipeline with no workers, for SequentialLoader and for `num_workers=0`."""
+"""A pipeline with no workers, for SequentialLoader and for the drop-in's `num_workers=0`."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class InlinePipeline:
     def cancel(self) -> None:
         self.pending.clear()
 
-    def prefetch_depth(self, read_ahead: int) -> int:
+    def prefetch_depth(self, lookahead: int) -> int:
         return 0  # a sampler may want to see each training step before it gives the next batch
 
     def can_serve(self, source: SampleSource, options: Options) -> bool:
@@ -72,10 +72,10 @@ class InlinePipeline:
     def _load_rows(self, request: BatchRequest) -> LoadedBatch:
         form, columns, objects, failed = self.batch_format, Columns(), {}, []
         for row, first in enumerate(request.indices.tolist()):
-            position, failure = request.start + row, None
-            for index in self._candidates(request.epoch, position, first):
+            place, failure = request.start + row, None
+            for index in self._candidates(request.epoch, place, first):
                 try:
-                    sample = self._fetcher.fetch(request.epoch, position, index, self._read(index))
+                    sample = self._fetcher.fetch(request.epoch, place, index, self._read(index))
                     form.layout = form.layout or Layout.of(sample, self._source.name(index))
                     columns = columns or form.layout.allocate(len(request.indices))
                     objects[row] = form.write(sample, columns, row)
@@ -86,17 +86,17 @@ class InlinePipeline:
                 failed.append(FailedSample(first, failure, replaced=row in objects))
         return form.assemble(columns, objects, copy=False)._replace(failed=failed)
 
-    def _candidates(self, epoch: int, position: int, first: int) -> Iterator[int]:
+    def _candidates(self, epoch: int, place: int, first: int) -> Iterator[int]:
         """Yield the sample for a row, and then those that may replace it."""
         yield first
         size, seed = self._source.size, self._options.seed
         for attempt in itertools.count() if self._options.on_error == "replace" else ():
-            if (index := substitute(size, seed, epoch, position, first, attempt)) is None:
+            if (index := substitute(size, seed, epoch, place, first, attempt)) is None:
                 return
             yield index
 
     def _read(self, index: int) -> memoryview | None:
-        if not self._source.has_read:
+        if not self._source.reads_separately:
             return None
         started = time.monotonic_ns()
         try:

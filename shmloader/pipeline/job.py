@@ -79,12 +79,14 @@ class Job:
         size = source.size
         decoders = sizing.decoders(options, system.cpu_share(), -(-size // options.world_size))
         in_pieces = options.shuffle == "blocks" and source.storage == "archives"
-        readers = sizing.readers(options, decoders, in_pieces=in_pieces) * source.has_readers
+        readers = (
+            sizing.readers(options, decoders, in_pieces=in_pieces) if source.uses_readers else 0
+        )
         return cls(source, batch_format, options, cache, size, readers, decoders)
 
     @property
     def most_decoders(self) -> int:
         """The limit for adding decoders, which helps only if `__getitem__` waits for storage."""
-        if self.source.has_read or self.options.n_decoders:
+        if self.source.reads_separately or self.options.n_decoders:
             return self.n_decoders
         return sizing.most_decoders(self.n_decoders, self.size)

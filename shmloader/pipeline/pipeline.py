@@ -54,7 +54,8 @@ class Pipeline:
         self._ready: dict[int, BatchReady] = {}
         self._leases: Leases | None = None
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
-        self._counters, self._epoch_id = EpochCounters(0, {}), 0
+        self._counters = EpochCounters(0, {})
+        self._period = 0  # counts the calls of `report_to`, to tell which one a Usage belongs to
         self._workers = start_workers(job)
         self.on_close = [job.resources.forget_rings]  # these are called last to first
         # The cleanup must not refer to the dataset, which may itself refer to the loader.
@@ -97,9 +98,9 @@ class Pipeline:
             while self._ready:
                 self._workers.feeder.post(Release(self._ready.popitem()[1].slot))
 
-    def prefetch_depth(self, read_ahead: int) -> int:
-        """Return how many pending requests fill both rings and cover `read_ahead` samples."""
-        samples = self._capacity.read_slots + read_ahead * self._job.source.has_readers
+    def prefetch_depth(self, lookahead: int) -> int:
+        """Return how many pending requests fill both rings and cover `lookahead` samples."""
+        samples = self._capacity.read_slots + (lookahead if self._job.source.uses_readers else 0)
         return (self.ring.slots if self.ring else 1) + -(-samples // self.batch_format.rows)
 
     def can_serve(self, source: SampleSource, options: Options) -> bool:
@@ -109,8 +110,8 @@ class Pipeline:
     def report_to(self, counters: EpochCounters) -> None:
         """Add all statistics to `counters` from now on."""
         if counters is not self._counters:
-            self._counters, self._epoch_id = counters, self._epoch_id + 1
-            self._workers.feeder.post(messages.EpochStarted(self._epoch_id))
+            self._counters, self._period = counters, self._period + 1
+            self._workers.feeder.post(messages.EpochStarted(self._period))
             self._report_sizes()
 
     def _assemble(self, request: BatchRequest, ready: BatchReady) -> LoadedBatch:
@@ -166,7 +167,7 @@ class Pipeline:
             else:  # it was cancelled meanwhile
                 self._workers.feeder.post(Release(message.slot))
         elif isinstance(message, Usage):
-            is_current = message.epoch_id == self._epoch_id  # if not, it is from between epochs
+            is_current = message.period == self._period  # if not, it is from between epochs
             self._counters.add(message if is_current else Usage(restarts=message.restarts))
         elif isinstance(message, messages.BatchRing):
             self.ring = self._job.resources.map(message)
@@ -186,7 +187,8 @@ class Pipeline:
 
     def _report_sizes(self) -> None:
         counters, capacity, ring = self._counters, self._capacity, self.ring
-        counters.read_ring = RingSize(*capacity[2:]) if capacity.read_slot_bytes else None
+        read_ring = RingSize(capacity.read_slots, capacity.read_slot_bytes)
+        counters.read_ring = read_ring if read_ring.slot_bytes else None
         counters.parameters |= {
             "n_readers": capacity.n_readers,
             "n_decoders": capacity.n_decoders,

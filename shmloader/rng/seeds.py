@@ -38,20 +38,20 @@ def mix(*words: int) -> int:
     return state
 
 
-def sample_seed(seed: int, epoch: int, position: int, index: int) -> int:
-    """Return the seed for the augmentation of sample `index`, at `position` in the epoch."""
-    return mix(_SAMPLE, seed, epoch, position, index)
+def sample_seed(seed: int, epoch: int, place: int, index: int) -> int:
+    """Return the seed for the augmentation of sample `index`, at `place` in the epoch."""
+    return mix(_SAMPLE, seed, epoch, place, index)
 
 
 def substitute(
-    size: int, seed: int, epoch: int, position: int, failed: int, attempt: int
+    size: int, seed: int, epoch: int, place: int, failed: int, attempt: int
 ) -> int | None:
     """Choose a sample to load in place of `failed`. Returns None when no attempts are left."""
     others = size - 1
     if attempt >= min(others, _MOST_SUBSTITUTES):
         return None
     # A prime stride repeats nothing, and leaves a run of bad neighbours behind.
-    offset = (mix(_SUBSTITUTE, seed, epoch, position) + attempt * _PRIME) % others
+    offset = (mix(_SUBSTITUTE, seed, epoch, place) + attempt * _PRIME) % others
     return (failed + 1 + offset) % size
 
 

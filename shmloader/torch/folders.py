@@ -12,7 +12,6 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from ..datasets.file_tables import LooseFiles
-from ..datasets.images import MAX_FILE_BYTES
 from ..datasets.index import LazyList
 from ..datasets.source import ImageSource
 from ..diagnostics import fallbacks
@@ -84,12 +83,13 @@ class FolderSource(ImageSource):
     Raises NotNative for any other dataset.
     """
 
-    engine, max_file_bytes = "native", MAX_FILE_BYTES
+    engine = "native"
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
         self.file_table = LooseFiles(FileSystem(None), LazyList(len(dataset), self.path))
+        self.direct_files = self.file_table
         self.translations = [Translation(folder.transform) for folder in self.folders]
         self.transforms = [translation.steps() for translation in self.translations]
 

@@ -124,7 +124,7 @@ class DecoderPool:
 
     def hand_out(self, longest: int) -> None:
         """Send runs of at most `longest` tasks to the decoders, to the idle ones first."""
-        fair_share = -(-self._scheduler.ready // self.count)
+        fair_share = -(-self._scheduler.decodable // self.count)
         length = self._run_sizer.run_length(min(longest, fair_share))
         for depth in range(RUNS_PER_DECODER):
             for decoder in self._decoders[: self.count]:

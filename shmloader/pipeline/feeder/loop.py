@@ -74,7 +74,7 @@ class _Feeder:
         # A format that collates handles failed samples itself, because its batch is one task.
         replaces = options.on_error == "replace" and not job.batch_format.collates
         self._scheduler = scheduler = Scheduler(
-            reads=job.source.has_readers,
+            reads=job.source.uses_readers,
             substitute=choose if replaces else None,
         )
         self._decoders = decoders = DecoderPool(
@@ -117,7 +117,14 @@ class _Feeder:
             if isinstance(message, messages.Request):
                 indices = memoryview(message.rows)[: 8 * message.size].cast("q")
                 keys = message.rows[8:] if self._job.batch_format.collates else b""
-                unread = self._scheduler.request(*message[:3], indices, self._job.cache or (), keys)
+                unread = self._scheduler.request(
+                    message.batch_id,
+                    message.epoch,
+                    message.start,
+                    indices,
+                    self._job.cache or (),
+                    keys,
+                )
                 self._read_stage.request(message, unread)
             elif isinstance(message, messages.Release):
                 self._scheduler.release(message.slot)
@@ -125,7 +132,7 @@ class _Feeder:
                 self._scheduler.cancel()
                 self._read_stage.cancel()
             elif isinstance(message, messages.EpochStarted):
-                self._meter.restart(message.epoch_id)
+                self._meter.restart(message.period)
 
     def _report_batches(self) -> None:
         """Send the finished batches to the consumer, after the statistics that cover them."""
@@ -148,7 +155,7 @@ class _Feeder:
     def _adapt(self) -> None:
         """Tune the numbers of workers, and tell the consumer about any change."""
         scheduler, decoders, read_stage = self._scheduler, self._decoders, self._read_stage
-        if scheduler.is_open:
+        if scheduler.has_batch_ring:
             decoders.adapt()
             read_stage.adapt(
                 decoders_starve=bool(decoders.idle) and scheduler.a_batch_slot_awaits_reads

@@ -22,9 +22,9 @@ class Meter:
         self._levels: tuple[int, ...] = (0,) * 10
         self.restart(0)
 
-    def restart(self, epoch_id: int) -> None:
+    def restart(self, period: int) -> None:
         """Discard the totals, and measure from now for this epoch."""
-        self._epoch_id = epoch_id
+        self._period = period
         self._since = time.monotonic_ns()
         self._totals = [0] * len(self._levels)
         self._peaks = self._levels[-2:]
@@ -58,8 +58,8 @@ class Meter:
         self._advance()
         counts = map(operator.sub, self._counters(), self._counted)
         restarts = self._decoders.take_restarts()
-        usage = Usage(self._epoch_id, restarts, *self._peaks, *self._totals, *counts)
-        self.restart(self._epoch_id)
+        usage = Usage(self._period, restarts, *self._peaks, *self._totals, *counts)
+        self.restart(self._period)
         return usage
 
     def _counters(self) -> tuple[int, ...]:

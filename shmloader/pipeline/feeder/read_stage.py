@@ -113,15 +113,15 @@ class ReadStage:
         """Return the next tasks for one reader, or an empty list if there are none."""
         length = self._run_sizer.run_length(longest)
         if not self._ahead:
-            slow = self._is_slow and self._scheduler.is_open
-            position = self._table.position if self._table else lambda index: (0, index)
-            return self._scheduler.take_reads(length, position if slow else None)
+            slow = self._is_slow and self._scheduler.has_batch_ring
+            location = self._table.location if self._table else lambda index: (0, index)
+            return self._scheduler.take_reads(length, location if slow else None)
         due = self._scheduler.next_unread
         return self._ahead.take_reads(self._piece or length, due) if due else []
 
     def _pass_on(self, task: Task, result: Result) -> None:
         """Put a result into the task's slot if it fits, and report it to the scheduler."""
-        if not self._job.source.has_read:
+        if not self._job.source.reads_separately:
             self._was_prefetched(task, result)
             return
         if isinstance(result, memoryview) and not self.ring.slots:
@@ -133,7 +133,7 @@ class ReadStage:
             self._scheduler.was_read(task, result if result <= self.ring.slot_bytes else None)
         elif len(result) <= _SPILL * self.ring.slot_bytes:
             task.spill = result
-            self._scheduler.was_read(task, 0)
+            self._scheduler.was_read(task, 0)  # it keeps its empty slot, which limits such tasks
         else:
             self._scheduler.was_read(task, None)
 

@@ -23,7 +23,8 @@ from .scheduler import Task
 if TYPE_CHECKING:
     import asyncio
 
-# A sample's length; or its bytes, if they are not in its slot; or why it could not be read.
+# The result of one read. An int is the sample's length: the bytes are in its slot, or were not read
+# if they are longer than the slot. A memoryview holds bytes that are not in the slot.
 Result = int | memoryview | Failure
 
 
@@ -197,7 +198,7 @@ class Readers:
 
     def _read_one(self, task: Task) -> Result:
         try:
-            if not self._source.has_read:
+            if not self._source.reads_separately:
                 keys = pickle.loads(task.keys) if task.keys else [task.index]
                 return self._source.prefetch_files(keys)
             # A read that may time out must not write to the slot, which is reused after a timeout.

@@ -54,7 +54,7 @@ class Task:
     substitutes: int = 0
 
 
-# Takes (epoch, position, failed index, attempt). Returns the next sample to try, or None.
+# Takes (epoch, place in it, failed index, attempt). Returns the next sample to try, or None.
 Substitute = Callable[[int, int, int, int], int | None]
 
 
@@ -72,9 +72,9 @@ class Scheduler:
 
     def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
         self._substitute = substitute
-        self._reads = reads
-        self.is_open = False
-        self._slots = 1, 1  # the sizes of the read ring and the batch ring
+        self._reads = reads  # whether a task goes to a reader before it goes to a decoder
+        self.has_batch_ring = False
+        self._read_slots = self._batch_slots = 1  # the sizes of the rings
         self._task_ids = 0
         self._decoding = 0
         self._batches: dict[int, Batch] = {}
@@ -82,21 +82,21 @@ class Scheduler:
         self._finished: list[Batch] = []
         self._unread: deque[Task] = deque()
         self._claimed: deque[Task] = deque()  # unread tasks that have a read slot
-        self._ready: list[tuple[int, Task]] = []  # a heap
+        self._decodable: list[tuple[int, Task]] = []  # a heap
         self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
         self._free_batch_slots = [0]
 
     def open(self, batch_slots: int) -> None:
         """Start to use the batch ring, which now exists and has this many slots."""
-        self.is_open = True
-        self._slots = self._slots[0], batch_slots
+        self.has_batch_ring = True
+        self._batch_slots = batch_slots
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
     def set_read_slots(self, slots: int) -> None:
         """Set the number of read slots. It must not be lower than before."""
-        self._free_read_slots[:0] = range(slots - 1, self._slots[0] - 1, -1)
-        self._slots = slots, self._slots[1]
+        self._free_read_slots[:0] = range(slots - 1, self._read_slots - 1, -1)
+        self._read_slots = slots
 
     # Requests from the consumer
 
@@ -117,7 +117,7 @@ class Scheduler:
             if self._reads and index not in cached:
                 unread.append(task)
             else:
-                self._ready.append((task.task_id, task))  # the largest id, so it stays a heap
+                self._decodable.append((task.task_id, task))  # the largest id, so it stays a heap
         self._task_ids += len(indices)
         self._unread += unread
         batch.unread = len(unread)
@@ -136,10 +136,10 @@ class Scheduler:
             batch.cancelled = True
         self._batches.clear()
         self._slotless.clear()
-        waiting = [*self._unread, *self._claimed, *(task for _, task in self._ready)]
+        waiting = [*self._unread, *self._claimed, *(task for _, task in self._decodable)]
         self._unread.clear()
         self._claimed.clear()
-        self._ready.clear()
+        self._decodable.clear()
         for task in waiting:
             self._finish(task)
 
@@ -160,16 +160,16 @@ class Scheduler:
         return self._unread[0] if self._unread else None
 
     def take_reads(
-        self, most: int, position: Callable[[int], tuple[int, int]] | None = None
+        self, most: int, location: Callable[[int], tuple[int, int]] | None = None
     ) -> list[Task]:
         """Remove and return a run of up to `most` tasks to read, each with a read slot.
 
-        With `position`, the next few tasks are sorted by it, so the disk reads them in one sweep.
+        With `location`, the next few tasks are sorted by it, so the disk reads them in one sweep.
         """
         if not self._claimed:
             # The decoders need the other half of the ring in the meantime.
-            sweep = self._claim(min(self._slots[0] // 2, _LONGEST_SWEEP) if position else most)
-            self._claimed += sorted(sweep, key=lambda t: position(t.index)) if position else sweep
+            sweep = self._claim(min(self._read_slots // 2, _LONGEST_SWEEP) if location else most)
+            self._claimed += sorted(sweep, key=lambda t: location(t.index)) if location else sweep
         run: list[Task] = []
         while self._claimed and len(run) < most:
             if run and not _may_share_a_run(run[0], self._claimed[0]):
@@ -188,12 +188,15 @@ class Scheduler:
         return tasks
 
     def was_read(self, task: Task, length: int | None) -> None:
-        """Make a task ready to decode. `length` is None if the decoder must read it itself."""
+        """Make a task ready to decode. `length` is the number of bytes in its read slot.
+
+        With None, the slot is freed, and the decoder reads the sample itself.
+        """
         task.batch.unread -= 1
         if length is None:
             self._free_read_slot(task)
         task.length = length or 0
-        self._make_ready(task)
+        self._make_decodable(task)
 
     def read_failed(self, task: Task, failure: Failure) -> None:
         task.batch.unread -= 1
@@ -202,19 +205,19 @@ class Scheduler:
     # Decoding
 
     @property
-    def ready(self) -> int:
+    def decodable(self) -> int:
         """The number of tasks that wait for a decoder."""
-        return len(self._ready)
+        return len(self._decodable)
 
     def take_run(self, most: int) -> list[Task]:
         """Remove and return a run of up to `most` tasks to decode, whose batch has a slot."""
-        if not self.is_open:
+        if not self.has_batch_ring:
             most = 1 - self._decoding
         run: list[Task] = []
-        while len(run) < most and self._ready and self._ready[0][1].batch.slot != NO_SLOT:
-            if run and not _may_share_a_run(run[0], self._ready[0][1]):
+        while len(run) < most and self._decodable and self._decodable[0][1].batch.slot != NO_SLOT:
+            if run and not _may_share_a_run(run[0], self._decodable[0][1]):
                 break
-            run.append(heapq.heappop(self._ready)[1])
+            run.append(heapq.heappop(self._decodable)[1])
         self._decoding += len(run)
         return run
 
@@ -225,8 +228,8 @@ class Scheduler:
             if number in report.failures:
                 self._fail(task, report.failures[number])
                 continue
-            if number in report.others:
-                task.batch.report.others[task.row] = report.others[number]
+            if number in report.pickled_objects:
+                task.batch.report.pickled_objects[task.row] = report.pickled_objects[number]
             if task.failed_index is not None:
                 task.batch.report.replaced.add(task.row)
             self._finish(task)
@@ -238,7 +241,7 @@ class Scheduler:
         if failure:
             self._fail(task, failure)
         else:
-            self._make_ready(task)
+            self._make_decodable(task)
 
     # Why workers are idle
 
@@ -249,7 +252,7 @@ class Scheduler:
     @property
     def lacks_a_batch_slot(self) -> bool:
         """Whether a requested batch waits for a free batch slot."""
-        return self.is_open and bool(self._slotless)
+        return self.has_batch_ring and bool(self._slotless)
 
     @property
     def a_batch_slot_awaits_reads(self) -> bool:
@@ -262,16 +265,16 @@ class Scheduler:
     @property
     def slots_in_use(self) -> tuple[int, int]:
         """The numbers of read slots and batch slots in use."""
-        read, batch = self._slots
+        read, batch = self._read_slots, self._batch_slots
         return read - len(self._free_read_slots), batch - len(self._free_batch_slots)
 
     # Changes of a task's state
 
-    def _make_ready(self, task: Task) -> None:
+    def _make_decodable(self, task: Task) -> None:
         if task.batch.cancelled:
             self._finish(task)
         else:
-            heapq.heappush(self._ready, (task.task_id, task))
+            heapq.heappush(self._decodable, (task.task_id, task))
 
     def _fail(self, task: Task, failure: Failure) -> None:
         """Record a failure, and then try a substitute sample or finish the task."""
@@ -280,15 +283,15 @@ class Scheduler:
             task.failed_index = task.index
             batch.report.failures[task.row] = failure
         if self._substitute:
-            position = batch.start + task.row
-            index = self._substitute(batch.epoch, position, task.failed_index, task.substitutes)
+            place = batch.start + task.row
+            index = self._substitute(batch.epoch, place, task.failed_index, task.substitutes)
         if index is None:
             self._finish(task)
             return
         # The decoder reads the substitute itself, because later batches may hold every read slot.
         self._free_read_slot(task)
         task.index, task.crashes, task.substitutes = index, 0, task.substitutes + 1
-        self._make_ready(task)
+        self._make_decodable(task)
 
     def _finish(self, task: Task) -> None:
         self._free_read_slot(task)

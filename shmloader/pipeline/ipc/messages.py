@@ -49,7 +49,7 @@ class Cancel(NamedTuple):
 class EpochStarted(NamedTuple):
     """Consumer to feeder: an epoch starts, so measure from here."""
 
-    epoch_id: int
+    period: int
 
 
 class Capacity(NamedTuple):
@@ -77,7 +77,7 @@ class RowReport(NamedTuple):
 
     failures: dict[int, Failure]
     replaced: set[int]  # failed rows that hold another sample
-    others: dict[int, bytes]  # a sample's strings and other objects, pickled
+    pickled_objects: dict[int, bytes]  # a sample's strings, and all else that is not an array
 
     @classmethod
     def empty(cls) -> RowReport:
@@ -115,7 +115,7 @@ class TaskData(NamedTuple):
     data: bytes
 
 
-# task_id, epoch, position, index, read slot, length, batch slot, row
+# task_id, epoch, place, index, read slot, length, batch slot, row
 TASK = struct.Struct("=8q")
 
 
