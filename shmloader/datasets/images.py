@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..batch.records import Deferred
-from ..errors import PATH_NOTE, DatasetError, OptionError, printable, warn
+from ..errors import PATH_NOTE, OptionError
 from ..imaging import engines
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
@@ -21,9 +21,9 @@ from ..storage.filesystem import FileSystem
 from ..transforms.compose import Transform, check_transform, transform_image
 from .file_tables import FileTable
 from .index import LazyList, PathTable
+from .labels import class_list, folder_labels, label_array
 from .old_pickles import renamed
 from .roots import open_paths, open_root
-from .tree import LOOSE, FolderTree
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -102,7 +102,7 @@ class ImageList:
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
         with closing(FileSystem(storage_options)) as filesystem:
             self._files: FileTable = open_paths(PathTable(map(_expand_path, paths)), filesystem)
-        self._labels = freeze(_label_array(labels, len(self._paths)))
+        self._labels = freeze(label_array(labels, len(self._paths)))
 
     def _init_loading(
         self, transform: Transform | None, engine: str, exif_transpose: bool, max_file_bytes: int
@@ -168,25 +168,6 @@ def _expand_path(path: PathLike) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
-def _label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
-    """Check the labels, and return them as a new array with one row for each path."""
-    if labels is None:
-        return np.zeros(count, np.int64)
-    if callable(labels):
-        raise OptionError("ImageList's second argument is the labels: write transform=...")
-    try:
-        array = np.asarray(labels).copy()
-    except ValueError as error:
-        raise OptionError(f"labels must all have one shape: {error}") from None
-    if array.shape[:1] != (count,):
-        given = len(array) if array.ndim else repr(labels)
-        raise OptionError(f"There are {count} paths, so there must be {count} labels, not {given}")
-    if array.dtype.kind in "US" and isinstance(labels, Sequence):
-        return np.array(labels, object)  # NumPy would turn numbers among strings into strings
-    whole = array.ndim == 1 and array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64)
-    return array.astype(np.int64) if whole else array
-
-
 class ImageFolder(ImageList):
     """A dataset of `(image, label)` samples, from a folder with one subfolder for each class.
 
@@ -236,35 +217,12 @@ class ImageFolder(ImageList):
     ) -> None:
         self._init_loading(transform, engine, exif_transpose, max_file_bytes)
         self.root = _check_root(root)
-        given = None if classes is None else _class_list(classes)
+        given = None if classes is None else class_list(classes)
         with closing(FileSystem(storage_options)) as filesystem:
             tree, self._files = open_root(self.root, filesystem, given or ())
-        if not len(self._paths):
-            raise tree.nothing_found()
-        self.classes = tree.classes if given is None else given
+        self.classes, labels = folder_labels(tree, self._paths, given)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        self._labels = freeze(self._labels_from(tree))
-        for omission in tree.omissions():
-            warn(omission)
-        if LOOSE in self.classes[1:] and given is None:
-            warn(
-                f"{len(tree.listings()[-1][2].numbers)} images lie directly in {tree.title}, "
-                f'beside the class folders. They form a last class, "{LOOSE}".'
-            )
-
-    def _labels_from(self, tree: FolderTree) -> NDArray[np.int64]:
-        """Return the label of each sample. Raises DatasetError for a class outside `classes`."""
-        labels: list[int] = []
-        counts: list[int] = []
-        for name, _, listing in tree.listings():
-            if name not in self.class_to_idx:
-                raise DatasetError(
-                    f"{printable(self._paths[sum(counts)])} belongs to class {name!r}, which is "
-                    "not in classes=. Add it there, or choose the files yourself with ImageList."
-                )
-            labels.append(self.class_to_idx[name])
-            counts.append(len(listing.numbers))
-        return np.repeat(np.array(labels, np.int64), counts)
+        self._labels = freeze(labels)
 
 
 def _check_root(root: object) -> Any:
@@ -276,12 +234,3 @@ def _check_root(root: object) -> Any:
     raise OptionError(
         f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
     )
-
-
-def _class_list(classes: Iterable[str]) -> list[str]:
-    if isinstance(classes, str | set | frozenset | dict) or not isinstance(classes, Iterable):
-        raise OptionError(f"classes must be a list of folder names in order, not {classes!r}")
-    names = list(classes)
-    if len(set(names)) != len(names) or not all(isinstance(name, str) for name in names):
-        raise OptionError("classes must be folder names, each given once")
-    return names

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from .. import interrupts
 from ..batch.formats import BatchFormat
 from ..batch.records import BatchRequest, LoadedBatch
-from ..datasets.caching import CacheOwner
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
 from ..errors import DatasetError, ShmLoaderError, WorkerError
 from ..options import Options
 from ..pipeline.inline import InlinePipeline
 from ..pipeline.pipeline import Pipeline
+from .cache_owner import CacheOwner
 from .failures import FailureLog
 from .progress import Progress
 from .sampler import BatchSampler

@@ -6,11 +6,11 @@ import weakref
 from typing import Any
 
 from .. import interrupts
-from ..datasets.caching import CacheOwner
 from ..diagnostics.counters import EpochCounters
 from ..errors import SampleError, ShmLoaderError
 from ..event_loop import EventLoop
 from ..stats import Stats
+from .cache_owner import CacheOwner
 from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
 
 

@@ -10,7 +10,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from .. import interrupts
 from ..epoch.iterator import EpochIterator
 from ..errors import SampleError
-from .transfer import Arrival, Transfer
+from .analysis import Analysis
+from .transfer import Arrival, pins, transfer_for
 
 
 class FileError(SampleError, OSError):
@@ -28,18 +29,16 @@ class TorchIterator(Iterator[Any]):
 
     def __init__(
         self,
+        loader: Any,
+        analysis: Analysis,
         epoch: EpochIterator,
         on_yield: Callable[[int | None], None],
-        transfer: Transfer | None,
-        *,
-        pin: bool,
-        by_row: bool,
     ) -> None:
-        self._epoch, self._on_yield, self._transfer = epoch, on_yield, transfer
-        self._pin, self._by_row = pin, by_row
+        self._epoch, self._on_yield, self._by_row = epoch, on_yield, analysis.by_row
+        self._transfer, self._pin = transfer_for(loader, analysis.floats_on_device), pins(loader)
         self._ahead: _Fetched | None = None
-        if transfer:
-            interrupts.Finalizer(self, transfer.wait, at_exit=False)
+        if self._transfer:
+            interrupts.Finalizer(self, self._transfer.wait, at_exit=False)
 
     def __len__(self) -> int:
         return len(self._epoch)

@@ -7,14 +7,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
 from torch.utils import data
 
 from ..datasets.images import ImageList
 from ..datasets.source import PathOf, check_path_of, source_for
 from ..epoch import states
 from ..epoch.runner import EpochRunner
-from ..errors import OptionError, warn
+from ..errors import OptionError
 from ..options import Options, flag
 from ..stats import Stats
 from .analysis import Analysis
@@ -23,7 +22,7 @@ from .folders import FolderSource
 from .iterator import TorchIterator
 from .rules import NotNative
 from .state import EpochState, SamplerSetup
-from .transfer import CudaTransfer, Transfer, checked_device
+from .transfer import checked_device
 
 _Sample = TypeVar("_Sample", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -153,8 +152,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         )
         self._epoch_state, state.batches = state, config.progress.position
         on_yield = functools.partial(self._note_position, state)
-        transfer, pin = self._transfer(analysis), self._pins()
-        return TorchIterator(epoch, on_yield, transfer, pin=pin, by_row=analysis.by_row)
+        return TorchIterator(self, analysis, epoch, on_yield)
 
     def explain(self) -> str:
         """Return a text that says which steps run natively, and why the others do not."""
@@ -219,21 +217,6 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         if not self._description or self._description[0] != size:
             self._description = size, _describe(self.dataset)
         return self._description[1]
-
-    def _transfer(self, analysis: Analysis) -> Transfer | None:
-        if self._extras.device is None:
-            return None
-        kind = CudaTransfer if self._extras.device.type == "cuda" else Transfer
-        return kind(self._extras.device, analysis.floats_on_device)
-
-    def _pins(self) -> bool:
-        if not self.pin_memory or self._extras.device is not None:
-            return False
-        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-        if not accelerator or accelerator.type == "mps":
-            warn("'pin_memory' is set, but no accelerator here can use it.")
-            return False
-        return True
 
 
 def _describe(dataset: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
-from ..errors import OptionError
+from ..errors import OptionError, warn
 from ..imaging.plan import Conversion
 from ..pipeline.pipeline import Pipeline
 
@@ -29,6 +29,22 @@ def checked_device(device: Any) -> Any:
     if found.type == "cuda" and not torch.cuda.is_available():
         raise OptionError(f"device={device!r} was asked for, but PyTorch finds no GPU")
     return found
+
+
+def transfer_for(loader: Any, floats: Conversion | None) -> Transfer | None:
+    if (device := loader._extras.device) is None:
+        return None
+    return (CudaTransfer if device.type == "cuda" else Transfer)(device, floats)
+
+
+def pins(loader: Any) -> bool:
+    if not loader.pin_memory or loader._extras.device is not None:
+        return False
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator or accelerator.type == "mps":
+        warn("'pin_memory' is set, but no accelerator here can use it.")
+        return False
+    return True
 
 
 def _each(kinds: Any, function: Callable[[Any], Any], batch: Any) -> Any:

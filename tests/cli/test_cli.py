@@ -12,6 +12,7 @@ from support import REPO, shmloader
 from shmloader.imaging import engines
 
 
+@pytest.mark.slow
 def test_check_passes_a_good_folder(folder):
     done = shmloader("check", folder)
     assert (done.returncode, done.stdout) == (0, "23 images checked: 23 good, 0 bad.\n")
@@ -32,6 +33,7 @@ def test_check_lists_every_bad_file(folder, tmp_path):
         assert words in line
 
 
+@pytest.mark.slow
 def test_check_on_nothing_but_bad_files(tmp_path):
     (tmp_path / "1.jpg").touch()
     done = shmloader("check", tmp_path)
@@ -54,6 +56,7 @@ def test_preview_writes_a_sheet_that_follows_the_seed(folder, tmp_path):
     assert not np.array_equal(first, sheet("--seed", 1))
 
 
+@pytest.mark.slow
 def test_doctor_tells_the_truth():
     done = shmloader("doctor")
     assert done.returncode == 0
@@ -61,6 +64,7 @@ def test_doctor_tells_the_truth():
     assert all(word in done.stdout for word in ("Pillow", "CPUs", "GiB", "/dev/shm", "deliver"))
 
 
+@pytest.mark.slow
 def test_doctor_says_how_to_get_the_native_engine(tmp_path):
     shutil.copytree(
         REPO / "shmloader", tmp_path / "shmloader", ignore=shutil.ignore_patterns("*.so")

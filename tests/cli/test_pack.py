@@ -17,6 +17,7 @@ def pack(source, out, *flags):
     return out
 
 
+@pytest.mark.slow
 def test_a_pack_is_an_ordinary_zip_with_every_visible_file_unchanged(awkward, tmp_path):
     out = pack(awkward, tmp_path / "out.zip")
     with zipfile.ZipFile(out) as archive:

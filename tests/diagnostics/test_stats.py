@@ -58,6 +58,7 @@ def test_the_slowed_stage_is_named(kind, options, stage):
     assert stats.advice.endswith(".") and stats.advice in str(stats)
 
 
+@pytest.mark.slow
 def test_a_slow_loop_fills_the_rings_and_blocks_the_workers():
     stats = run(DataLoader(Numbers(200), 4, read_slots=6, batch_slots=3, n_decoders=2), 0.02)
     assert (stats.read_ring.slots, stats.read_ring.peak_occupancy) == (6, 6)
@@ -72,6 +73,7 @@ def test_a_slow_loop_fills_the_rings_and_blocks_the_workers():
         )
 
 
+@pytest.mark.slow
 def test_slow_storage_starves_the_decoders():
     stats = run(DataLoader(Slow("storage"), 4, n_readers=2))
     assert stats.readers.busy >= 48 * 0.02
@@ -139,6 +141,7 @@ def test_copies_side_path_samples_and_errors_are_counted():
 
 @both
 @pytest.mark.skipif(not engines.HAS_JPEG, reason="the native engine is not built")
+@pytest.mark.slow
 def test_pillow_fallbacks_are_counted(kind, tmp_path):
     for name in ("0.jpg", "1.jpg", "2.png", "3.bmp", "4.webp"):
         photo(64, 64).save(tmp_path / name)
@@ -147,6 +150,7 @@ def test_pillow_fallbacks_are_counted(kind, tmp_path):
     assert run(kind(ImageFolder(tmp_path, engine="pillow"), 2)).pillow_fallbacks == 0
 
 
+@pytest.mark.slow
 def test_restarts_are_counted(tmp_path):
     out = run_script(
         """

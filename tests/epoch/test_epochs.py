@@ -118,6 +118,7 @@ def test_a_closed_epoch_does_not_look_finished(kind):
         next(batches)
 
 
+@pytest.mark.slow
 def test_close_from_another_thread_wakes_a_waiting_loop():
     loader = DataLoader(Computed(4, lambda i: time.sleep(600)))
     batches = iter(loader)
@@ -151,6 +152,7 @@ def test_a_deep_copy_has_workers_of_its_own():
         assert labels(copy.deepcopy(loader)) == labels(loader) == expected(1)
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_program_leaves_the_parents_workers_and_batches_alone():
     run_script("""
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -195,6 +197,7 @@ def test_a_script_needs_no_main_guard_and_runs_once(context):
     assert out == "started\n[0, 2, 4, 6, 8] True True\nFalse\n"
 
 
+@pytest.mark.slow
 def test_what_a_dataset_prints_is_not_lost():
     out = run_script("list(DataLoader(Computed(3, lambda i: print(i) or i), n_decoders=1))")
     assert out == "0\n1\n2\n"
@@ -219,6 +222,7 @@ def test_a_dataset_is_never_called_in_a_process_that_forks(tmp_path):
     assert values.tolist() == list(range(200)) and own.all()
 
 
+@pytest.mark.slow
 def test_a_dataset_may_hold_a_manager_and_run_in_a_daemon_process():
     run_script("""
         import multiprocessing

@@ -123,6 +123,7 @@ def test_a_killed_trainer_leaves_nothing(context, delay, send, number):
         assert (process.communicate(timeout=20)[1], process.returncode) == ("", -number)
 
 
+@pytest.mark.slow
 def test_workers_end_with_the_trainer_even_if_a_later_fork_holds_its_sockets():
     with script("""
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -186,6 +187,7 @@ def test_a_program_that_a_dataset_started_ends_with_the_workers(context):
     """)
 
 
+@pytest.mark.slow
 def test_a_datasets_own_alarm_still_rings():
     out = run_script("""
         signal.signal(signal.SIGALRM, lambda *_: 1 / 0)

@@ -136,6 +136,7 @@ def test_an_async_read_behind_a_plain_decorator_is_awaited():
     assert labels(DataLoader(Decorated(9), 4)) == list(range(9))
 
 
+@pytest.mark.slow
 def test_a_slow_loop_holds_async_reads_back(tmp_path):
     class Counted(Numbers):
         async def read(self, i):
@@ -251,6 +252,7 @@ def test_stats_tell_the_disk_from_the_page_cache(folder, kind):
     assert loader.stats().read_from == "disk" and "read from: disk" in str(loader.stats())
 
 
+@pytest.mark.slow
 def test_a_getitem_that_waits_for_the_disk_is_told_of_path_of(tmp_path):
     def sample(i):
         evict(path)

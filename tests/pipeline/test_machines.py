@@ -86,6 +86,7 @@ def test_available_memory_follows_the_cgroup_limit(tmp_path, groups, folder, lim
     assert system.available_memory(machine(tmp_path, {"proc/self/cgroup": groups})) == 400
 
 
+@pytest.mark.slow
 def test_the_default_number_of_decoders_follows_affinity():
     out = run_script("""
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -97,6 +98,7 @@ def test_the_default_number_of_decoders_follows_affinity():
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_decoder_runs_blas_in_one_thread(context):
     def threads(i):
         import numpy
@@ -112,6 +114,7 @@ def test_a_decoder_runs_blas_in_one_thread(context):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test is run by an ordinary user")
+@pytest.mark.slow
 def test_an_ordinary_user_can_run_it():
     run_script("""
         import multiprocessing.popen_fork, threadpoolctl  # while their files are readable
@@ -136,6 +139,7 @@ def test_shared_memory_is_for_its_owner_alone():
     os.close(fd)
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_is_a_clear_error():
     out = run_script("""
         import resource

@@ -94,6 +94,7 @@ def test_decoders_that_wear_out_blame_no_sample():
     """)
 
 
+@pytest.mark.slow
 def test_idle_decoders_are_replaced_too():
     run_script("""
         import psutil
@@ -109,6 +110,7 @@ def test_idle_decoders_are_replaced_too():
     """)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_closes_its_descriptors_does_not_hang_the_loop():
     out = run_script("""
         try:
@@ -119,6 +121,7 @@ def test_a_decoder_that_closes_its_descriptors_does_not_hang_the_loop():
     assert out == "0\n"
 
 
+@pytest.mark.slow
 def test_a_dead_feeder_raises_at_once_even_with_batches_ready():
     out = run_script("""
         class Telling(Numbers):

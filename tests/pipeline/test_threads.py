@@ -289,6 +289,7 @@ def test_options_that_make_no_sense_are_refused(options):
         DataLoader(Numbers(1), **options)
 
 
+@pytest.mark.slow
 def test_formats_whose_plugins_load_late_open_in_many_threads_at_once(tmp_path):
     for number in range(16):
         photo(20, 20).save(tmp_path / f"{number}.{['webp', 'tiff'][number % 2]}")
@@ -430,6 +431,7 @@ def test_a_transform_replaced_under_a_cache_is_an_error(folder):
             labels(loader)
 
 
+@pytest.mark.slow
 def test_other_loaders_are_not_forked_while_threads_run_a_users_code():
     def context(dataset):
         loader = DataLoader(dataset)

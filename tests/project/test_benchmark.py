@@ -41,6 +41,7 @@ def test_the_backends_are_compared_on_each_python(folder, tmp_path):
         assert run["stats"]["parameters"]["backend"] in name.rpartition(",")[2]
 
 
+@pytest.mark.slow
 def test_a_folder_with_nothing_to_run_on_is_explained(tmp_path):
     done = benchmark("loaders", "--data", tmp_path, "--out", tmp_path)
     assert done.returncode == 1 and "Found no jpeg or png files" in done.stderr

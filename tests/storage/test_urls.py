@@ -109,6 +109,7 @@ def test_passing_faults_are_retried_in_listings_and_reads(site, awkward, root, h
         assert seen(f"{url}/{root}") == seen(awkward)
 
 
+@pytest.mark.slow
 def test_a_stalled_request_is_retried(site, awkward, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_TIMEOUT", 0.5)
     with http_server(site, lambda p, n: "stall" if "/3.jpg" in p and n == 1 else None) as (url, _):
@@ -147,6 +148,7 @@ def test_a_download_over_the_limit_is_refused(site):
         list(SequentialLoader(ImageList([f"{url}/a.tar"], max_file_bytes=999)))
 
 
+@pytest.mark.slow
 def test_connections_made_before_a_fork_disturb_neither_side(site):
     with http_server(site) as (url, _):
         out = run_script(
@@ -192,6 +194,7 @@ def test_file_systems_that_are_not_async_work_too(site, awkward):
     assert seen(f"file://{site}/train") == seen(f"file://{site}/a.zip") == seen(awkward)
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_message_names_it():
     out = run_script("""
         sys.modules["fsspec"] = None

@@ -98,6 +98,7 @@ def test_a_random_crop_reaches_every_position_evenly():
         T.RandomCrop(5)(image)
 
 
+@pytest.mark.slow
 def test_a_random_resized_crop_keeps_to_its_scale_and_ratio():
     image = coordinates(200, 200)
     step = T.RandomResizedCrop(200, scale=(0.1, 0.3), ratio=(0.5, 2), interpolation="nearest")
@@ -190,6 +191,7 @@ def test_a_nonsensical_argument_is_named(make, named):
         make()
 
 
+@pytest.mark.slow
 def test_without_the_extensions_pillow_does_the_work(folder):
     out = run_script(
         """

@@ -1,0 +1,46 @@
+"""Decides how long a loader's cache lives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import interrupts
+from ..datasets.index import LazyList
+from ..datasets.source import ImageSource, SampleSource
+from ..memory.cache import Cache
+from ..transforms.compose import split_fixed
+
+
+class CacheOwner:
+    """Holds a loader's cache in the training process, where it outlives the workers."""
+
+    def __init__(self) -> None:
+        self._held: tuple[Cache, object, interrupts.Finalizer] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheOwner, ()  # a copy of a loader starts with an empty cache
+
+    def cache_for(self, source: SampleSource, budget: int) -> Cache:
+        """Return the cache. It is a new one if the source has changed since the last call."""
+        signature = _signature(source)
+        if not self._held or self._held[1] != signature:
+            with interrupts.postponed():
+                self.drop()
+                cache = Cache(source.size, budget)
+                finalizer = interrupts.Finalizer(self, cache.close, at_exit=False)
+                self._held = cache, signature, finalizer
+        return self._held[0]
+
+    def drop(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held[2].run()
+
+
+def _signature(source: SampleSource) -> object:
+    """Return a value that changes when the cached data is out of date, as after a new Resize."""
+    transforms = source.transforms if isinstance(source, ImageSource) else []
+    steps = [repr(split_fixed(transform)[0]) for transform in transforms]
+    # Our own datasets' paths cannot change, but those that are looked up in torchvision's can.
+    paths = source.file_table.paths if source.file_table else ()
+    return source.size, steps, isinstance(paths, LazyList) and hash(tuple(paths))
