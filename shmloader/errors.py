@@ -6,6 +6,8 @@ import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,8 +138,14 @@ class Failure:
         return error
 
 
+# A decoder sets this to a function that sends a warning to the training process.
+warning_sink: ContextVar[Callable[[str], None] | None] = ContextVar("warning_sink", default=None)
+
+
 def warn(message: str) -> None:
     """Give a warning that points to the first caller outside this package."""
+    if sink := warning_sink.get():
+        return sink(message)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("shmloader."):
         frame, level = frame.f_back, level + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import pickle
 import time
@@ -17,7 +18,7 @@ import numpy as np
 from .. import system
 from ..batch.layout import Columns, Layout
 from ..diagnostics import fallbacks
-from ..errors import Failure, WorkerError
+from ..errors import Failure, WorkerError, warning_sink
 from .fetcher import Fetcher
 from .ipc import messages
 from .ipc.cancellation import CancellationToken, DecoderCancelled
@@ -48,6 +49,7 @@ def run_decoder(
     token: CancellationToken | None = None,
 ) -> None:
     """Decode runs until the feeder closes the channel. Only a decoder thread has a `token`."""
+    warning_sink.set(functools.cache(lambda text: feeder.send(messages.Notice.of(text))))
     with suppress(DecoderCancelled), closing(system.BlockedClock()) as blocked:
         try:
             _Decoder(job, status_table, feeder, worker_id, token, blocked).serve()

@@ -52,6 +52,7 @@ class Pipeline:
         self._launched = time.monotonic_ns()
         self._oldest_id = 0  # of pending[0]; the other ids follow it
         self._ready: dict[int, BatchReady] = {}
+        self._notices: set[messages.Notice] = set()
         self._leases: Leases | None = None
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._counters = EpochCounters(0, {})
@@ -180,7 +181,8 @@ class Pipeline:
             self._report_sizes()
         elif isinstance(message, messages.Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
-        elif isinstance(message, messages.Notice):
+        elif isinstance(message, messages.Notice) and message not in self._notices:
+            self._notices.add(message)  # each decoder may send the same one
             warn(message.text.decode())
         elif isinstance(message, FatalError):
             raise pickle.loads(message.error)

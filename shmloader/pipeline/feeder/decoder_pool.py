@@ -71,12 +71,13 @@ class DecoderPool:
         poller: ChannelPoller,
         supervisor: Channel,
         on_layout: Callable[[FoundLayout], None],
+        warn: Callable[[str], None],
     ) -> None:
         self._scheduler = scheduler
         self._status_table = status_table
         self._poller = poller
         self._supervisor = supervisor
-        self._on_layout = on_layout
+        self._on_layout, self._warn = on_layout, warn
         self._has_own_processes = not job.options.in_threads
         self._run_sizer = sizing.RunSizer(0.015)
         self._rings: list[ReadRing | BatchRing] = []
@@ -202,6 +203,8 @@ class DecoderPool:
             self._scheduler.was_decoded(run, messages.load_report(message.report))
         elif isinstance(message, FoundLayout):
             self._on_layout(message)
+        elif isinstance(message, messages.Notice):
+            self._warn(message.text.decode())
         elif isinstance(message, FatalError):
             raise pickle.loads(message.error)
 

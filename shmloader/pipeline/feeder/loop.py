@@ -78,7 +78,13 @@ class _Feeder:
             substitute=choose if replaces else None,
         )
         self._decoders = decoders = DecoderPool(
-            job, scheduler, status_table, self._poller, supervisor, self._open_batch_ring
+            job,
+            scheduler,
+            status_table,
+            self._poller,
+            supervisor,
+            self._open_batch_ring,
+            self._warn,
         )
         cleanup.callback(decoders.close)
         self._read_stage = read_stage = ReadStage(job, scheduler, decoders.announce, self._warn)
@@ -110,7 +116,7 @@ class _Feeder:
             self._poller.wait(self._watchdog.interval)
 
     def _warn(self, text: str) -> None:
-        self._post_to_consumer(messages.Notice(text.encode(errors="backslashreplace")))
+        self._post_to_consumer(messages.Notice.of(text))
 
     def _receive_from_consumer(self) -> None:
         for message in self._consumer.receive(wait=False):

@@ -171,9 +171,13 @@ class Started(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Feeder to consumer: a warning for the user."""
+    """Any worker to the consumer, directly or through the feeder: a warning for the user."""
 
     text: bytes
+
+    @classmethod
+    def of(cls, text: str) -> Notice:
+        return cls(text.encode(errors="backslashreplace"))
 
 
 class FatalError(NamedTuple):
