@@ -8,7 +8,7 @@ from .datasets.source import PathOf, source_for
 from .epoch.base_loader import BaseLoader
 from .errors import OptionError, warn
 from .options import Options
-from .rng.generators import warn_if_reseeding
+from .rng.reseeding import warn_if_threads_share_reseeding
 
 _SLOW_START = 1.0  # seconds
 
@@ -108,7 +108,7 @@ class DataLoader(BaseLoader):
                 "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."
             )
         if options.in_threads and source.runs_user_code:
-            warn_if_reseeding(dataset)
+            warn_if_threads_share_reseeding(dataset)
         self._warn_of_slow_start = not persistent_workers
 
     def _on_startup(self, seconds: float) -> None:

@@ -17,8 +17,8 @@ class FailureLog:
         self.errors: list[SampleError] = []
         self._options = options
         self._epoch = epoch
-        self._samples = samples
-        self._needs_warning = False
+        self.samples = samples  # of the epoch; it may be an estimate until the epoch ends
+        self._needs_warning = self._raised_too_many = False
 
     def record(self, failed: Sequence[FailedSample], source: SampleSource) -> SampleError | None:
         """Add a batch's failures. Returns an error if that must be raised in place of the batch."""
@@ -30,11 +30,7 @@ class FailureLog:
             if self._options.on_error == "raise" or sample.fatal:
                 return _copy(error)
             if self._is_too_many(count):
-                return _copy(
-                    error,
-                    f"{count} of this epoch's {self._samples} samples have failed, more than "
-                    f"max_errors={self._options.max_errors} allows; loader.errors lists them. ",
-                )
+                return self._too_many(error, count)
             if self._options.on_error == "replace" and not sample.replaced:
                 return _copy(
                     error, "A sample failed, and so did all that were tried in its place. "
@@ -42,19 +38,34 @@ class FailureLog:
         self._needs_warning = True
         return None
 
+    def check_total(self, samples: int) -> SampleError | None:
+        """Apply `max_errors` once more, now that the number of the epoch's samples is certain."""
+        self.samples, count = samples, len(self.errors)
+        if self._options.on_error == "raise" or self._raised_too_many or not count:
+            return None
+        return self._too_many(self.errors[-1], count) if self._is_too_many(count) else None
+
     def warn_once(self) -> None:
         """Sum up the failures in one warning. It is called however the epoch ends."""
         if self._needs_warning:
             self._needs_warning = False
             done = "skipped" if self._options.on_error == "skip" else "replaced"
             warn(
-                f"In epoch {self._epoch}, {len(self.errors)} of {self._samples} samples failed and "
+                f"In epoch {self._epoch}, {len(self.errors)} of {self.samples} samples failed and "
                 f"were {done}; loader.errors lists them. The first: {self.errors[0]}"
             )
 
+    def _too_many(self, error: SampleError, count: int) -> SampleError:
+        self._needs_warning, self._raised_too_many = False, True
+        return _copy(
+            error,
+            f"{count} of this epoch's {self.samples} samples have failed, more than "
+            f"max_errors={self._options.max_errors} allows; loader.errors lists them. ",
+        )
+
     def _is_too_many(self, count: int) -> bool:
         limit = self._options.max_errors
-        return count / self._samples > limit if isinstance(limit, float) else count > limit
+        return count / self.samples > limit if isinstance(limit, float) else count > limit
 
 
 def _copy(error: SampleError, preface: str = "") -> SampleError:

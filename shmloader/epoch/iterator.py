@@ -60,6 +60,7 @@ class EpochIterator(Iterator[Any]):
         self._first = self._load_position = config.progress.position  # of the next batch to load
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
         self._aborted = self._finished = False
+        self._last_error: Exception | None = None  # to be raised after the last batch
         if not config.inline and self._sampler.next_position(self._load_position) is not None:
             self._start_workers()
 
@@ -110,7 +111,8 @@ class EpochIterator(Iterator[Any]):
                 self._finish()
             if taken is not None:
                 return taken
-        return None
+        error, self._last_error = self._last_error, None
+        return LoadedBatch(error=error) if error else None
 
     def _must_load(self) -> bool:
         """Return whether another batch must be loaded before one can be yielded.
@@ -139,6 +141,7 @@ class EpochIterator(Iterator[Any]):
         if batch.failed:
             if not self.failures.errors:  # a `break` must not hide the failures
                 interrupts.Finalizer(self, self.failures.warn_once, at_exit=True)
+            self.failures.samples = self._sampler.samples
             if error := self.failures.record(batch.failed, config.source):
                 batch = LoadedBatch(error=error)
         self.counters.add_batch(asked, batch.samples)
@@ -176,6 +179,7 @@ class EpochIterator(Iterator[Any]):
     def _finish(self) -> None:
         self._finished = True
         self._progress.epoch, self._progress.position = self._epoch + 1, 0
+        self._last_error = self.failures.check_total(self._sampler.samples)
         self._release()
         self.failures.warn_once()
 

@@ -35,10 +35,14 @@ from .ipc.messages import (
     RunDone,
     TaskData,
 )
-from .ipc.status_table import WorkerStatusTable
+from .ipc.status_table import STARTING, WorkerStatusTable
 from .job import Job
 
 _Result = TypeVar("_Result")
+
+
+class _CannotRun(Exception):
+    """The decoder itself failed in the middle of a task. The task's sample is not the cause."""
 
 
 def run_decoder(
@@ -71,12 +75,15 @@ class _Decoder:
         blocked: system.BlockedClock,
     ) -> None:
         self._token = token
+        self._may_be_abandoned = bool(token and job.options.sample_timeout)
         self._job = job
         self._format = copy.copy(job.batch_format)  # it gets its layout with the batch ring
         self._status_table = status_table
         self._worker_id = worker_id
         self._feeder = feeder
+        status_table.begin(worker_id, STARTING)
         job.source.start_worker(worker_id)
+        status_table.clear(worker_id)
         self._fetcher = Fetcher(
             job.source, self._format, job.options.seed, job.cache, in_threads=bool(token)
         )
@@ -124,9 +131,13 @@ class _Decoder:
             try:
                 sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
                 if not self._batch_slots:
-                    self._await_batch_ring(sample, index, task_id)
-                if objects := self._format.write(sample, self._batch_slots[slot], row):
+                    self._await_batch_ring(
+                        self._call_cancellably(self._found, sample, index), task_id
+                    )
+                if objects := self._write(sample, self._batch_slots[slot], row):
                     report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
+            except _CannotRun:
+                raise
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 report.failures[number] = Failure.of(error)
         self._status_table.clear(self._worker_id)
@@ -134,6 +145,16 @@ class _Decoder:
         disk, hits = system.disk_bytes() - disk, self._fetcher.cache_hits
         report_packed = messages.dump_report(report)
         return RunDone(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, report_packed)
+
+    def _write(self, sample: object, columns: Columns, row: int) -> list[object]:
+        if not self._may_be_abandoned:
+            return self._format.write(sample, columns, row)
+        # Writing may run the user's code too, such as the reads of an image that is not loaded.
+        private = [np.empty_like(column[:1]) for column in columns]
+        objects = self._call_cancellably(self._format.write, sample, private, 0)
+        for column, written in zip(columns, private, strict=True):
+            column[row] = written[0]
+        return objects
 
     def _data(self, task_id: int, read_slot: int, length: int) -> memoryview | None:
         """Return the bytes or keys for a task, or None if the decoder must read the sample."""
@@ -143,7 +164,7 @@ class _Decoder:
             return None
         data = self._read_slots[read_slot][:length]
         # A thread that times out loses its slot. Without a copy, it could cache another's bytes.
-        return memoryview(bytes(data)) if self._token and self._job.options.sample_timeout else data
+        return memoryview(bytes(data)) if self._may_be_abandoned else data
 
     def _call_cancellably(self, user_code: Callable[..., _Result], *arguments: object) -> _Result:
         """Call `user_code` without holding the token, because it may never return."""
@@ -159,13 +180,19 @@ class _Decoder:
         """Return the wall, CPU and blocked nanoseconds."""
         return time.monotonic_ns(), time.thread_time_ns(), self._blocked.nanoseconds()
 
-    def _await_batch_ring(self, sample: object, index: int, task_id: int) -> None:
-        """Send the first sample's layout to the feeder, and wait for the batch ring."""
+    def _found(self, sample: object, index: int) -> FoundLayout:
         given = self._format.layout
         layout = given.checked(sample) if given else Layout.of(sample, self._job.source.name(index))
-        self._feeder.send(FoundLayout(layout.nbytes(self._format.rows), messages.dumps(layout)))
+        return FoundLayout(layout.nbytes(self._format.rows), messages.dumps(layout))
+
+    def _await_batch_ring(self, found: FoundLayout, task_id: int) -> None:
+        """Send the first sample's layout to the feeder, and wait for the batch ring."""
         self._status_table.clear(self._worker_id)  # this wait must not count towards a timeout
-        while not self._batch_slots:
-            self._receive()
+        try:
+            self._feeder.send(found)
+            while not self._batch_slots:
+                self._receive()
+        except Exception as error:
+            raise _CannotRun from error
         self._started = self._clocks()
         self._status_table.begin(self._worker_id, task_id)

@@ -12,6 +12,7 @@ from ..datasets.caching import caching_for
 from ..datasets.source import SampleSource
 from ..memory.cache import Cache
 from ..rng.generators import UserGenerators
+from ..rng.reseeding import warn_if_steps_miss_reseeding
 from ..rng.seeds import sample_seed, set_sample_seed
 
 
@@ -35,6 +36,8 @@ class Fetcher:
         # Threads share a user's generators with each other and with the training loop.
         seeds_user_code = source.runs_user_code and not in_threads
         self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
+        if source.runs_user_code:
+            warn_if_steps_miss_reseeding(source.dataset)
 
     def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
         """Return the task's value. `data` is its bytes if they were read already, or its keys."""
@@ -58,8 +61,8 @@ class Fetcher:
                 value = load(index, data)
             finally:
                 set_sample_seed(None)
-            # A sample that itself imported torch drew from an unseeded generator. Load it again.
-            if not (self._generators and self._generators.notice_torch()):
+            # A sample that made a generator or imported torch drew unseeded numbers, so redo it.
+            if not (self._generators and self._generators.notice_new()):
                 return value
 
     def generators_restored(self) -> AbstractContextManager[None]:

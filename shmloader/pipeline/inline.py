@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
 from ..errors import Failure
 from ..options import Options
-from ..rng.seeds import substitute
+from ..rng.seeds import substitutes
 from .fetcher import Fetcher
 
 
@@ -73,7 +72,7 @@ class InlinePipeline:
         form, columns, objects, failed = self.batch_format, Columns(), {}, []
         for row, first in enumerate(request.indices.tolist()):
             place, failure = request.start + row, None
-            for index in self._candidates(request.epoch, place, first):
+            for index in self._candidates(request, place, first):
                 try:
                     sample = self._fetcher.fetch(request.epoch, place, index, self._read(index))
                     form.layout = form.layout or Layout.of(sample, self._source.name(index))
@@ -86,14 +85,12 @@ class InlinePipeline:
                 failed.append(FailedSample(first, failure, replaced=row in objects))
         return form.assemble(columns, objects, copy=False)._replace(failed=failed)
 
-    def _candidates(self, epoch: int, place: int, first: int) -> Iterator[int]:
+    def _candidates(self, request: BatchRequest, place: int, first: int) -> Iterator[int]:
         """Yield the sample for a row, and then those that may replace it."""
         yield first
-        size, seed = self._source.size, self._options.seed
-        for attempt in itertools.count() if self._options.on_error == "replace" else ():
-            if (index := substitute(size, seed, epoch, place, first, attempt)) is None:
-                return
-            yield index
+        if self._options.on_error == "replace":
+            among = request.spares or self._source.size
+            yield from substitutes(self._options.seed, request.epoch, place, first, among)
 
     def _read(self, index: int) -> memoryview | None:
         if not self._source.reads_separately:

@@ -70,6 +70,7 @@ class Job:
     size: int  # of the dataset
     n_readers: int  # at the start
     n_decoders: int  # at the start
+    most_decoders: int
     resources: ProcessResources = field(default_factory=ProcessResources)
 
     @classmethod
@@ -82,11 +83,7 @@ class Job:
         readers = (
             sizing.readers(options, decoders, in_pieces=in_pieces) if source.uses_readers else 0
         )
-        return cls(source, batch_format, options, cache, size, readers, decoders)
-
-    @property
-    def most_decoders(self) -> int:
-        """The limit for adding decoders, which helps only if `__getitem__` waits for storage."""
-        if self.source.reads_separately or self.options.n_decoders:
-            return self.n_decoders
-        return sizing.most_decoders(self.n_decoders, self.size)
+        # More decoders help only if `__getitem__` waits for storage.
+        is_fixed = source.reads_separately or options.n_decoders
+        most = decoders if is_fixed else sizing.most_decoders(decoders, size)
+        return cls(source, batch_format, options, cache, size, readers, decoders, most)

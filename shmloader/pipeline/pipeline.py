@@ -23,6 +23,7 @@ from ..memory.ring import Ring, RingSize
 from ..options import Options
 from .backends.start import start_workers
 from .backends.worker_group import WorkerGroup
+from .feeder.watchdog import NOTICE_AFTER, slow_start
 from .ipc import messages
 from .ipc.channel import wait_for
 from .ipc.messages import BatchReady, Capacity, FatalError, Release
@@ -157,6 +158,13 @@ class Pipeline:
             for channel in readable:
                 for message in channel.receive(wait=False):
                     self._handle(message)
+            if (
+                not self.startup_seconds
+                and time.monotonic_ns() > self._launched + NOTICE_AFTER * 1e9
+            ):
+                self._handle(
+                    messages.Notice.of(slow_start("The workers have not started", NOTICE_AFTER))
+                )
             if readable or not seconds or workers.exit_code() is None:
                 return
         raise self._cause_of_death()

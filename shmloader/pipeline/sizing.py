@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import resource
+import sys
+
 from ..errors import OptionError, WorkerError
 from ..memory.ring import RingSize, allocate, whole_pages
 from ..options import Options
@@ -11,6 +15,7 @@ _MAX_DECODERS = 64
 _ROWS_PER_DECODER = 8  # enough rows to keep a decoder busy: one run, and one more queued
 _READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
 _MAX_READERS = 512
+_LARGEST_READ_SLOT = 32 * _MIB
 _SPARSE_SLOT_BYTES = 1024 * _MIB
 _PIECE_BYTES = 4 * _MIB
 _PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of
@@ -23,7 +28,7 @@ def decoders(options: Options, cpus: int, samples: int) -> int:
 
 def most_decoders(n_decoders: int, samples: int) -> int:
     """Return the limit for adding decoders."""
-    return min(16 * n_decoders, _MAX_DECODERS, samples)
+    return min(16 * n_decoders, _MAX_DECODERS, samples, max(n_decoders, _free_descriptors() // 8))
 
 
 def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
@@ -35,9 +40,14 @@ def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
 
 def most_readers(options: Options, n_readers: int) -> int:
     """Return the limit for adding readers."""
-    return options.n_readers or max(
-        n_readers, min(_MAX_READERS, options.read_slots or _MAX_READERS)
-    )
+    most = min(_MAX_READERS, options.read_slots or _MAX_READERS, _free_descriptors() // 3)
+    return options.n_readers or max(n_readers, most)
+
+
+def _free_descriptors() -> int:
+    """Return how many more files this process may open. Added workers must leave most of them."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit - len(os.listdir("/dev/fd")) if limit > 0 else sys.maxsize
 
 
 def piece(mean_bytes: float | None) -> int | None:
@@ -53,18 +63,39 @@ def extra_read_slots(extra_readers: int, slot_bytes: int) -> int:
     return min(2 * extra_readers, _MOST_EXTRA_READ_BYTES // max(1, slot_bytes))
 
 
-def read_ring(
-    options: Options, n_decoders: int, n_readers: int, first_length: int | None
-) -> RingSize:
-    """Return the size of the read ring, from the length of the first file.
+def first_read_slot(length: int) -> int:
+    """Return the size of a read slot, from the length of the first file.
 
-    That file may be one of the smallest, so the minimum slot size is generous. With no length, the
-    slots have no memory and only limit how many files are prefetched.
+    That file may be one of the smallest or largest, so it counts only within limits.
     """
-    if first_length is None:
+    floor = min(512 * _KIB, max(64 * _KIB, 64 * length))
+    return whole_pages(min(max(floor, 2 * length), 4 * _MIB))
+
+
+class SlotSizer:
+    """Notices when many files are too large for the read slots."""
+
+    def __init__(self) -> None:
+        self._files = 0
+        self._too_large: list[int] = []
+
+    def larger_slot(self, length: int, slot_bytes: int) -> int | None:
+        """Count a file. Returns a new size for the slots if more than one in eight do not fit."""
+        self._files += 1
+        if not slot_bytes < length <= _LARGEST_READ_SLOT:
+            return None
+        self._too_large.append(length)
+        if len(self._too_large) < 4:
+            return None
+        is_often, typical = self._files < 32, sorted(self._too_large)[2]
+        self._files, self._too_large = 0, []
+        return whole_pages(min(2 * typical, _LARGEST_READ_SLOT)) if is_often else None
+
+
+def read_ring(options: Options, n_decoders: int, n_readers: int, slot_bytes: int) -> RingSize:
+    """Return the size of the read ring. Slots of no bytes only limit the files prefetched."""
+    if not slot_bytes:
         return RingSize(options.read_slots or _PREFETCHED_FILES + 2 * n_readers, 0)
-    floor = min(512 * _KIB, max(64 * _KIB, 64 * first_length))
-    slot_bytes = whole_pages(min(max(floor, 2 * first_length), 32 * _MIB))
     per_decoder = 3 if slot_bytes > _MIB else 2 * _ROWS_PER_DECODER
     slots = max(_READ_RING_BYTES // slot_bytes, per_decoder * n_decoders + n_readers)
     return RingSize(options.read_slots or slots, slot_bytes)

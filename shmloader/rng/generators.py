@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
+import pickle
 import random
 import sys
-import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import warn
-from .reachable import is_users, reachable
+from .reachable import reachable
 from .seeds import mix
-
-_RESEEDING = [
-    ("random", "seed"),
-    ("random", "setstate"),
-    ("random", "set_state"),
-    ("random", "manual_seed"),
-    ("random", "set_rng_state"),
-    ("torch", "manual_seed"),
-    ("torch", "set_rng_state"),
-]
 
 
 class _Handle(NamedTuple):
@@ -41,38 +28,79 @@ class UserGenerators:
     """The generators that a user's code may draw from: the global ones and the dataset's own."""
 
     def __init__(self, dataset: object) -> None:
-        self._handles = [_python_handle(random), _numpy_handle(np.random)]
-        self._handles += filter(None, map(_private_handle, reachable(dataset)))
+        self._dataset = dataset
+        self._globals = [_python_handle(random), _numpy_handle(np.random)]
         self._torch: _Handle | None = None
-        self.notice_torch()
+        self._private: dict[object, tuple[_Handle, int]] = {}  # each with the number of its seed
+        self._loads, self._next_search = 0, 1
+        self._notice_torch()
+        self._search()
 
-    def notice_torch(self) -> bool:
-        """Add torch's generator once torch is imported. Returns True if this call added it."""
+    def notice_new(self) -> bool:
+        """Look for generators that the last load has made. Returns True if there are any."""
+        self._loads += 1
+        found = self._notice_torch()
+        if self._loads == self._next_search:  # a search takes milliseconds, so they get rarer
+            self._next_search *= 4
+            found |= self._search()
+        return found
+
+    def seed(self, seed: int) -> None:
+        """Seed all the generators from one sample's seed."""
+        # Each gets a different seed. Otherwise generators of one kind would give the same numbers.
+        random.seed(seed)  # the numbers that `set_sample_seed` would give
+        self._globals[1].seed(mix(seed))
+        for handle, number in self._private.values():
+            handle.seed(mix(seed + number))
+        if self._torch:
+            self._torch.seed(mix(seed - 1))
+
+    def states(self) -> list[bytes]:
+        """Return values that change whenever a generator is seeded or used."""
+        return [_comparable(handle.get_state()) for handle in self._all()]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Restore the state of all the generators when the block ends."""
+        self._notice_torch()
+        saved = [(handle, handle.get_state()) for handle in self._all()]
+        try:
+            yield
+        finally:
+            for handle, state in saved:
+                handle.set_state(state)
+
+    def _all(self) -> list[_Handle]:
+        private = (handle for handle, _ in self._private.values())
+        return [*self._globals, *private, *filter(None, [self._torch])]
+
+    def _notice_torch(self) -> bool:
         if self._torch is None and hasattr(sys.modules.get("torch"), "default_generator"):
             # torch.manual_seed is not used, because it is slow and reseeds CUDA too.
             self._torch = _torch_handle(sys.modules["torch"].default_generator)
             return True
         return False
 
-    def seed(self, seed: int) -> None:
-        """Seed all the generators from one sample's seed."""
-        # Each gets a different seed. Otherwise generators of one kind would give the same numbers.
-        for number, handle in enumerate(self._handles[1:]):
-            handle.seed(mix(seed + number))
-        random.seed(seed)  # the numbers that `set_sample_seed` would give
-        if self._torch:
-            self._torch.seed(mix(seed - 1))
+    def _search(self) -> bool:
+        """Find the dataset's own generators. Returns True if any of them is new."""
+        found = {
+            value: handle
+            for value in reachable(self._dataset)
+            if (handle := _private_handle(value))
+        }
+        if found.keys() <= self._private.keys():
+            return False
+        # Generators in one state get one seed. Users seed them alike to pair an image and a mask.
+        numbers: dict[bytes, int] = {}
+        self._private = {
+            value: (handle, numbers.setdefault(_comparable(handle.get_state()), number))
+            for number, (value, handle) in enumerate(found.items(), 1)
+        }
+        return True
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Restore the state of all the generators when the block ends."""
-        self.notice_torch()
-        saved = [(handle, handle.get_state()) for handle in [*self._handles, self._torch] if handle]
-        try:
-            yield
-        finally:
-            for handle, state in saved:
-                handle.set_state(state)
+
+def _comparable(state: Any) -> bytes:
+    return bytes(state.numpy()) if hasattr(state, "numpy") else pickle.dumps(state)
 
 
 def _python_handle(generator: Any) -> _Handle:
@@ -88,7 +116,10 @@ def _numpy_handle(generator: Any) -> _Handle:
 
 
 def _torch_handle(generator: Any) -> _Handle:
-    return _Handle(generator.manual_seed, generator.get_state, generator.set_state)
+    # PyTorch's seeds fit an int64, and users make tensors of `initial_seed()`.
+    return _Handle(
+        lambda seed: generator.manual_seed(seed % 2**63), generator.get_state, generator.set_state
+    )
 
 
 def _private_handle(value: object) -> _Handle | None:
@@ -106,28 +137,4 @@ def _private_handle(value: object) -> _Handle | None:
         )
     if kind is getattr(sys.modules.get("torch"), "Generator", None):
         return _torch_handle(value)
-    return None
-
-
-def warn_if_reseeding(dataset: object) -> None:
-    """Warn if the dataset's code reseeds a global generator.
-
-    That is a common way to crop an image and its mask alike. In threads it fails silently.
-    """
-    for found in reachable(dataset):
-        if type(found) is types.FunctionType and (call := _reseeding_in(found)):
-            warn(
-                f"{found.__qualname__} calls {call}(), but threads share that generator. If this "
-                "should give an image and its mask the same transform, they will not match. "
-                'Draw the random parameters once, or use backend="process".'
-            )
-            return
-
-
-def _reseeding_in(function: types.FunctionType) -> str | None:
-    """Return the name of a reseeding call in a user's function, or None if it has none."""
-    if is_users(function) and function.__name__ != "__init__":
-        for owner, member in itertools.pairwise(dis.get_instructions(function)):
-            if member.opcode in dis.hasname and (owner.argval, member.argval) in _RESEEDING:
-                return f"{owner.argval}.{member.argval}"
     return None

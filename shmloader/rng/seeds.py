@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 # Each use of the loader's seed hashes in its own number, which keeps the uses independent.
-SHUFFLE, _SAMPLE, _SUBSTITUTE, BLOCKS, DELAYS = 1, 2, 3, 4, 5
+SHUFFLE, _SAMPLE, _SUBSTITUTE, BLOCKS, DELAYS, SPARES = 1, 2, 3, 4, 5, 6
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_MOST_SUBSTITUTES = 32
+MOST_SUBSTITUTES = 32
 _PRIME = 2**61 - 1
 
 
@@ -43,16 +43,18 @@ def sample_seed(seed: int, epoch: int, place: int, index: int) -> int:
     return mix(_SAMPLE, seed, epoch, place, index)
 
 
-def substitute(
-    size: int, seed: int, epoch: int, place: int, failed: int, attempt: int
-) -> int | None:
-    """Choose a sample to load in place of `failed`. Returns None when no attempts are left."""
-    others = size - 1
-    if attempt >= min(others, _MOST_SUBSTITUTES):
-        return None
-    # A prime stride repeats nothing, and leaves a run of bad neighbours behind.
-    offset = (mix(_SUBSTITUTE, seed, epoch, place) + attempt * _PRIME) % others
-    return (failed + 1 + offset) % size
+def substitutes(
+    seed: int, epoch: int, place: int, failed: int, among: int | Sequence[Any]
+) -> Iterator[Any]:
+    """Yield the samples to try in place of `failed`.
+
+    `among` is the dataset's size if any sample may be used, or else those that may be used.
+    """
+    others = among - 1 if isinstance(among, int) else len(among)
+    for attempt in range(min(others, MOST_SUBSTITUTES)):
+        # A prime stride repeats nothing, and leaves a run of bad neighbours behind.
+        offset = (mix(_SUBSTITUTE, seed, epoch, place) + attempt * _PRIME) % others
+        yield (failed + 1 + offset) % among if isinstance(among, int) else among[offset]
 
 
 def sort_keys(size: int, *words: int) -> NDArray[np.uint64]:

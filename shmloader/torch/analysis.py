@@ -11,9 +11,11 @@ from ..datasets.source import source_for
 from ..errors import OptionError
 from ..imaging import engines
 from ..imaging.plan import Conversion
+from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
 from .folders import FolderSource
 from .rules import NotNative
+from .state import unwrapped
 
 _SHAPES_DIFFER = "its samples may differ in shape"
 
@@ -32,7 +34,7 @@ class Analysis:
         )
         if loader._extras.native and engines.HAS_KERNELS:
             try:
-                self.native = FolderSource(loader.dataset)
+                self.native = _native_source(loader.dataset)
             except NotNative as reason:
                 self._why_not_native = str(reason)
         self._is_ours = type(loader.dataset) in (ImageFolder, ImageList)
@@ -48,11 +50,11 @@ class Analysis:
         """Return why fixed rows cannot be used, or None. Their shape and number must be known."""
         if not self.native and not self._is_ours:
             return "the dataset runs as it is"
-        if type(loader.batch_sampler) is not BatchSampler:
+        if type(unwrapped(loader.batch_sampler)) is not BatchSampler:
             return "it has no stock BatchSampler"
         if loader.collate_fn is not default_collate:
             return "it has a collate_fn"
-        if loader.worker_init_fn is not None:
+        if loader.worker_init_fn is not None and not _only_seeds(loader.worker_init_fn):
             return "its worker_init_fn might change the dataset"
         if not self.native:
             return None if _gives_one_shape(loader.dataset) else _SHAPES_DIFFER
@@ -90,6 +92,23 @@ class Analysis:
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
         return "\n".join(lines)
+
+
+def _native_source(dataset: Any) -> FolderSource:
+    source = FolderSource(dataset)
+    # Our steps draw from another generator than torchvision's, and would not follow a new seed.
+    for folder, translation in zip(source.folders, source.translations, strict=True):
+        for function, call in (
+            reseeding_calls(folder.transform) if translation.has_users_code else ()
+        ):
+            raise NotNative(f"{function} calls {call}()")
+    return source
+
+
+def _only_seeds(function: Any) -> bool:
+    """Return whether this is Lightning's worker_init_fn. Each sample is seeded anyway."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
 def _gives_one_shape(dataset: ImageList) -> bool:

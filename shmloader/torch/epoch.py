@@ -16,6 +16,7 @@ from ..epoch.progress import Progress
 from ..options import Options
 from .analysis import Analysis
 from .formats import CollatedFormat, TensorRowFormat
+from .keys import SparePool
 from .sampler import TorchSampler, collated_entry, row_entry
 from .source import TorchSource
 from .state import EpochState, SamplerSetup
@@ -28,28 +29,28 @@ def epoch_config(
 ) -> EpochConfig:
     """Prepare the epoch that `state` describes, and fill in its seed and its generators."""
     position, earlier, ranks = state.batches or 0, state.generators, _world_size()
+    on_error = loader._extras.options.on_error
     source: SampleSource
     batch_format: BatchFormat
     with setup.rewound(earlier):
         keys, seed = _start_sampler(loader, setup, state)
         if analysis.by_row:
             source = analysis.native or source_for(loader.dataset)
-            batch_format = TensorRowFormat(loader.batch_sampler.batch_size)
+            rows = loader.batch_sampler.batch_size
+            batch_format = TensorRowFormat(min(rows, setup.inner_length or rows))
             describe = functools.partial(row_entry, source.size, batch_format.rows)
         else:
             source = TorchSource(loader, seed, analysis.native, loader._extras.path_of)
-            batch_format = CollatedFormat(
-                loader, loader._extras.options.on_error, never_empty=ranks > 1
+            batch_format = CollatedFormat(loader, on_error, never_empty=ranks > 1)
+            describe = functools.partial(
+                collated_entry, batched=setup.is_batched, pickled=loader.num_workers > 0
             )
-            batched, pickled = loader.batch_sampler is not None, loader.num_workers > 0
-            describe = functools.partial(collated_entry, batched=batched, pickled=pickled)
+        may_replace = on_error == "replace" or (on_error == "skip" and ranks > 1)
         sampler = TorchSampler(
-            *(setup.sampler, keys, describe),
+            *(setup, keys, describe),
+            spares=SparePool(seed) if may_replace and not setup.covers_dataset else None,
             rows=batch_format.rows,
-            samples=max(1, source.size // ranks),
             world_size=ranks if analysis.by_row else 1,
-            # With no workers, a sampler may want to see each step before it gives the next batch.
-            may_peek=loader.num_workers > 0 or setup.is_stock,
         )
         if position or "global" in earlier:
             sampler.skip(position)

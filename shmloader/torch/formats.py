@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import numbers
+import operator
 import pickle
 import random
-from collections.abc import Sized
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import default_collate
+from torch.utils.data import BatchSampler, default_collate
 
 from ..batch.formats import BatchFormat, RowFormat, WrittenRows
 from ..batch.layout import Columns
@@ -20,8 +19,9 @@ from ..batch.parts import read_parts, write_parts
 from ..batch.records import FailedSample, LoadedBatch
 from ..errors import Failure
 from ..memory.leases import Bytes
-from ..rng.seeds import substitute
+from ..rng.seeds import substitutes
 from . import tensor_parts
+from .keys import members
 from .source import TorchSource
 
 
@@ -42,13 +42,15 @@ class CollatedFormat(BatchFormat):
         """`never_empty` replaces one sample if all of a batch are skipped, as ranks need."""
         self._collate_fn, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self._on_error, self._never_empty = on_error, never_empty
+        # A user's batch sampler may group samples by shape, and then only those fit the batch.
+        self._is_grouped = self._batched and type(loader.batch_sampler) is not BatchSampler
 
     def load(self, source: Any, index: int, data: Any) -> LoadedBatch:
         """Return the batch. In a worker, its `error` is PyTorch's ExceptionWrapper."""
         if source.init_error is not None:
             return LoadedBatch(error=source.init_error)
         try:
-            return self._collated(source, pickle.loads(data) if source.where else data)
+            return self._collated(source, *(pickle.loads(data) if source.where else data))
         except Exception as error:
             return LoadedBatch(
                 error=ExceptionWrapper(where=source.where) if source.where else error
@@ -72,41 +74,59 @@ class CollatedFormat(BatchFormat):
                 return LoadedBatch(error=error.with_traceback(None))
         return batch
 
-    def _collated(self, source: TorchSource, keys: Any) -> LoadedBatch:
-        keys = keys if isinstance(keys, Sized) else list(keys)
+    def _collated(self, source: TorchSource, keys: Any, spares: list[Any]) -> LoadedBatch:
         failed: list[FailedSample] = []
+        each_key = members(keys, batched=self._batched)
         if self._on_error == "raise":
             samples = source.fetch(keys)
-        elif not (samples := self._fetch_what_loads(source, list(keys), failed)):
+        elif (samples := self._fetch_what_loads(source, keys, spares, failed)) is None:
             return LoadedBatch(failed=failed)
         collate = self._collate_fn
         if source.where and collate is default_collate:
             collate = tensor_parts.collate_lazily
-        count = max(1, len(keys) - sum(not each.replaced for each in failed))
+        count = max(1, len(each_key) - sum(not each.replaced for each in failed))
         return LoadedBatch(collate(samples if self._batched else samples[0]), count, failed)
 
     def _fetch_what_loads(
-        self, source: TorchSource, keys: list[Any], failed: list[FailedSample]
-    ) -> list[Any]:
-        samples: list[Any] = []
-        for row, key in enumerate(keys):
+        self, source: TorchSource, keys: Any, spares: list[Any], failed: list[FailedSample]
+    ) -> Any:
+        """Return what `source.fetch` gives without the bad samples, or None if none is left."""
+        if together := source.fetches_together(keys):
+            with suppress(Exception):
+                return source.fetch(keys)
+        loaded: list[tuple[Any, Any]] = []  # each key, and what was fetched for it alone
+        each_key = members(keys, batched=self._batched)
+        for row, key in enumerate(each_key):
             try:
-                samples += source.fetch([key])
+                loaded.append((key, source.fetch_some(keys, [key])))
             except Exception as error:
-                index = int(key) if isinstance(key, numbers.Integral) else -1
-                last_chance = self._never_empty and not samples and row == len(keys) - 1
+                index = -1
+                with suppress(TypeError):
+                    index = operator.index(key)
+                last_chance = self._never_empty and not loaded and row == len(each_key) - 1
                 replaces = self._on_error == "replace" or last_chance
-                samples += (others := _replacement(source, index) if replaces else [])
-                failed.append(FailedSample(index, Failure.of(error), bool(others)))
-        return samples
+                tries = self._substitutes(source, index, each_key, spares) if replaces else ()
+                loaded += (other := _first_that_loads(source, keys, tries))
+                failed.append(FailedSample(index, Failure.of(error), bool(other)))
+        if not loaded:
+            return None
+        if together:  # only the dataset knows how to join its samples
+            return source.fetch_some(keys, [key for key, _ in loaded])
+        return [sample for _, (sample,) in loaded]
+
+    def _substitutes(
+        self, source: TorchSource, failed: int, batch: list[Any], spares: list[Any]
+    ) -> Iterator[Any]:
+        seed = random.getrandbits(63)  # `random` has been seeded for this batch
+        if self._is_grouped:
+            yield from substitutes(seed, 0, 0, failed, batch)
+        yield from substitutes(seed, 0, 0, failed, spares or source.size)
 
 
-def _replacement(source: TorchSource, failed: int) -> list[Any]:
-    """Return a list of one other sample, or an empty list if none loads."""
-    seed = random.getrandbits(63)  # `random` has been seeded for this batch
-    for attempt in itertools.count():
-        if (index := substitute(source.size, seed, 0, 0, failed, attempt)) is None:
-            break
+def _first_that_loads(
+    source: TorchSource, keys: Any, tries: Iterable[Any]
+) -> list[tuple[Any, Any]]:
+    for key in tries:
         with suppress(Exception):
-            return list(source.fetch([index]))
+            return [(key, source.fetch_some(keys, [key]))]
     return []

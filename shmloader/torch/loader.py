@@ -13,7 +13,7 @@ from ..datasets.images import ImageList
 from ..datasets.source import PathOf, check_path_of, source_for
 from ..epoch import states
 from ..epoch.runner import EpochRunner
-from ..errors import OptionError
+from ..errors import OptionError, warn
 from ..options import Options, flag
 from ..stats import Stats
 from .analysis import Analysis
@@ -174,9 +174,13 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         Raises DatasetError if the state is from another dataset, and OptionError if it is damaged.
         """
         states.check(state, self.state_dict())
-        self._epoch_state, self._is_loaded = EpochState.of(state), True
-        if self._epoch_state.batches is not None:
-            SamplerSetup(self).set_epoch(self._epoch_state.sampler_epoch)
+        loaded, setup = EpochState.of(state), SamplerSetup(self)
+        setup.check(loaded)
+        self._epoch_state, self._is_loaded = loaded, True
+        if self._is_stream:
+            warn("An IterableDataset cannot be resumed from a state. It starts from its beginning.")
+        elif loaded.batches is not None:
+            setup.set_epoch(loaded.sampler_epoch)
 
     def stats(self) -> Stats:
         """Return where the time went in the latest epoch. `print(loader.stats())` shows it."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,24 +15,27 @@ from ..batch.records import BatchRequest
 from ..epoch.sampler import BatchSampler
 from ..errors import OptionError
 from ..pipeline.ipc.messages import dumps
+from .keys import SparePool, members
+from .state import SamplerSetup
 
-Entry = tuple[list[int], Any]  # a request's indices and its keys
+Entry = tuple[list[int], Any, list[int]]  # a request's indices, keys and spares
 
 
-def row_entry(size: int, rows: int, keys: Any) -> Entry:
+def row_entry(size: int, rows: int, keys: list[Any], spares: list[Any]) -> Entry:
     """Describe a batch in which each sample is a task. `size` is the dataset's length."""
     if len(keys) > rows:
         raise OptionError("To raise the batch size within an epoch, pass native=False")
-    return [range(size)[operator.index(key)] for key in keys], b""
+    indices = [range(size)[operator.index(key)] for key in (*keys, *spares)]
+    return indices[: len(keys)], b"", indices[len(keys) :]
 
 
-def collated_entry(keys: Any, *, batched: bool, pickled: bool) -> Entry:
+def collated_entry(keys: Any, spares: list[Any], *, batched: bool, pickled: bool) -> Entry:
     """Describe a batch that is one task. The keys may be any objects."""
     # The first index goes into the seed, so that ranks with one seed augment differently.
-    first = keys[0] if isinstance(keys, list) and keys else keys
+    first = keys if batched else keys[0]
+    first = first[0] if isinstance(first, list) and first else first
     index = int(first) % 2**63 if isinstance(first, numbers.Integral) else 0
-    keys = keys if batched else [keys]
-    return [index], dumps(keys) if pickled else keys
+    return [index], dumps((keys, spares)) if pickled else (keys, spares), []
 
 
 class TorchSampler(BatchSampler):
@@ -42,39 +46,43 @@ class TorchSampler(BatchSampler):
 
     def __init__(
         self,
-        sampler: Any,
+        setup: SamplerSetup,
         keys: Iterator[Any],
-        describe: Callable[[Any], Entry],
+        describe: Callable[[Any, list[Any]], Entry],
+        spares: SparePool | None,
         *,
         rows: int,
-        samples: int,
         world_size: int,
-        may_peek: bool,
     ) -> None:
-        """`keys` is an iterator over `sampler`. `may_peek` allows reading it one batch early."""
+        """`keys` is an iterator over the sampler. With no `spares`, any sample may replace one."""
         self.world_size = world_size
-        self._sampler, self._unread, self._describe = sampler, keys, describe
-        self._rows, self._samples, self._may_peek = rows, samples, may_peek
+        self._setup, self._unread, self._describe = setup, keys, describe
+        self._spares, self._rows = spares, rows
         self._error: Exception | None = None  # the sampler's own, kept until its batch is due
-        self._read = 0
+        self._read = self._samples_read = self._largest_batch = 0
         self._undelivered: dict[int, Entry] = {}  # new workers need them again
         self._ended = False
 
     @property
     def samples(self) -> int:
-        return self._samples
+        if self._ended:
+            return max(1, self._samples_read)
+        return max(1, self._samples_read, self._setup.estimate_samples(self._largest_batch))
 
     def skip(self, batches: int) -> None:
-        self._read = sum(1 for _ in itertools.islice(self._unread, batches))
+        with suppress(StopIteration):
+            while self._read < batches:
+                self._next_keys()
         self._ended = self._read < batches
 
     def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
         for at in itertools.takewhile(self._has, itertools.count(position)):
-            indices, keys = self._undelivered[at]
-            yield BatchRequest(epoch, at, at * self._rows, np.array(indices, np.int64), keys=keys)
+            indices, keys, spares = self._undelivered[at]
+            tasks = np.array(indices, np.int64)
+            yield BatchRequest(epoch, at, at * self._rows, tasks, keys=keys, spares=spares)
 
     def batches_left(self, position: int) -> int:
-        return max(0, len(self._sampler) - position)
+        return max(0, len(self._setup.sampler) - position)
 
     def next_position(self, position: int) -> int | None:
         self._undelivered.pop(position - 1, None)
@@ -88,13 +96,35 @@ class TorchSampler(BatchSampler):
         return None
 
     def is_known_to_end(self, position: int) -> bool:
-        return (self._may_peek or self._ended) and not self._has(position) and not self._error
+        return (self._setup.may_peek or self._ended) and not self._has(position) and not self._error
 
     def _has(self, position: int) -> bool:
-        while self._read <= position and not self._ended:
+        """Read the sampler as far as `position`, and return whether it has a batch there."""
+        new: dict[int, tuple[Any, list[Any]]] = {}
+        pool = self._spares
+        try:
+            while not self._ended and (self._read <= position or (pool and not pool.has_enough)):
+                new[self._read - 1] = self._next_keys(), pool.choose() if pool else []
+        except Exception as error:
+            self._ended, self._error = True, None if type(error) is StopIteration else error
+        for at, (keys, spares) in new.items():
             try:
-                self._undelivered[self._read] = self._describe(next(self._unread))
-                self._read += 1
+                self._undelivered[at] = self._describe(keys, spares)
             except Exception as error:
-                self._ended, self._error = True, None if type(error) is StopIteration else error
+                self._read, self._ended, self._error = at, True, error
+                break
         return position < self._read
+
+    def _next_keys(self) -> Any:
+        keys, batched = next(self._unread), self._setup.is_batched
+        if not batched or not isinstance(keys, Sized):
+            keys = list(keys) if batched else [keys]
+        elif type(keys) is list:
+            keys = keys.copy()  # a sampler may reuse its list
+        samples = members(keys, batched=batched)
+        self._read += 1
+        self._samples_read += len(samples)
+        self._largest_batch = max(self._largest_batch, len(samples))
+        if self._spares:
+            self._spares.add(samples)
+        return keys

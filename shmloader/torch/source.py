@@ -14,9 +14,11 @@ from torch.utils.data._utils import worker
 
 from ..datasets.source import PathOf, SampleSource
 from ..epoch.states import length_of
+from ..rng.reseeding import warning_of_fixed_seed
 from ..rng.seeds import mix
 from . import tensor_parts
 from .folders import FolderSource
+from .keys import is_index_list, like
 from .rules import NotNative
 
 
@@ -52,7 +54,8 @@ class TorchSource(SampleSource):
         tensor_parts.keep_out_of_dev_shm()
         if self._worker_init_fn:
             try:
-                self._worker_init_fn(worker_id)
+                with warning_of_fixed_seed(self._worker_init_fn, self.dataset):
+                    self._worker_init_fn(worker_id)
             except Exception:
                 self.init_error = ExceptionWrapper(where=self.where)
             if self._native:  # the function may have changed the dataset
@@ -62,9 +65,22 @@ class TorchSource(SampleSource):
 
     def fetch(self, keys: Any) -> Any:
         """Return the samples for these keys."""
-        if self._batched and not self._native and getattr(self.dataset, "__getitems__", None):
+        if self._has_getitems:
             return self.dataset.__getitems__(keys)
         return [self._sample(key) for key in keys]
+
+    def fetches_together(self, keys: Any) -> bool:
+        """Return whether the dataset loads all the samples of these keys in one call."""
+        return self._has_getitems or (not self._batched and is_index_list(keys[0]))
+
+    def fetch_some(self, keys: Any, samples: list[Any]) -> Any:
+        """Fetch other samples than `keys`, in the same way."""
+        is_one_key = not self._batched and is_index_list(keys[0])
+        return self.fetch([like(keys[0], samples)] if is_one_key else samples)
+
+    @property
+    def _has_getitems(self) -> bool:
+        return self._batched and not self._native and bool(getattr(self.dataset, "__getitems__", 0))
 
     def _sample(self, key: Any) -> Any:
         if self._native and isinstance(key, numbers.Integral):

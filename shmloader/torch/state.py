@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from ..epoch.states import length_of
 from ..errors import OptionError, warn
 from ..options import whole_number
 
@@ -19,16 +20,27 @@ _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSamp
 _STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
 
 
+def unwrapped(sampler: Any) -> Any:
+    """Return the batch sampler within the wrapper that Lightning's `predict` adds."""
+    is_wrapper = type(sampler).__name__ == "_IndexBatchSamplerWrapper"
+    return sampler._batch_sampler if is_wrapper else sampler
+
+
 class SamplerSetup:
     """A loader's samplers and generators."""
 
     def __init__(self, loader: Any) -> None:
         self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._inner, sizes = self.sampler, []
+        self.is_batched = loader.batch_sampler is not None
+        self._size = length_of(loader.dataset) or 0
+        self._inner, sizes = unwrapped(self.sampler), []
         while type(self._inner) is data.BatchSampler:
             sizes.append(self._inner.batch_size)
             self._inner = self._inner.sampler
         self.is_stock = type(self._inner) in _STOCK
+        # With no workers, a sampler may want to see each step before it gives the next batch.
+        self.may_peek = loader.num_workers > 0 or self.is_stock
+        self.inner_length = length_of(self._inner) if sizes else None
         ranks = getattr(self._inner, "num_replicas", 1)
         self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
         if type(self._inner) is data.DistributedSampler:
@@ -37,6 +49,22 @@ class SamplerSetup:
         self._generators = {"loader": loader.generator, "sampler": own}
         if type(self._inner) in _RANDOM and own is None:
             self._generators["global"] = torch.default_generator
+
+    @property
+    def covers_dataset(self) -> bool:
+        """Whether the sampler is known to draw from the whole dataset."""
+        if type(self._inner) in (data.RandomSampler, data.SequentialSampler):
+            return len(self._inner.data_source) == self._size
+        return (
+            type(self._inner) is data.DistributedSampler and len(self._inner.dataset) == self._size
+        )
+
+    def estimate_samples(self, largest_batch: int) -> int:
+        """Return how many samples an epoch has. An estimate errs towards too many."""
+        if (batches := length_of(self.sampler)) is None:
+            return self._size
+        most = batches * largest_batch
+        return min(most, self.inner_length or most)
 
     @property
     def epoch(self) -> int | None:
@@ -71,9 +99,34 @@ class SamplerSetup:
         with torch.random.fork_rng(devices=[], enabled="global" in states):
             for name, text in states.items():
                 if (generator := self._generators.get(name)) is not None:
-                    raw = bytearray(zlib.decompress(base64.b64decode(text)))
-                    generator.set_state(torch.frombuffer(raw, dtype=torch.uint8))
+                    _restore(generator, text)
             yield
+
+    def check(self, state: EpochState) -> None:
+        """Raise OptionError unless a state that was saved with this sampler is whole."""
+        for name, text in state.generators.items():
+            try:
+                _restore(
+                    torch.Generator(getattr(self._generators.get(name), "device", "cpu")), text
+                )
+            except (TypeError, ValueError, RuntimeError, zlib.error):
+                raise OptionError(f"The state's generator {name!r} is damaged") from None
+        if state.batches is None or state.sampler != self.shape:
+            return
+        if self.states(with_global=True).keys() - state.generators.keys():
+            raise OptionError(
+                "The state lacks a generator that this loader has. It is damaged, or it was saved "
+                "with another generator= argument."
+            )
+        if self.is_stock and state.batches > len(self.sampler):
+            raise OptionError(
+                f"The state is after batch {state.batches}, but an epoch has {len(self.sampler)}"
+            )
+
+
+def _restore(generator: Any, text: str) -> None:
+    raw = bytearray(zlib.decompress(base64.b64decode(text)))
+    generator.set_state(torch.frombuffer(raw, dtype=torch.uint8))
 
 
 @dataclass
@@ -90,11 +143,16 @@ class EpochState:
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> EpochState:
         state = cls(**{name: saved[name] for name in cls.__dataclass_fields__})
-        for name in ("seed", "epoch", "batches"):
-            if saved[name] is not None or name == "epoch":
-                whole_number(name, saved[name], 0)
-        if not isinstance(state.generators, Mapping):
-            raise OptionError("The state's generators are damaged")
+        required = ("epoch",) if state.batches is None else ("epoch", "seed")
+        for name in ("seed", "epoch", "batches", "sampler_epoch"):
+            if saved[name] is not None or name in required:
+                whole_number(
+                    f"The state's {name}", saved[name], None if name == "sampler_epoch" else 0
+                )
+        if not isinstance(state.generators, Mapping) or not isinstance(state.sampler, str):
+            raise OptionError(
+                "The state is damaged: its generators or its sampler have a wrong type"
+            )
         return state
 
     def can_resume(self, setup: SamplerSetup) -> bool:

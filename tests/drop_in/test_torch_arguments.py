@@ -243,7 +243,6 @@ def test_an_iterable_dataset_goes_to_pytorch():
 
     loader = both_give(Stream(), batch_size=2)
     assert type(iter(loader)).__module__.startswith("torch.") and "PyTorch's" in loader.explain()
-    loader.load_state_dict(loader.state_dict())
 
 
 def test_a_loader_can_be_copied_in_the_middle_of_an_epoch():

@@ -12,7 +12,7 @@ from support import Numbers, Threaded, augment, epochs, frozen, labels, workers
 
 from shmloader import DataLoader, ImageFolder, SampleError, SequentialLoader
 from shmloader.pipeline.feeder.readers import Readers
-from shmloader.rng.seeds import substitute
+from shmloader.rng.seeds import substitutes
 
 both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
 quiet = pytest.mark.filterwarnings("ignore:In epoch")
@@ -81,8 +81,8 @@ def test_both_loaders_agree_and_rows_stay_together(policy, bad, size, shuffle, r
 @given(st.integers(1, 60), st.integers(0, 99), st.data())
 def test_substitutes_are_all_different(size, position, data):
     failed = data.draw(st.integers(0, size - 1))
-    tried = [substitute(size, 0, 0, position, failed, attempt) for attempt in range(40)]
-    assert len(set(tried) & set(range(size)) - {failed}) == tried.index(None) == min(size - 1, 32)
+    tried = list(substitutes(0, 0, position, failed, size))
+    assert len(set(tried) & set(range(size)) - {failed}) == len(tried) == min(size - 1, 32)
 
 
 @quiet
@@ -182,3 +182,18 @@ def test_a_first_read_that_is_reported_after_a_substitute_has_loaded(monkeypatch
     dataset = SlowToStart(40, [0])
     loader = DataLoader(dataset, 4, on_error="replace", batch_slots=2)
     assert epochs(loader) == epochs(SequentialLoader(dataset, 4, on_error="replace"))
+
+
+@quiet
+@pytest.mark.parametrize("kind", [DataLoader, Threaded])
+def test_the_first_good_sample_sets_the_layout_however_late_its_read_is(kind):
+    class Odd(Numbers):
+        def read(self, i):
+            time.sleep(0.1 * (i == 1))
+            return super().read(i)
+
+        def decode(self, i, data):
+            return np.full(2, 1 // i, np.float64 if i == 2 else np.float32), i
+
+    loader = kind(Odd(5), 5, on_error="skip", max_errors=2)
+    assert labels(loader) == [1, 3, 4]

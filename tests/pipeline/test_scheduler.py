@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmloader.errors import Failure
-from shmloader.pipeline.feeder.scheduler import Scheduler
+from shmloader.pipeline.feeder.scheduler import Batch, Scheduler
 from shmloader.pipeline.ipc.messages import NO_SLOT, RowReport
 
 
@@ -16,13 +16,15 @@ class World:
         self.scheduler = Scheduler(reads=reads)
         self.reading, self.runs, self.wanted, self.filled = [], [], {}, {}
         self.rows = {}
-        self.serial, self.read_slots = 0, 1
+        self.serial, self.read_slots, self.first_slot = 0, 1, 0
         self.is_open = False
 
     def request(self):
         indices = [self.serial * 10 + row for row in range(self.random.randint(1, 5))]
         self.wanted[self.serial] = indices
-        self.scheduler.request(self.serial, 0, 0, indices, cached=range(2, 999, 7))
+        self.scheduler.request(
+            Batch(self.serial, 0, 0, len(indices)), indices, cached=range(2, 999, 7)
+        )
         self.serial += 1
 
     def cancel(self):
@@ -36,6 +38,9 @@ class World:
         random, scheduler = self.random, self.scheduler
         if random.random() < 0.1:
             self.read_slots = min(self.read_slots + 1, self.slots[0])
+            if random.random() < 0.2:
+                self.first_slot += scheduler._read_slots
+                scheduler.retire_read_slots()
             scheduler.set_read_slots(self.read_slots)
         backwards = random.choice([None, lambda index: (0, -index)])
         self.reading += scheduler.take_reads(random.randint(1, 3), backwards)
@@ -54,7 +59,7 @@ class World:
         decoding = [task for run in self.runs for task in run]
         read_slots = [t.read_slot for t in self.reading + decoding if t.read_slot != NO_SLOT]
         assert len(set(read_slots)) == len(read_slots) and set(read_slots) <= set(
-            range(self.slots[0])
+            range(self.first_slot + self.slots[0])
         )
         batches = {task.batch for task in decoding} | set(self.filled.values())
         assert len({batch.slot for batch in batches} & set(range(self.slots[1]))) == len(batches)
@@ -99,5 +104,6 @@ def test_every_request_is_met_and_no_slot_is_shared_or_lost(random, reads, read_
         pass
     assert not world.wanted
     if world.is_open:
-        assert sorted(world.scheduler._free_read_slots) == list(range(world.read_slots))
+        free = [slot - world.first_slot for slot in world.scheduler._free_read_slots]
+        assert sorted(free) == list(range(world.read_slots)) and not world.scheduler.retired_in_use
         assert sorted(world.scheduler._free_batch_slots) == list(range(batch_slots))

@@ -32,7 +32,7 @@ from ..ipc.messages import (
     TaskData,
 )
 from ..ipc.poller import ChannelPoller
-from ..ipc.status_table import WorkerStatusTable
+from ..ipc.status_table import STARTING, WorkerStatusTable
 from ..job import Job
 from .scheduler import Scheduler, Task
 from .tuner import ConcurrencyTuner
@@ -148,7 +148,7 @@ class DecoderPool:
     def _send_run(self, decoder: _Decoder, run: list[Task]) -> None:
         decoder.runs.append(run)
         for task in run:
-            if data := task.spill or task.keys:
+            if data := task.spill or task.batch.keys:
                 self._poller.post(decoder.channel, TaskData(task.task_id, bytes(data)))
         self._poller.post(decoder.channel, Run(b"".join(map(_pack, run))))
 
@@ -157,6 +157,11 @@ class DecoderPool:
         for decoder in self._decoders:
             if not decoder.kill_reason and (current := self._current(decoder)):
                 yield current
+
+    def starting(self) -> Iterator[float]:
+        """Yield the start time of each decoder that has not finished starting."""
+        entries = (self._status_table.current(decoder.worker_id) for decoder in self._decoders)
+        return (entry[1] for entry in entries if entry and entry[0] == STARTING)
 
     def give_up(self, task: Task, failure: Failure) -> None:
         """Have the task's decoder killed.

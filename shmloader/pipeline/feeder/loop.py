@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ... import system
 from ...errors import ShmLoaderError, WorkerError
-from ...rng.seeds import substitute
+from ...rng.seeds import substitutes
 from .. import sizing
 from ..ipc import messages
 from ..ipc.channel import Channel
@@ -24,7 +24,7 @@ from ..job import Job
 from .decoder_pool import RUNS_PER_DECODER, DecoderPool
 from .meter import Meter
 from .read_stage import ReadStage
-from .scheduler import Scheduler
+from .scheduler import Batch, Scheduler
 from .watchdog import Watchdog
 
 _LONGEST_RUN = 128
@@ -64,19 +64,12 @@ class _Feeder:
         supervisor: Channel,
         cleanup: ExitStack,
     ) -> None:
-        options = job.options
         self._job = job
         self._consumer = consumer
         self._poller = cleanup.enter_context(closing(ChannelPoller()))
         cleanup.callback(vars(self).clear)  # its parts refer back to it, so break the cycles
         self._post_to_consumer = functools.partial(self._poller.post, consumer)
-        choose = functools.partial(substitute, job.size, options.seed)
-        # A format that collates handles failed samples itself, because its batch is one task.
-        replaces = options.on_error == "replace" and not job.batch_format.collates
-        self._scheduler = scheduler = Scheduler(
-            reads=job.source.uses_readers,
-            substitute=choose if replaces else None,
-        )
+        self._scheduler = scheduler = Scheduler(reads=job.source.uses_readers)
         self._decoders = decoders = DecoderPool(
             job,
             scheduler,
@@ -121,17 +114,7 @@ class _Feeder:
     def _receive_from_consumer(self) -> None:
         for message in self._consumer.receive(wait=False):
             if isinstance(message, messages.Request):
-                indices = memoryview(message.rows)[: 8 * message.size].cast("q")
-                keys = message.rows[8:] if self._job.batch_format.collates else b""
-                unread = self._scheduler.request(
-                    message.batch_id,
-                    message.epoch,
-                    message.start,
-                    indices,
-                    self._job.cache or (),
-                    keys,
-                )
-                self._read_stage.request(message, unread)
+                self._request(message)
             elif isinstance(message, messages.Release):
                 self._scheduler.release(message.slot)
             elif isinstance(message, messages.Cancel):
@@ -139,6 +122,18 @@ class _Feeder:
                 self._read_stage.cancel()
             elif isinstance(message, messages.EpochStarted):
                 self._meter.restart(message.period)
+
+    def _request(self, request: messages.Request) -> None:
+        job, (indices, spares, rest) = self._job, request.unpack()
+        batch = Batch(request.batch_id, request.epoch, request.start, len(indices))
+        if job.batch_format.collates:  # its batch is one task, so it replaces samples itself
+            batch.keys = rest
+        elif job.options.on_error == "replace":
+            among = spares or job.size
+            batch.substitutes = functools.partial(
+                substitutes, job.options.seed, batch.epoch, among=among
+            )
+        self._read_stage.request(request, self._scheduler.request(batch, indices, job.cache or ()))
 
     def _report_batches(self) -> None:
         """Send the finished batches to the consumer, after the statistics that cover them."""

@@ -6,10 +6,11 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ... import system
 from ...errors import Failure, ShmLoaderError
-from ...memory.ring import RingSize
+from ...memory.ring import Ring, RingSize
 from .. import sizing
 from ..ipc.messages import ReadRing, Request
 from ..job import Job
@@ -51,11 +52,14 @@ class ReadStage:
         most = sizing.most_readers(options, job.n_readers)
         self._tuner = ConcurrencyTuner(job.n_readers, most, time.monotonic())
         self._first_slots = 0
+        self._slot_sizer = sizing.SlotSizer()
+        self._mapped: list[Ring] = []
+        self._retired: list[Ring] = []
 
     def request(self, message: Request, unread: list[Task]) -> None:
         """With shuffle="blocks", queue a new batch's unread tasks in storage order."""
         if self._ahead:
-            turns = memoryview(message.rows).cast("q")[message.size :]
+            turns = memoryview(message.unpack()[2]).cast("q")
             self._ahead.add(unread, message.epoch, turns, message.settled)
 
     def cancel(self) -> None:
@@ -84,6 +88,9 @@ class ReadStage:
         while ahead and scheduler.readable and (due := scheduler.next_unread) and ahead.has(due):
             scheduler.take_reads(1)
             self._pass_on(due, ahead.release(due))
+        while self._retired and not scheduler.retired_in_use:
+            mapping = self._retired.pop().block.mapping
+            system.release_pages(mapping, 0, len(mapping))
 
     def hand_out(self, longest: int, *, decoders_have_room: bool) -> None:
         """Give each idle reader a run of at most `longest` tasks."""
@@ -125,17 +132,23 @@ class ReadStage:
             self._was_prefetched(task, result)
             return
         if isinstance(result, memoryview) and not self.ring.slots:
-            self._make_ring(len(result))
+            self._make_ring(sizing.first_read_slot(len(result)))
         result = self.readers.store(task, result)
         if isinstance(result, Failure):
             self._scheduler.read_failed(task, result)
-        elif isinstance(result, int):
-            self._scheduler.was_read(task, result if result <= self.ring.slot_bytes else None)
-        elif len(result) <= _SPILL * self.ring.slot_bytes:
+            return
+        length = result if isinstance(result, int) else len(result)
+        room = len(self.readers.slots[task.read_slot])
+        if length <= room:
+            self._scheduler.was_read(task, length)
+        elif isinstance(result, memoryview) and length <= _SPILL * room:
             task.spill = result
             self._scheduler.was_read(task, 0)  # it keeps its empty slot, which limits such tasks
         else:
             self._scheduler.was_read(task, None)
+        if larger := self._slot_sizer.larger_slot(length, self.ring.slot_bytes):
+            with suppress(ShmLoaderError):  # out of memory, so keep the present ring
+                self._make_ring(larger)
 
     def _was_prefetched(self, task: Task, result: Result) -> None:
         """Report a file that was prefetched with `path_of`.
@@ -146,15 +159,19 @@ class ReadStage:
             self._warn(f"Cannot prefetch the file from path_of({task.index}): {result.reason}")
             self._warn = None
         if not self.ring.slots:
-            self._make_ring(None)
+            self._make_ring(0)
         self._scheduler.was_read(task, None)
 
-    def _make_ring(self, first_length: int | None) -> None:
-        """Make the read ring. With no length, its slots only limit the look-ahead."""
-        job = self._job
-        size = sizing.read_ring(job.options, job.n_decoders, job.n_readers, first_length)
-        self.ring, self._first_slots = size._replace(slots=0), size.slots
-        self._add_slots(size.slots)
+    def _make_ring(self, slot_bytes: int) -> None:
+        """Make the read ring, or replace it. Slots of no bytes only limit the look-ahead."""
+        job, is_first = self._job, not self.ring.slots
+        size = sizing.read_ring(job.options, job.n_decoders, job.n_readers, slot_bytes)
+        mapped = self._allocate(size, share=1 if is_first else 4)
+        if not is_first:
+            self._scheduler.retire_read_slots()
+        self._retired, self._mapped = self._retired + self._mapped, mapped
+        self.ring, self._first_slots = size, size.slots
+        self._scheduler.set_read_slots(size.slots)
         self._extend_ring(self.readers.count)
 
     def _extend_ring(self, readers: int) -> None:
@@ -164,15 +181,16 @@ class ReadStage:
         more = readers - self._job.n_readers
         wanted = self._first_slots + sizing.extra_read_slots(more, self.ring.slot_bytes)
         if wanted > self.ring.slots:
-            self._add_slots(wanted - self.ring.slots, share=4)
+            self._mapped += self._allocate(self.ring._replace(slots=wanted - self.ring.slots), 4)
+            self.ring = self.ring._replace(slots=wanted)
+            self._scheduler.set_read_slots(wanted)
 
-    def _add_slots(self, slots: int, share: int = 1) -> None:
-        """Add slots to the ring, using at most 1/`share` of the available memory."""
-        size = self.ring._replace(slots=slots)
-        if size.slot_bytes:
-            available = system.available_memory() // share
-            fd = sizing.allocate_ring("read", size, available, "read_slots")
-            self._announce(ring := ReadRing(fd, *size, self.ring.slots))
-            self.readers.slots += self._job.resources.map(ring._replace(fd=os.dup(fd))).all_slots()
-        self.ring = self.ring._replace(slots=self.ring.slots + slots)
-        self._scheduler.set_read_slots(self.ring.slots)
+    def _allocate(self, size: RingSize, share: int) -> list[Ring]:
+        """Give slots to the readers and decoders, from at most 1/`share` of the free memory."""
+        if not size.slot_bytes:
+            return []
+        fd = sizing.allocate_ring("read", size, system.available_memory() // share, "read_slots")
+        self._announce(message := ReadRing(fd, *size, len(self.readers.slots)))
+        ring = self._job.resources.map(message._replace(fd=os.dup(fd)))
+        self.readers.slots += ring.all_slots()
+        return [ring]

@@ -199,7 +199,7 @@ class Readers:
     def _read_one(self, task: Task) -> Result:
         try:
             if not self._source.reads_separately:
-                keys = pickle.loads(task.keys) if task.keys else [task.index]
+                keys = pickle.loads(task.batch.keys)[0] if task.batch.keys else [task.index]
                 return self._source.prefetch_files(keys)
             # A read that may time out must not write to the slot, which is reused after a timeout.
             if self._may_give_up or (slot := self._slot(task)) is None:

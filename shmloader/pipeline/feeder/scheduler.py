@@ -10,8 +10,8 @@ sample is under way at a time.
 from __future__ import annotations
 
 import heapq
-from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import Failure
@@ -28,7 +28,10 @@ class Batch:
     epoch: int
     start: int
     unfinished: int  # a number of tasks
-    unread: int  # a number of tasks
+    unread: int = 0  # a number of tasks
+    keys: bytes = b""  # if it is one task
+    # Takes a failed sample's place in the epoch and its index. Yields the samples to try instead.
+    substitutes: Callable[[int, int], Iterator[int]] = lambda place, failed: iter(())
     fallbacks: int = 0
     cache_hits: int = 0
     slot: int = NO_SLOT
@@ -47,15 +50,9 @@ class Task:
     read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
     length: int = 0
     spill: memoryview | None = None  # its bytes, if the slot is too small for them
-    keys: bytes = b""
     redone: bool = False
     crashes: int = 0
-    failed_index: int | None = None  # the failed sample that `index` replaces
-    substitutes: int = 0
-
-
-# Takes (epoch, place in it, failed index, attempt). Returns the next sample to try, or None.
-Substitute = Callable[[int, int, int, int], int | None]
+    substitutes: Iterator[int] | None = None  # once its own sample has failed
 
 
 def _may_share_a_run(one: Task, other: Task) -> bool:
@@ -70,13 +67,13 @@ def _may_share_a_run(one: Task, other: Task) -> bool:
 class Scheduler:
     """Tracks each task from its request until its batch is finished, and owns the free slots."""
 
-    def __init__(self, *, reads: bool, substitute: Substitute | None = None) -> None:
-        self._substitute = substitute
+    def __init__(self, *, reads: bool) -> None:
         self._reads = reads  # whether a task goes to a reader before it goes to a decoder
         self.has_batch_ring = False
         self._read_slots = self._batch_slots = 1  # the sizes of the rings
-        self._task_ids = 0
-        self._decoding = 0
+        self._task_ids = self._first_read_slot = 0
+        self.retired_in_use = 0  # read slots
+        self._before_ring: OrderedDict[int, None] = OrderedDict()  # the unfinished tasks' ids
         self._batches: dict[int, Batch] = {}
         self._slotless: deque[Batch] = deque()
         self._finished: list[Batch] = []
@@ -89,35 +86,43 @@ class Scheduler:
     def open(self, batch_slots: int) -> None:
         """Start to use the batch ring, which now exists and has this many slots."""
         self.has_batch_ring = True
+        self._before_ring.clear()
         self._batch_slots = batch_slots
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
     def set_read_slots(self, slots: int) -> None:
         """Set the number of read slots. It must not be lower than before."""
-        self._free_read_slots[:0] = range(slots - 1, self._read_slots - 1, -1)
+        first = self._first_read_slot
+        self._free_read_slots[:0] = range(first + slots - 1, first + self._read_slots - 1, -1)
         self._read_slots = slots
+
+    def retire_read_slots(self) -> None:
+        """Stop giving out the present read slots. Later ones are numbered after them."""
+        for task in sorted(self._claimed, key=lambda task: -task.task_id):
+            self._free_read_slot(task)
+            self._unread.appendleft(task)
+        self._claimed.clear()
+        self.retired_in_use += self._read_slots - len(self._free_read_slots)
+        self._first_read_slot += self._read_slots
+        self._read_slots, self._free_read_slots = 0, []
 
     # Requests from the consumer
 
     def request(
-        self,
-        batch_id: int,
-        epoch: int,
-        start: int,
-        indices: Sequence[int],
-        cached: Container[int] = (),
-        keys: bytes = b"",
+        self, batch: Batch, indices: Sequence[int], cached: Container[int] = ()
     ) -> list[Task]:
         """Add a batch, and return those of its tasks that need a reader."""
-        batch = self._batches[batch_id] = Batch(batch_id, epoch, start, len(indices), 0)
+        self._batches[batch.batch_id] = batch
         unread = []
         for row, index in enumerate(indices):
-            task = Task(self._task_ids + row, batch, row, index, keys=keys)
+            task = Task(self._task_ids + row, batch, row, index)
             if self._reads and index not in cached:
                 unread.append(task)
             else:
                 self._decodable.append((task.task_id, task))  # the largest id, so it stays a heap
+        if not self.has_batch_ring:
+            self._before_ring |= dict.fromkeys(range(self._task_ids, self._task_ids + len(indices)))
         self._task_ids += len(indices)
         self._unread += unread
         batch.unread = len(unread)
@@ -212,31 +217,31 @@ class Scheduler:
     def take_run(self, most: int) -> list[Task]:
         """Remove and return a run of up to `most` tasks to decode, whose batch has a slot."""
         if not self.has_batch_ring:
-            most = 1 - self._decoding
+            # The first sample that loads sets the layout. Timing must not decide which that is.
+            most = int(
+                bool(self._decodable) and self._decodable[0][0] == next(iter(self._before_ring))
+            )
         run: list[Task] = []
         while len(run) < most and self._decodable and self._decodable[0][1].batch.slot != NO_SLOT:
             if run and not _may_share_a_run(run[0], self._decodable[0][1]):
                 break
             run.append(heapq.heappop(self._decodable)[1])
-        self._decoding += len(run)
         return run
 
     def was_decoded(self, run: list[Task], report: RowReport) -> None:
         """Finish or fail each task of a run, according to the decoder's report."""
-        self._decoding -= len(run)
         for number, task in enumerate(run):
             if number in report.failures:
                 self._fail(task, report.failures[number])
                 continue
             if number in report.pickled_objects:
                 task.batch.report.pickled_objects[task.row] = report.pickled_objects[number]
-            if task.failed_index is not None:
+            if task.substitutes:
                 task.batch.report.replaced.add(task.row)
             self._finish(task)
 
     def was_lost(self, task: Task, failure: Failure | None) -> None:
         """Handle a task whose decoder died. With no `failure`, it is retried from its slot."""
-        self._decoding -= 1
         task.redone = True
         if failure:
             self._fail(task, failure)
@@ -278,31 +283,31 @@ class Scheduler:
 
     def _fail(self, task: Task, failure: Failure) -> None:
         """Record a failure, and then try a substitute sample or finish the task."""
-        batch, index = task.batch, None
-        if task.failed_index is None:  # a bad substitute is reported when its own turn comes
-            task.failed_index = task.index
+        batch = task.batch
+        if not task.substitutes:  # a bad substitute is reported when its own turn comes
             batch.report.failures[task.row] = failure
-        if self._substitute:
-            place = batch.start + task.row
-            index = self._substitute(batch.epoch, place, task.failed_index, task.substitutes)
-        if index is None:
+            task.substitutes = batch.substitutes(batch.start + task.row, task.index)
+        if (index := next(task.substitutes, None)) is None:
             self._finish(task)
             return
         # The decoder reads the substitute itself, because later batches may hold every read slot.
         self._free_read_slot(task)
-        task.index, task.crashes, task.substitutes = index, 0, task.substitutes + 1
+        task.index, task.crashes = index, 0
         self._make_decodable(task)
 
     def _finish(self, task: Task) -> None:
         self._free_read_slot(task)
+        self._before_ring.pop(task.task_id, None)
         task.batch.unfinished -= 1
         if not task.batch.unfinished:
             self._hand_over(task.batch)
 
     def _free_read_slot(self, task: Task) -> None:
-        if task.read_slot != NO_SLOT:
+        if task.read_slot >= self._first_read_slot:
             self._free_read_slots.append(task.read_slot)
-            task.read_slot, task.spill = NO_SLOT, None
+        elif task.read_slot != NO_SLOT:
+            self.retired_in_use -= 1
+        task.read_slot, task.spill = NO_SLOT, None
 
     def _hand_over(self, batch: Batch) -> None:
         """Queue a complete batch for the consumer, or free its slot if it was cancelled."""

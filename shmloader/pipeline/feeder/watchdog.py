@@ -8,9 +8,18 @@ from typing import Protocol
 
 from ...errors import Failure
 from ..job import Job
+from .decoder_pool import DecoderPool
 from .scheduler import Task
 
 NOTICE_AFTER = 30.0  # seconds; with no sample_timeout, a sample this slow is named in a warning
+
+
+def slow_start(what: str, seconds: float) -> str:
+    """Return the warning for a worker that does not finish starting."""
+    return (
+        f"{what} after {seconds:g} s. A forked worker waits for ever for any lock that another "
+        'thread held at the fork. If that is the cause, pass multiprocessing_context="spawn".'
+    )
 
 
 class Stage(Protocol):
@@ -27,13 +36,14 @@ class Watchdog:
         self,
         job: Job,
         readers: Stage,
-        decoders: Stage,
+        decoders: DecoderPool,
         warn: Callable[[str], None],
     ) -> None:
         self._timeout, self._name = job.options.sample_timeout, job.source.name
         self._limit = self._timeout or NOTICE_AFTER
         self.interval = min(max(self._limit / 10, 0.005), 0.25)
-        self._stages = {"reading": readers, "decoding": decoders}
+        self._stages: dict[str, Stage] = {"reading": readers, "decoding": decoders}
+        self._starting = decoders.starting
         self._warn: Callable[[str], None] | None = warn  # it is used once
         self._checked = self._awake_since = time.monotonic()
 
@@ -49,13 +59,19 @@ class Watchdog:
             for task, started in list(stage.in_progress()):
                 if now - max(started, self._awake_since) > self._limit:
                     self._act(name, stage, task)
+        if now - max(min(self._starting(), default=now), self._awake_since) > self._limit:
+            self._warn_once(slow_start("A worker's worker_init_fn has not returned", self._limit))
 
     def _act(self, name: str, stage: Stage, task: Task) -> None:
         if self._timeout:
             stage.give_up(task, Failure(f"{name} it timed out (sample_timeout={self._timeout:g})"))
-        elif self._warn:
-            self._warn(
+        else:
+            self._warn_once(
                 f"{name.title()} {self._name(task.index)} has taken over {self._limit:.0f} s. "
                 "Pass sample_timeout= to give up on such samples."
             )
+
+    def _warn_once(self, text: str) -> None:
+        if self._warn:
+            self._warn(text)
             self._warn = None

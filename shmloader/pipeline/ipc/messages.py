@@ -6,8 +6,10 @@ records or, where speed does not matter, a pickle. A field named `fd` carries a 
 
 from __future__ import annotations
 
+import array
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cloudpickle
@@ -27,13 +29,21 @@ class Request(NamedTuple):
     start: int
     size: int
     settled: int  # as in BatchRequest
-    rows: bytes  # int64 each: `size` indices, and then any turns or keys
+    spares: int  # their number
+    rows: bytes  # int64 each: `size` indices, the spares, and then any turns or keys
 
     @classmethod
     def of(cls, batch_id: int, request: BatchRequest) -> Request:
-        epoch, _, start, indices, turns, settled, keys = request
-        rows = indices.tobytes() + (b"" if turns is None else turns.tobytes()) + keys
-        return cls(batch_id, epoch, start, len(indices), settled, rows)
+        epoch, _, start, indices, turns, settled, keys, spares = request
+        rest = keys if turns is None else turns.tobytes()
+        rows = indices.tobytes() + array.array("q", spares).tobytes() + rest
+        return cls(batch_id, epoch, start, len(indices), settled, len(spares), rows)
+
+    def unpack(self) -> tuple[Sequence[int], Sequence[int], bytes]:
+        """Return the indices, the spares, and the turns or keys."""
+        end = 8 * (self.size + self.spares)
+        numbers = memoryview(self.rows)[:end].cast("q")
+        return numbers[: self.size], numbers[self.size :], self.rows[end:]
 
 
 class Release(NamedTuple):

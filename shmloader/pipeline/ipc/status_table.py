@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import time
 
+STARTING = -1  # the task id of a decoder that is running the dataset's code for a new worker
 _WORDS_PER_WORKER = 8  # a cache line each
 
 

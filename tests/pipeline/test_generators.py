@@ -1,0 +1,59 @@
+"""A user's generators are seeded for each sample, or the user is told why that will not work."""
+
+import random
+
+import numpy as np
+import pytest
+from support import Computed, Numbers, epochs, noise
+
+from shmloader import DataLoader, SequentialLoader
+from shmloader import transforms as T
+
+KINDS = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+
+
+@KINDS
+@pytest.mark.parametrize("make", [random.Random, np.random.RandomState, np.random.default_rng])
+def test_generators_with_one_seed_stay_in_step_and_others_stay_apart(kind, make):
+    generators = make(5), make(6), make(5)
+    [(first, other, twin)] = kind(Computed(9, lambda i: [g.random() for g in generators]), 9)
+    assert np.array_equal(first, twin) and len({*first, *other}) == 18
+
+
+class MadeOnFirstUse(Numbers):
+    generator = None
+
+    def decode(self, i, data):
+        self.generator = self.generator or np.random.default_rng(0)
+        return self.generator.random()
+
+
+def test_a_generator_that_is_made_on_first_use_is_seeded_too():
+    loader = DataLoader(MadeOnFirstUse(12), 4, n_decoders=2)
+    assert epochs(loader, 2) == epochs(SequentialLoader(MadeOnFirstUse(12), 4), 2)
+    assert len(np.unique([list(loader), list(loader)])) == 24
+
+
+@KINDS
+def test_reseeding_only_numpy_around_our_steps_draws_one_warning(kind):
+    image, crop = noise(20, 20), T.Compose([T.RandomCrop(4)])
+
+    def pair(i):
+        return [(np.random.seed(i), crop(image))[1] for _ in range(2)]
+
+    with pytest.warns(UserWarning, match=r"pair calls numpy.random.seed\(\).*random.seed") as said:
+        list(kind(Computed(8, pair), 2))
+    assert len(said) == 1
+
+
+def test_reseeding_is_fine_with_random_too_or_with_no_random_step():
+    image, crop, resize = noise(20, 20), T.RandomCrop(4), T.Compose([T.Resize(4)])
+
+    def both(i):
+        return [(np.random.seed(i), random.seed(i), crop(image))[2] for _ in range(2)]
+
+    def fixed(i):
+        return [(np.random.seed(i), resize(image))[1] for _ in range(2)]
+
+    for pair in (both, fixed):
+        assert np.array_equal(*next(iter(SequentialLoader(Computed(8, pair), 8))))
