@@ -14,7 +14,7 @@ export DATA
 DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
-.PHONY: help demo test test-fast test-pythons test-installs lint stress fuzz dist clean
+.PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
 .PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-cold profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
@@ -28,6 +28,11 @@ test: $(VENV)/.installed-test ## Run all tests; this installs PyTorch (ARGS= goe
 
 test-fast: $(VENV)/.installed-test-core ## Run the quick tests, without PyTorch, in under a minute
 	$(RUN) -m pytest $(NO_TORCH) -m 'not slow' $(ARGS)
+
+test-gpu: $(VENV)/.installed-test ## Run the CUDA tests and a short transfer benchmark; fails without a GPU
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	$(RUN) -m pytest -m gpu $(ARGS)
+	$(RUN) -m tools.transfer $(DATA_OPTION)
 
 test-pythons: $(PYTHONS:%=test-python-%) ## Run the tests on other Python versions, and on the oldest dependencies
 

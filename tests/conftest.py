@@ -22,6 +22,17 @@ def pytest_configure():
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        torch = pytest.importorskip("torch")
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        # CUDA opens descriptors at its first use and keeps them. They must not count as left.
+        for index in range(torch.cuda.device_count()):
+            with torch.cuda.stream(torch.cuda.Stream(index)):
+                torch.ones(1).pin_memory().to(index).add(1).item()
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     """Promise 5, after every test. A test that hangs ends the run with every thread's stack."""

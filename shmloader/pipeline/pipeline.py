@@ -53,6 +53,7 @@ class Pipeline:
         self._launched = time.monotonic_ns()
         self._oldest_id = 0  # of pending[0]; the other ids follow it
         self._ready: dict[int, BatchReady] = {}
+        self._peeked: LoadedBatch | None = None  # pending[0], if `peek` has assembled it
         self._notices: set[messages.Notice] = set()
         self._leases: Leases | None = None
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
@@ -81,11 +82,26 @@ class Pipeline:
         The wait ends after `seconds` at the latest, and earlier at any message from the workers.
         The caller can then submit more, since `prefetch_depth` may have grown.
         """
-        self._listen(0 if self._oldest_id in self._ready else min(seconds, _LIVENESS_CHECK))
-        if (ready := self._ready.pop(self._oldest_id, None)) is None:
+        is_here = self._peeked or self._oldest_id in self._ready
+        self._listen(0 if is_here else min(seconds, _LIVENESS_CHECK))
+        if batch := self._peeked:
+            self._peeked = None
+        elif ready := self._ready.pop(self._oldest_id, None):
+            batch = self._assemble(self.pending[0], ready)
+        else:
             return None
         self._oldest_id += 1
-        return self._assemble(self.pending.popleft(), ready)
+        self.pending.popleft()
+        return batch
+
+    def peek(self) -> LoadedBatch | None:
+        """Return the batch that `get` will return next, if it has arrived. It never waits."""
+        if ready := self._ready.pop(self._oldest_id, None):
+            try:
+                self._peeked = self._assemble(self.pending[0], ready)
+            except Exception as error:  # it is raised in the batch's turn
+                self._peeked = LoadedBatch(error=error.with_traceback(None))
+        return self._peeked
 
     def close(self) -> None:
         """Stop the workers. Batches that are still in use stay valid."""
@@ -96,6 +112,7 @@ class Pipeline:
         if self.pending:
             self._oldest_id += len(self.pending)
             self.pending.clear()
+            self._peeked = None
             self._workers.feeder.post(messages.Cancel())
             while self._ready:
                 self._workers.feeder.post(Release(self._ready.popitem()[1].slot))

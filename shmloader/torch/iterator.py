@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
-
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from .. import interrupts
 from ..epoch.iterator import EpochIterator
 from ..errors import SampleError
+from ..pipeline.pipeline import Pipeline
 from .analysis import Analysis
-from .transfer import Arrival, pins, transfer_for
+from .transfer import Arrival, join_transfers, transfer_for
 
 
 class FileError(SampleError, OSError):
     """A SampleError that is also an OSError, which torchvision raises for a bad file."""
 
 
-class _Fetched(NamedTuple):
-    arrive: Arrival | None
-    error: Exception | None
-    position: int | None  # after this batch; None if it ends the epoch
+class WorkerSampleError(SampleError, RuntimeError):
+    """A sample killed its worker or timed out. PyTorch raises a RuntimeError for both."""
+
+
+class WorkerFileError(FileError, WorkerSampleError):
+    """A file killed its worker or timed out."""
+
+
+class _Started(NamedTuple):
+    batch: Any
+    arrive: Arrival
 
 
 class TorchIterator(Iterator[Any]):
-    """Wraps an EpochIterator. With a device, it stays one batch ahead of the training loop."""
+    """Wraps an EpochIterator. If the next batch is loaded already, its transfer starts early.
+
+    That batch is only looked at, and stays in the pipeline until its turn. So the sampler, the
+    errors and the position do not depend on how fast the workers are.
+    """
 
     def __init__(
         self,
@@ -35,42 +46,58 @@ class TorchIterator(Iterator[Any]):
         on_yield: Callable[[int | None], None],
     ) -> None:
         self._epoch, self._on_yield, self._by_row = epoch, on_yield, analysis.by_row
-        self._transfer, self._pin = transfer_for(loader, analysis.floats_on_device), pins(loader)
-        self._ahead: _Fetched | None = None
-        if self._transfer:
-            interrupts.Finalizer(self, self._transfer.wait, at_exit=False)
+        self._transfer = transfer_for(loader, analysis.floats_on_device, by_row=analysis.by_row)
+        self._taken: list[Any] = []  # the batch to yield next; it stays here after a Ctrl-C
+        self._started: _Started | None = None
+        if self._transfer.works_ahead:
+            interrupts.Finalizer(self, join_transfers, at_exit=True)
 
     def __len__(self) -> int:
         return len(self._epoch)
 
     def __next__(self) -> Any:
-        fetched = self._ahead or self._fetch()
-        if self._transfer and not fetched.error:  # the next is copied while this one is used
-            self._ahead = fetched  # in case of Ctrl-C
-            self._ahead = self._fetch()
-        else:
-            self._ahead = None
-        self._on_yield(fetched.position)
-        if fetched.arrive:
-            return fetched.arrive()
-        try:
-            if self._by_row and isinstance(error := fetched.error, SampleError):
-                raise FileError(str(error), error.index, error.path) from error.__cause__
-            assert fetched.error
-            raise fetched.error
-        finally:
-            fetched = error = None  # type: ignore[assignment]  # or they would form a cycle
+        with self._epoch.prefetcher.lock():
+            try:
+                self._taken = self._taken or [self._take()]
+                batch = self._start(self._taken[0])()
+            except Exception:  # StopIteration too
+                self._taken, self._started = [], None
+                self._on_yield(self._epoch.position)
+                raise
+            self._started = None
+            if self._transfer.works_ahead:
+                self._start_next()
+            self._taken = []
+            self._on_yield(self._epoch.position)
+            return batch
 
-    def _fetch(self) -> _Fetched:
+    def _take(self) -> Any:
+        """Return the epoch's next batch. An error gets the base classes that scripts catch."""
         try:
-            return _Fetched(self._send(next(self._epoch)), None, self._epoch.position)
-        except Exception as error:  # StopIteration too
-            if self._transfer:
-                self._transfer.wait()
-            return _Fetched(None, error, self._epoch.position)
+            return next(self._epoch)
+        except SampleError as error:
+            kind: type[SampleError]
+            if type(error) is SampleError and error.__cause__ is None:  # no code raised anything
+                kind = WorkerFileError if self._by_row else WorkerSampleError
+            elif self._by_row:
+                kind = FileError
+            else:
+                raise
+            raise kind(str(error), error.index, error.path) from error.__cause__
 
-    def _send(self, batch: Any) -> Arrival:
-        if self._transfer:
-            return self._transfer.start(batch, self._by_row and self._epoch.prefetcher.pipeline)
-        ready = pin_memory(batch) if self._pin else batch
-        return lambda: ready
+    def _start(self, batch: Any) -> Arrival:
+        """Start a batch's transfer, unless it is under way already."""
+        if not self._started or self._started.batch is not batch:
+            self._started = _Started(batch, self._transfer.start(batch, self._pipeline()))
+        return self._started.arrive
+
+    def _start_next(self) -> None:
+        with interrupts.postponed():
+            upcoming = pipeline.peek() if (pipeline := self._pipeline()) else None
+        if upcoming and upcoming.samples:
+            with suppress(Exception):  # it is started again in its turn, and can raise then
+                self._start(upcoming.data)
+
+    def _pipeline(self) -> Pipeline | None:
+        pipeline = self._epoch.prefetcher.pipeline
+        return pipeline if isinstance(pipeline, Pipeline) else None

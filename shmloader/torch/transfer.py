@@ -1,24 +1,28 @@
-"""Moves batches to a device. For CUDA the copy runs beside the model, from page-locked memory."""
+"""Pins batches or moves them to a device. The copy runs in a thread, beside the training step."""
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
+from torch.utils.data._utils.pin_memory import pin_memory
 
+from .. import interrupts
 from ..errors import OptionError, warn
 from ..imaging.plan import Conversion
 from ..pipeline.pipeline import Pipeline
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
 
-
-_page_locked: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+_JOIN_TIMEOUT = 1.0  # seconds; a batch's own `pin_memory` method may never return
 
 
 def checked_device(device: Any) -> Any:
@@ -31,15 +35,17 @@ def checked_device(device: Any) -> Any:
     return found
 
 
-def transfer_for(loader: Any, floats: Conversion | None) -> Transfer | None:
+def transfer_for(loader: Any, floats: Conversion | None, *, by_row: bool) -> Transfer:
+    """Return the transfer for one epoch. It uses the device that is current at this call."""
     if (device := loader._extras.device) is None:
-        return None
-    return (CudaTransfer if device.type == "cuda" else Transfer)(device, floats)
+        return PinTransfer() if loader.pin_memory and _can_pin() else Transfer()
+    if device.type != "cuda":
+        return DeviceTransfer(device, floats)
+    state = _cuda_states.setdefault(loader._epoch_runner, _CudaState())
+    return CudaTransfer(device, floats, state, by_row=by_row)
 
 
-def pins(loader: Any) -> bool:
-    if not loader.pin_memory or loader._extras.device is not None:
-        return False
+def _can_pin() -> bool:
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
     if not accelerator or accelerator.type == "mps":
         warn("'pin_memory' is set, but no accelerator here can use it.")
@@ -52,7 +58,78 @@ def _each(kinds: Any, function: Callable[[Any], Any], batch: Any) -> Any:
     return tree_map_only(kinds, function, batch, lambda item: isinstance(item, PackedSequence))
 
 
+class _TransferThread(threading.Thread):
+    """Makes one call with an accelerator as the current device, and ends. Nothing must stop it."""
+
+    def __init__(self, device_index: int, call: Callable[[], Any]) -> None:
+        super().__init__(name="shmloader-transfer", daemon=True)
+        self._device_index, self._call = device_index, call
+        self._done = threading.Event()
+        self._value: Any = None
+        self._errors: list[BaseException] = []
+        torch.get_num_threads()  # this fixes the caller's number, which `run` would change too
+        with interrupts.postponed():
+            self.start()
+
+    def run(self) -> None:
+        try:
+            torch.set_num_threads(1)  # as in PyTorch's pinning thread, or a copy takes every core
+            torch.accelerator.set_device_index(self._device_index)
+            self._value = self._call()
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            del self._call  # it holds the batch's slot
+            self._done.set()
+
+    def result(self) -> Any:
+        """Wait for the call, and return its value or raise its exception."""
+        self._done.wait()  # before Python 3.13, Ctrl-C in `join` marks a running thread as ended
+        self.join()
+        if self._errors:
+            raise self._errors.pop()
+        return self._value
+
+
+def join_transfers() -> None:
+    """Wait for the copies that are under way."""
+    for thread in threading.enumerate():
+        is_other = thread is not threading.current_thread()  # the collector runs in any thread
+        if isinstance(thread, _TransferThread) and is_other and thread.is_alive():
+            thread.join(_JOIN_TIMEOUT)
+
+
 class Transfer:
+    """Prepares batches for the training loop. This base class leaves them as they are."""
+
+    works_ahead = False  # whether it helps to start a batch before the loop asks for it
+
+    def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
+        """Begin to prepare a batch. `pipeline` is the running pipeline that loaded it, if any."""
+        return lambda: batch
+
+
+def _in_background(device_index: int, call: Arrival, pipeline: Pipeline | None) -> Arrival:
+    if pipeline is None:  # with no workers, or after the last batch, the loop would only wait
+        return call
+    if join_transfers not in pipeline.on_close:
+        pipeline.on_close.append(join_transfers)
+    return _TransferThread(device_index, call).result
+
+
+class PinTransfer(Transfer):
+    """Copies batches into PyTorch's pinned memory."""
+
+    works_ahead = True
+
+    def __init__(self) -> None:
+        self._device_index = torch.accelerator.current_device_index()
+
+    def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
+        return _in_background(self._device_index, functools.partial(pin_memory, batch), pipeline)
+
+
+class DeviceTransfer(Transfer):
     """Moves batches to any device, when they are yielded."""
 
     def __init__(self, device: Any, floats: Conversion | None) -> None:
@@ -63,12 +140,8 @@ class Transfer:
             for values in (floats.mean, floats.std)
         ]
 
-    def start(self, batch: Any, pipeline: object) -> Arrival:
-        """Begin to move a batch. `pipeline` is its Pipeline, if the ring may be page-locked."""
+    def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
         return lambda: self._finished(batch)
-
-    def wait(self) -> None:
-        """Wait until all copies have finished reading their source."""
 
     def _finished(self, batch: Any) -> Any:
         batch = _each((torch.Tensor, PackedSequence), lambda left: left.to(self._device), batch)
@@ -78,26 +151,44 @@ class Transfer:
         return [batch[0].float().div_(255).sub_(mean).div_(std), *batch[1:]]
 
 
-class CudaTransfer(Transfer):
+@dataclass
+class _CudaState:
+    """What a loader keeps from one epoch to the next."""
+
+    # By device index. PyTorch's allocator keeps a pool of GPU memory for each stream.
+    streams: dict[int, Any] = field(default_factory=dict)
+    page_locked: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)
+    was_refused: bool = False  # whether CUDA has refused to page-lock a ring
+
+
+# By the loader's EpochRunner. A stream cannot be pickled, so it must not be part of the loader.
+_cuda_states: weakref.WeakKeyDictionary[object, _CudaState] = weakref.WeakKeyDictionary()
+
+
+class CudaTransfer(DeviceTransfer):
     """Copies each batch to a GPU on a side stream, while the batch before it is in use."""
 
-    def __init__(self, device: Any, floats: Conversion | None) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._under_way: list[tuple[Any, Any]] = []  # holding a batch keeps its slot from reuse
-        super().__init__(self._stream.device, floats)
+    works_ahead = True
 
-    def start(self, batch: Any, pipeline: object) -> Arrival:
-        if isinstance(pipeline, Pipeline) and pipeline.ring and pipeline not in _page_locked:
+    def __init__(
+        self, device: Any, floats: Conversion | None, state: _CudaState, *, by_row: bool
+    ) -> None:
+        """Only a ring of rows is page-locked. The other kind is a sparse file of several GiB."""
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index), floats)
+        if index not in state.streams:
+            state.streams[index] = torch.cuda.Stream(self._device)
+        self._stream, self._state, self._by_row = state.streams[index], state, by_row
+
+    def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
+        state = self._state
+        if self._by_row and pipeline and not (state.was_refused or pipeline in state.page_locked):
             self._lock_pages(pipeline)
-        self.wait()
-        with torch.cuda.stream(self._stream):
-            moved = _each(torch.Tensor, self._copy, batch)
-            self._under_way.append((copied := self._stream.record_event(), batch))
+        copied = _in_background(self._device.index, functools.partial(self._copy, batch), pipeline)
 
         def arrive() -> Any:
-            current = torch.cuda.current_stream(self._device)
-            current.wait_event(copied)
-            # Or the allocator would reuse their memory as soon as the side stream is done.
+            moved, current = copied(), torch.cuda.current_stream(self._device)
+            # Or the allocator would give their memory to a later copy while the model reads it.
             _each(
                 torch.Tensor,
                 lambda t: t.is_cuda and t.layout == torch.strided and t.record_stream(current),
@@ -107,27 +198,42 @@ class CudaTransfer(Transfer):
 
         return arrive
 
-    def wait(self) -> None:
-        for copied, _ in self._under_way:
-            copied.synchronize()
-        self._under_way.clear()
+    def _copy(self, batch: Any) -> Any:
+        try:
+            with torch.cuda.stream(self._stream):
+                return _each(torch.Tensor, self._copy_tensor, batch)
+        finally:
+            self._stream.synchronize()  # until then, holding the batch keeps its slot from reuse
 
-    def _copy(self, tensor: Any) -> Any:
+    def _copy_tensor(self, tensor: Any) -> Any:
         if not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor  # for `_finished`, on the stream that it belongs to
         source = tensor if tensor.is_pinned() or not tensor.numel() else tensor.pin_memory()
         return source.to(self._device, non_blocking=True)
 
     def _lock_pages(self, pipeline: Pipeline) -> None:
-        assert pipeline.ring
-        mapping, runtime = pipeline.ring.block.mapping, torch.cuda.cudart()
-        address, device = np.frombuffer(mapping, np.uint8).ctypes.data, self._device
-        with torch.cuda.device(device):
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(mapping), 0))
+        if not pipeline.ring:
+            return
+        memory = np.frombuffer(pipeline.ring.block.mapping, np.uint8)
+        runtime, device = torch.cuda.cudart(), self._device
 
         def unlock() -> None:
+            join_transfers()
             torch.cuda.synchronize(device)  # a copy may still be reading the ring
-            runtime.cudaHostUnregister(address)
+            runtime.cudaHostUnregister(memory.ctypes.data)
 
-        pipeline.on_close.append(unlock)
-        _page_locked.add(pipeline)
+        # CUDA keeps a failed call's error for its thread, where the next kernel would raise it.
+        # PyTorch has no call that clears it, so this one gets a thread of its own.
+        register = functools.partial(runtime.cudaHostRegister, memory.ctypes.data, len(memory), 0)
+        with interrupts.postponed():
+            if not (code := int(_TransferThread(device.index, register).result())):
+                # A Finalizer, because another thread may have closed the pipeline meanwhile.
+                pipeline.on_close.append(interrupts.Finalizer(pipeline, unlock, at_exit=False).run)
+                self._state.page_locked.add(pipeline)
+                return
+        self._state.was_refused = True
+        warn(
+            f"CUDA refused to page-lock the batch ring of {len(memory):,} bytes (cudaHostRegister "
+            f"gave error {code}). Batches reach the GPU through PyTorch's pinned memory instead, "
+            "which takes one more copy."
+        )

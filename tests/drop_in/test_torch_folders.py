@@ -222,12 +222,7 @@ def test_our_own_imagefolder_works_too(folder):
         Ours(loader.dataset, num_workers=1, collate_fn=list, cache="1GB")
 
 
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -250,7 +245,7 @@ def test_the_batch_that_is_on_its_way_is_not_counted_as_delivered(folder, device
     assert loader.state_dict()["batches"] == 1 and len(list(batches)) == 5
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_pinned_batches_are_pytorchs_own_memory(folder):
     images, _ = next(iter(Ours(stock(folder, *usual()), 4, num_workers=1, pin_memory=True)))
     assert images.is_pinned() and images.untyped_storage().resizable()
