@@ -24,6 +24,7 @@ from shmloader import (
     ShmLoaderError,
     Stats,
 )
+from shmloader.errors import hide_secrets
 from shmloader.transforms.recipes import IMAGE_SIZES, recipe
 
 if TYPE_CHECKING:
@@ -174,6 +175,7 @@ def run(arguments: argparse.Namespace, rank: int, world_size: int) -> None:
         return
     stats = loader.stats()
     given = {name: value for name, value in vars(arguments).items() if name not in FILES}
+    given["data"] = hide_secrets(arguments.data)
     report |= {"parameters": given | dict(stats.parameters), "last_epoch": stats.to_dict()}
     if learner and learner.losses:
         report["losses"] = learner.losses

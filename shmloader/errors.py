@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 import traceback
@@ -13,6 +14,30 @@ from typing import Any
 
 # A dataset sets this attribute on an exception to name the file. That works through any wrapper.
 PATH_NOTE = "_shmloader_path"
+
+_SAME_URL = r"(?:(?!://).)"  # any character of the line, until the next URL starts
+_PORT = r"\d+(?:[\s/?:,')]|$)"
+_LOGIN = re.compile(
+    rf"""(\w://|https?:/(?!/))  # pathlib leaves only one of the two slashes
+    (
+        [^\s/:@\[]+ : (?!\s|{_PORT}) {_SAME_URL}*? @ (?:[^\s/?]*@)?  # a password may hold "/"
+        | [^\s/?]* @  # a token
+    )""",
+    re.VERBOSE,
+)
+_QUERY = re.compile(
+    rf"""(
+        (?:https?:/+ | \w://(?={_SAME_URL}*?\?[\w.-]+=))  # outside HTTP, a name may hold "?"
+        (?:(?!://)[^?\n])*
+    )(
+        \?(?!\*\*\*|\s) (?:{_SAME_URL}*&)?  # a field may hold spaces, if another follows it
+        \S*[^\s'"),:.>]  # the punctuation after a URL is not part of it
+    )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_FILE_IN_QUERY = re.compile(
+    r"[/=][\w.-]+\.(jpe?g|png|webp|avif|gif|bmp|tiff?|zip|tar)(?=&|$)", re.I
+)
 
 
 class ShmLoaderError(Exception):
@@ -26,6 +51,9 @@ class ShmLoaderError(Exception):
         ...     print(type(error).__name__)
         DatasetError
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(hide_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class OptionError(ShmLoaderError, ValueError):
@@ -89,6 +117,7 @@ class SampleError(ShmLoaderError):
         message: The text of the error.
         index: The sample's index in the dataset. It is kept as the attribute `index`.
         path: The sample's file, or None if the dataset has no paths. It is kept as `path`.
+            A URL keeps its password and query there, but the message hides them.
 
     Example:
         >>> from shmloader import ImageList, SampleError, SequentialLoader
@@ -127,7 +156,7 @@ class Failure:
         ours = isinstance(error, ShmLoaderError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(error))
-        return cls(reason, trace, getattr(error, PATH_NOTE, None))
+        return cls(hide_secrets(reason), hide_secrets(trace), getattr(error, PATH_NOTE, None))
 
     def as_error(self, index: int, path: str | None) -> SampleError:
         """Return the SampleError for this failure. A path in the record overrides `path`."""
@@ -158,8 +187,31 @@ def name_sample(index: int, path: str | None) -> str:
 
 
 def printable(path: str) -> str:
-    """Return the path with control characters and undecodable bytes escaped."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in path)
+    """Return the path with control characters and undecodable bytes escaped, and secrets hidden."""
+    return hide_secrets("".join(c if c.isprintable() else repr(c)[1:-1] for c in path))
+
+
+def hide_secrets(text: str, url: str = "") -> str:
+    """Replace the login and the query of each URL in `text` with asterisks.
+
+    Those of `url` are also hidden where a library has printed only a part of that URL.
+    """
+    text = _QUERY.sub(lambda found: found[1] + _hidden_query(found[2]), _LOGIN.sub(r"\1***@", text))
+    parts = []
+    if login := _LOGIN.search(url):
+        parts += [login[2], re.split("[/?#]", login[2])[0]]  # a parser takes the second for a host
+    if query := _QUERY.search(_LOGIN.sub(r"\1", url)):
+        fields = query[2].split("&")  # a short one is no signature, and may match ordinary words
+        parts += [part for part in fields if len(part) > 7 and not _FILE_IN_QUERY.search(part)]
+    for part in parts:
+        text = text.replace(part, "***")
+    return text
+
+
+def _hidden_query(query: str) -> str:
+    """Return asterisks for a query. A file name is kept, as some servers take it from there."""
+    name = _FILE_IN_QUERY.search(query)
+    return "?***" + (name[0] if name else "")
 
 
 def describe_exit(code: int) -> str:

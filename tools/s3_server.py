@@ -31,11 +31,12 @@ class S3(NamedTuple):
 
 
 @contextmanager
-def serving(folder: Path, cut_share: float = 0.0) -> Iterator[S3]:
-    """A server whose one bucket holds a copy of `folder`."""
+def serving(folder: Path, cut_share: float = 0.0, page_size: int = 1000) -> Iterator[S3]:
+    """A server whose one bucket holds a copy of `folder`. It lists `page_size` names at a time."""
+    settings = {"AWS_EC2_METADATA_DISABLED": "true", "MOTO_S3_DEFAULT_MAX_KEYS": str(page_size)}
     with subprocess.Popen(
         [sys.executable, __file__, str(folder), str(cut_share)],
-        env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true"},
+        env=os.environ | settings,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -6,17 +6,23 @@ import argparse
 import signal
 import sys
 import warnings
+from typing import NoReturn
 
-from ..errors import ShmLoaderError
+from ..errors import ShmLoaderError, hide_secrets
 from . import check, doctor, pack, preview
 
 # The docstring of each module is its --help text.
 _COMMANDS = {"check": check, "preview": preview, "pack": pack, "doctor": doctor}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_secrets(message))  # it repeats the arguments that it does not know
+
+
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="shmloader", description="Tools for image datasets.")
+    parser = _Parser(prog="shmloader", description="Tools for image datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import os
 import re
+import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from ..errors import DatasetError
+from ..errors import DatasetError, hide_secrets
 from ..event_loop import EventLoop
 from . import files
 
@@ -73,9 +74,15 @@ class FileSystem:
 
     def list(self, url: str) -> Entries:
         """Return the entries of a remote folder, as (name, is_folder)."""
-        return self._request("list", url)  # type: ignore[no-any-return]
+        entries: Entries = []
+        token = None
+        while True:
+            page, token = self._request("list_page", url, token)
+            entries.extend(page)
+            if not token:
+                return entries
 
-    def _request(self, method: str, url: str, *arguments: int) -> Any:
+    def _request(self, method: str, url: str, *arguments: object) -> Any:
         """Call a method of the URL's Store in the event loop, with retries, and wait for it."""
         try:
             from . import retry
@@ -88,8 +95,16 @@ class FileSystem:
                 f"URLs need the extra shmloader[urls] ({error}). To install it, run this in "
                 'the shmloader source folder: pip install ".[urls]"'
             ) from None
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error))
+            # A cause may hold any piece of the URL, such as a password that it took for a port.
+            may_hold_piece = (error.__cause__ or error.__context__) and hide_secrets(url) != url
+            if not may_hold_piece and hide_secrets(trace, url) == trace:
+                raise
+            hidden = _without_secrets(error, url)
+        raise hidden  # outside the handler, or it would keep the original as its context
 
-    async def _once(self, method: str, url: str, arguments: tuple[int, ...]) -> Any:
+    async def _once(self, method: str, url: str, arguments: tuple[object, ...]) -> Any:
         """Make one attempt at a request. The first request for a protocol opens its Store."""
         from .stores import open_store
 
@@ -99,6 +114,14 @@ class FileSystem:
             self._loop.on_close(stores[protocol].close)
         await stores[protocol].connect()
         return await getattr(stores[protocol], method)(url, *arguments)
+
+
+def _without_secrets(error: Exception, url: str) -> Exception:
+    """Return an error to raise in place of one whose text or causes show a URL's secrets."""
+    kind, text = type(error), hide_secrets(str(error), url)
+    if isinstance(error, OSError) and kind.__module__ == "builtins":
+        return kind(text)
+    return OSError(f"{kind.__name__}: {text}")  # other classes need more than a message
 
 
 class _RemoteFile(io.RawIOBase):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from ..errors import ShmLoaderError
@@ -50,10 +52,13 @@ async def with_retries(request: Callable[[], Awaitable[Result]]) -> Result:
 
 def status_of(error: BaseException) -> int | None:
     """Return the HTTP status of an error from aiohttp or s3fs, or None."""
-    reply: Any = getattr(error.__cause__, "response", None)
-    if isinstance(reply, dict):
-        return reply.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
-    return getattr(error, "status", None)
+    return _s3_reply(error).get("HTTPStatusCode") or getattr(error, "status", None)
+
+
+def _s3_reply(error: BaseException) -> dict[str, Any]:
+    """Return botocore's record of the reply that caused an error from s3fs, or an empty dict."""
+    reply = getattr(error.__cause__, "response", None)
+    return reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
 
 
 def _is_transient(error: Exception) -> bool:
@@ -63,7 +68,20 @@ def _is_transient(error: Exception) -> bool:
     return not isinstance(error, _PERMANENT) and not type(error).__name__.endswith(_PERMANENT_NAMES)
 
 
-def _retry_after(error: Exception) -> int:
-    """Return the seconds in the server's Retry-After header, or 0."""
-    seconds = (getattr(error, "headers", None) or {}).get("Retry-After", "")
-    return int(seconds) if seconds.isdecimal() else 0
+def _retry_after(error: Exception) -> float:
+    """Return the seconds that the server's Retry-After header asks for, or 0."""
+    headers = _s3_reply(error).get("HTTPHeaders") or getattr(error, "headers", None) or {}
+    if (value := headers.get("retry-after", "")).isdecimal():
+        return float(value)
+    # Count from the server's own time, because our clock may differ from it.
+    now = _timestamp(headers.get("date", "")) or time.time()
+    return (_timestamp(value) or now) - now
+
+
+def _timestamp(date: str) -> float | None:
+    """Return an HTTP date as seconds since 1970, or None if it is not a date."""
+    try:
+        parts = parsedate_tz(date)
+        return mktime_tz(parts) if parts else None
+    except (ValueError, OverflowError):
+        return None

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator, Mapping
+import string
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from html.parser import HTMLParser
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
-from ..errors import DatasetError
+from ..errors import DatasetError, hide_secrets
 from .files import check_size
 from .retry import status_of
 
 _FIRST_PART = 16 << 20  # a smaller file needs only one request
 _CONNECTIONS = 1024  # high, because the number of readers is the real limit
 _FULLY_QUOTED = re.compile(r"([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+", re.ASCII)
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
+# Any other header may hold a credential, under a name such as X-Api-Key.
+_PUBLIC_HEADERS = ("user-agent", "accept", "accept-language", "referer")
 
 Entries = list[tuple[str, bool]]  # (name, is_folder)
+Page = tuple[Entries, str | None]  # a part of a listing, and the token for the next part, if any
 
 
 def open_store(protocol: str, options: Mapping[str, Any]) -> Store:
@@ -37,7 +43,7 @@ def open_store(protocol: str, options: Mapping[str, Any]) -> Store:
         ours = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}}
         filesystem = kind(**options | {"config_kwargs": ours | options.get("config_kwargs", {})})
         filesystem.retries = 1  # otherwise our retries and those of s3fs would multiply
-        return Store(filesystem)
+        return _S3(filesystem)
     return Store(kind(**options))
 
 
@@ -77,17 +83,55 @@ class Store:
             await self._filesystem._cat_file(url, start=start, end=stop), stop - start
         )
 
-    async def list(self, url: str) -> Entries:
+    async def list_page(self, url: str, token: str | None) -> Page:
+        """Return a page of a folder's entries. `token` is None for the first page."""
         folder = fsspec.core.strip_protocol(url).rstrip("/") + "/"
         return [
             (entry["name"].removeprefix(folder).rstrip("/"), entry["type"] == "directory")
             for entry in await self._filesystem._ls(url, detail=True)
             if entry["name"].startswith(folder) and entry["name"].removeprefix(folder).strip("/")
-        ]
+        ], None
+
+
+class _S3(Store):
+    """An S3 bucket. Each page of a listing is a request, with its own retries and timeout."""
+
+    async def list_page(self, url: str, token: str | None) -> Page:
+        bucket, key, _ = self._filesystem.split_path(url.rstrip("/"))
+        prefix = key and key.lstrip("/") + "/"
+        request = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._filesystem.req_kw}
+        if token:
+            request["ContinuationToken"] = token
+        page = await self._filesystem._call_s3("list_objects_v2", **request)
+        found = [(file["Key"], False) for file in page.get("Contents", [])]
+        found += [(folder["Prefix"], True) for folder in page.get("CommonPrefixes", [])]
+        following = page["NextContinuationToken"] if page.get("IsTruncated") else None
+        if prefix and not (found or token or following):
+            raise FileNotFoundError("the bucket has no such folder")
+        entries = ((name.removeprefix(prefix).rstrip("/"), is_folder) for name, is_folder in found)
+        return [entry for entry in entries if entry[0]], following
 
 
 class _Http(Store):
     """An HTTP server. It uses the aiohttp session, because fsspec hides the status and headers."""
+
+    _anonymous: Any = None  # for redirects to other origins: it has none of the user's credentials
+
+    async def connect(self) -> None:
+        await super().connect()
+        if not self._anonymous:
+            self._anonymous = await _http_client(
+                connector=self._session.connector,
+                connector_owner=False,
+                timeout=self._session.timeout,
+                trust_env=self._session.trust_env,
+                headers=_public(self._session.headers),
+            )
+
+    async def close(self) -> None:
+        if self._anonymous:
+            await self._anonymous.close()
+        await super().close()
 
     async def size(self, url: str) -> int:
         async with self._get_range(url, 0, 1) as (_, size):  # a signed URL may forbid HEAD
@@ -106,7 +150,7 @@ class _Http(Store):
         async with self._get_range(url, start, stop) as (reply, _):
             return _check_length(await reply.read(), stop - start)
 
-    async def list(self, url: str) -> Entries:
+    async def list_page(self, url: str, token: str | None) -> Page:
         """Return the entries that a folder's HTML index page links to."""
         async with self._get(url.rstrip("/") + "/", {}) as reply:
             page, folder = await reply.text(errors="surrogateescape"), str(reply.url)
@@ -116,21 +160,46 @@ class _Http(Store):
         for link in (urljoin(folder, link) for link in links.found if not re.search("[?#]", link)):
             if child := re.fullmatch(re.escape(prefix) + "([^/]+)(/?)", _unquoted(link)):
                 names.add((child[1], bool(child[2])))
-        return sorted(names)
+        return sorted(names), None
 
     @asynccontextmanager
     async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
-        import yarl
+        """Request a URL, follow its redirects, and yield the reply.
 
-        options = self._filesystem.kwargs
-        headers = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
-        # Quoting a signed URL again would break its signature.
-        address = yarl.URL(url, encoded=_FULLY_QUOTED.fullmatch(url) is not None)
-        async with self._session.get(address, **options | {"headers": headers}) as reply:
-            if reply.status == 404:
-                raise FileNotFoundError("the server has no such file (404)")
-            reply.raise_for_status()
-            yield reply
+        aiohttp would quote a redirect's address again, and send most credentials to any origin.
+        """
+        import aiohttp
+
+        options = dict(self._filesystem.kwargs)
+        follows = options.pop("allow_redirects", True)
+        first = address = _address(url)
+        for _ in range(options.get("max_redirects") or _MOST_REDIRECTS):
+            async with self._send(address, first, options, headers) as reply:
+                if follows and reply.status in _REDIRECTS and "Location" in reply.headers:
+                    address = address.join(_address(reply.headers["Location"]))
+                    options.pop("params", None)
+                    continue
+                if reply.status == 404:
+                    raise FileNotFoundError("the server has no such file (404)")
+                if reply.status >= 400:
+                    raise _reply_error(aiohttp.ClientResponseError, reply)
+                yield reply
+                return
+        raise _reply_error(aiohttp.TooManyRedirects, reply)
+
+    def _send(
+        self, address: Any, first: Any, options: dict[str, Any], headers: dict[str, str]
+    ) -> Any:
+        """Start one request. It has the user's credentials only at the origin of `first`."""
+        session, given = self._session, options.get("headers", {})
+        if address is not first and not _is_same_origin(first, address):
+            session, given = self._anonymous, _public(given)
+            options = {key: options[key] for key in options.keys() - {"auth", "cookies"}}
+        elif address is not first and "@" in first.raw_authority and not address.raw_user:
+            login = first.raw_authority.rpartition("@")[0]
+            address = _address(str(address).replace("://", f"://{login}@", 1))
+        headers = given | {"Accept-Encoding": "identity"} | headers
+        return session.get(address, **options | {"headers": headers, "allow_redirects": False})
 
     @asynccontextmanager
     async def _get_range(self, url: str, start: int, stop: int) -> AsyncIterator[tuple[Any, int]]:
@@ -154,6 +223,43 @@ class _Links(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.found += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
+
+
+def _address(url: str) -> Any:
+    """Return a yarl.URL in which only what cannot be sent is quoted, so a signature stays valid."""
+    import yarl
+
+    if _FULLY_QUOTED.fullmatch(url):
+        return yarl.URL(url, encoded=True)
+    parts = urlsplit(url)
+    path = re.sub("%(?![0-9a-fA-F]{2})", "%25", parts.path)
+    return yarl.URL.build(
+        scheme=parts.scheme,
+        authority=yarl.URL(url).raw_authority,
+        path=quote(path, "%:/@!$&'()*+,;=", errors="surrogateescape"),
+        query_string=quote(parts.query, string.punctuation, errors="surrogateescape"),
+        encoded=True,
+    )
+
+
+def _is_same_origin(first: Any, other: Any) -> bool:
+    """Return whether two addresses have one origin, or the second only changes to HTTPS."""
+    before, after = (first.scheme, first.port), (other.scheme, other.port)
+    is_upgrade = (before, after) == (("http", 80), ("https", 443))
+    return first.raw_host == other.raw_host and (before == after or is_upgrade)
+
+
+def _public(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() in _PUBLIC_HEADERS}
+
+
+def _reply_error(kind: Callable[..., Exception], reply: Any) -> Exception:
+    """Return one of aiohttp's errors for a reply, without the secrets of the request."""
+    shown = _address(hide_secrets(str(reply.url)))
+    request = reply.request_info._replace(url=shown, real_url=shown, headers={})
+    headers = reply.headers.copy()
+    headers.popall("Location", None)
+    return kind(request, (), status=reply.status, message=reply.reason, headers=headers)
 
 
 def _unquoted(url: str) -> str:

@@ -178,6 +178,19 @@ def test_s3_gives_the_local_batches_though_replies_are_cut_short(site, awkward):
 
 
 @pytest.mark.slow
+def test_a_long_s3_listing_is_retried_page_by_page(tmp_path):
+    names = [f"cat/{number:02}.png" for number in range(60)] + [f"{c} +/0.png" for c in "defgh"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with serving(tmp_path, cut_share=0.3, page_size=2) as server:
+        dataset = ImageFolder(server.url, storage_options=server.storage_options)
+        sent, cut = server.replies()
+    assert [path for path, _ in dataset.samples] == [f"{server.url}/{name}" for name in names]
+    assert cut > 5 and sent - cut == 3 + 30 + 5  # each page of each folder arrived once
+
+
+@pytest.mark.slow
 def test_s3_names_what_is_missing_or_empty(site):
     with serving(site) as server:
         options = {"storage_options": server.storage_options}
