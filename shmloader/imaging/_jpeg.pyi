@@ -8,7 +8,10 @@ EXTRA_COLUMNS: int
 LIBJPEG_TURBO_VERSION_NUMBER: int
 
 def header(data: bytes | bytearray | memoryview, /) -> tuple[int, int, bool] | None:
-    """Return (width, height, has an EXIF or XMP segment), or None if Pillow must decode it."""
+    """Return (width, height, has an EXIF or XMP segment), or None if Pillow must decode it.
+
+    That includes a file whose image data has no end marker. Any bytes may follow the marker.
+    """
 
 def decode(
     data: bytes | bytearray | memoryview, box: Box, out: NDArray[Any], avx2: bool, /

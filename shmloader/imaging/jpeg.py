@@ -15,8 +15,7 @@ class Jpeg(Encoded):
     @classmethod
     def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Jpeg | None:
         """Return a Jpeg if the native engine can decode `data`, or else None."""
-        # Decoding stops after the region and would miss a truncation, so require the end marker.
-        if not engines.HAS_JPEG or data[:3] != b"\xff\xd8\xff" or data[-2:] != b"\xff\xd9":
+        if not engines.HAS_JPEG or data[:3] != b"\xff\xd8\xff":
             return None
         if (header := engines.jpeg.header(data)) is None:
             return None

@@ -23,7 +23,7 @@ from support import MEAN, SHARED, STD, augment, encode, epochs, needs_shared, no
 
 from shmloader import ImageError, ImageFolder, SequentialLoader, decode_image
 from shmloader import transforms as T
-from shmloader.imaging import engines, pillow
+from shmloader.imaging import engines, native, pillow
 from shmloader.imaging.plan import Axis, Conversion, Form
 from shmloader.imaging.planned import PlannedImage
 
@@ -193,7 +193,6 @@ def test_doubtful_jpegs_go_to_pillow():
     baseline = jpeg(photo(64, 64), "4:2:0")
     progressive = jpeg(photo(64, 64), "4:2:0", progressive=True)
     for file in [
-        baseline + b"trailing bytes",
         baseline[:-300] + b"\xff\xd9",
         baseline.replace(b"\xff\xdb", b"junk\xff\xdb", 1),
         progressive[: progressive.rindex(b"\xff\xda")] + b"\xff\xd9",
@@ -281,3 +280,30 @@ def test_the_kernel_refuses_arguments_that_do_not_fit(change):
     engines.kernels.render(*arguments.values(), MEAN, STD, engines.avx2)
     with pytest.raises(ValueError):
         engines.kernels.render(*(arguments | change).values(), MEAN, STD, engines.avx2)
+
+
+def with_thumbnail(file):
+    body = b"JFXX\0\x10" + jpeg(photo(16, 16), "4:2:0")
+    return file[:2] + b"\xff\xe0" + (2 + len(body)).to_bytes(2, "big") + body + file[2:]
+
+
+LAYOUTS = [{}, {"progressive": True}, {"restart_marker_blocks": 3}]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("trailer", [b"\0" * 9, b"\xff", b"\n", b"SEFT\xff\xd8\xff\xd9\xff\xda."])
+def test_bytes_after_the_end_marker_leave_a_jpeg_native(without_pillow, layout, trailer):
+    file = with_thumbnail(jpeg(photo(200, 200), "4:2:0", **layout))
+    for transform in (None, T.CenterCrop(8)):
+        expected = decode_image(file, transform)
+        assert np.array_equal(decode_image(file + trailer, transform), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("lost", [1, 2, 100])
+def test_a_thumbnails_end_marker_does_not_hide_a_truncation(layout, lost):
+    file = with_thumbnail(jpeg(photo(200, 200), "4:2:0", **layout))[:-lost]
+    assert native.recognise(file, False) is None
+    if lost > 2:
+        with pytest.raises(ImageError, match="truncated"):
+            decode_image(file, T.CenterCrop(8))

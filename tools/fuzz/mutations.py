@@ -44,7 +44,10 @@ def damaged_jpeg(rng: random.Random) -> bytes:
     else:
         data = _damage(data, rng)
     # Without the end marker a file goes straight to Pillow, and tests nothing of ours.
-    return bytes(data if data.endswith(b"\xff\xd9") or rng.random() < 0.1 else data + b"\xff\xd9")
+    if not data.endswith(b"\xff\xd9") and rng.random() < 0.9:
+        data += b"\xff\xd9"
+    trailers = [b"\xff", rng.randbytes(rng.randint(1, 40)), buffer.getvalue() + b"\0"]
+    return bytes(data + rng.choice(trailers) if rng.random() < 0.25 else data)
 
 
 def damaged_png(rng: random.Random) -> bytes:

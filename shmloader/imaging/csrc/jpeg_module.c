@@ -92,9 +92,23 @@ static int decode(struct decoder *decoder, const Py_buffer *data, const struct r
     return start(decoder, data, false) ? read_region(&decoder->info, region) : -1;
 }
 
+/* Decoding stops below the region and would miss a truncation, so the end marker must be there.
+   The search starts at the first scan, because a thumbnail has an end marker of its own. */
+static bool has_end_marker(j_decompress_ptr info) {
+    const JOCTET *at = info->src->next_input_byte, *end = at + info->src->bytes_in_buffer;
+    if (end - at >= 2 && end[-2] == 0xFF && end[-1] == JPEG_EOI) return true;
+    bool has_more_scans = jpeg_has_multiple_scans(info);
+    while ((at = memchr(at, 0xFF, end - at)) && ++at < end) {
+        if (*at == JPEG_EOI) return true;
+        bool within_scan = *at == 0 || *at == 0xFF || (*at & 0xF8) == JPEG_RST0;
+        if (!within_scan && !has_more_scans) break;
+    }
+    return false;
+}
+
 static bool read_header(struct decoder *decoder, const Py_buffer *data) {
     if (setjmp(decoder->give_up)) return false;
-    return start(decoder, data, true);
+    return start(decoder, data, true) && has_end_marker(&decoder->info);
 }
 
 static PyObject *py_header(PyObject *Py_UNUSED(module), PyObject *args) {
