@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from support import encode
+from support import encode, photo
 
 from shmloader.imaging import engines
 from shmloader.imaging.plan import SUPPORT
@@ -99,3 +99,33 @@ def png(width, channels, filters, seed=0, levels=256, before=b"", after=b""):
     return b"".join(
         [b"\x89PNG\r\n\x1a\n", chunk(b"IHDR", header), before, *parts, after, chunk(b"IEND")]
     )
+
+
+def files_with_metadata(root):
+    """Fill a folder with files that carry metadata in each place where Pillow finds it."""
+    image, tags = photo(40, 24), Image.Exif()
+    tags[0x0112], tags[0x010F] = 6, "A camera maker"
+    xmp = b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="8"/>'
+    files = {
+        "exif.jpg": encode(image, "JPEG", exif=tags, icc_profile=b"profile", comment=b"words"),
+        "cmyk.jpg": encode(image.convert("CMYK"), "JPEG", exif=tags),
+        "plain.jpg": encode(image, "JPEG", dpi=(300, 300)),
+        "exif.png": encode(image, "PNG", exif=tags),
+        "exif.webp": encode(image, "WEBP", exif=tags),
+        "exif.tif": encode(image, "TIFF", exif=tags),
+        "grey.png": encode(image.convert("L"), "PNG", transparency=9),
+        "colour.png": encode(image, "PNG", transparency=(1, 2, 3)),
+        "xmp.png": png(40, 3, [1] * 24, before=chunk(b"iTXt", xmp)),
+        "dated.png": png(40, 3, [1] * 24, after=chunk(b"tEXt", b"date:create\0today")),
+    }
+    root.mkdir(exist_ok=True)
+    for name, data in files.items():
+        (root / name).write_bytes(data)
+    return root
+
+
+def describe(image):
+    """All that a step can learn about a PIL image, as text."""
+    facts = type(image), image.format, image.mode, image.size, image.readonly
+    metadata = sorted(image.info.items()), dict(image.getexif())
+    return repr([facts, metadata, zlib.crc32(image.tobytes())])

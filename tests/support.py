@@ -164,6 +164,7 @@ PRELUDE = """
 import os, signal, sys, time, warnings
 from pathlib import Path
 warnings.filterwarnings("ignore", "Starting the workers took")
+warnings.filterwarnings("ignore", "Pillow is used in place of")
 warnings.filterwarnings("ignore", ".*GIL.* to load module 'triton")  # torchvision imports it
 import numpy as np
 from shmloader import *

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import platform
 import sysconfig
@@ -10,10 +11,15 @@ from collections.abc import Iterator
 
 import numpy as np
 import PIL
+from PIL import Image
 
 from .. import system
-from ..imaging import engines
+from ..imaging import engines, native, pillow
+from ..imaging.plan import Conversion, Form, Plan
 from ..loader import DataLoader
+
+_WRONG_PIXELS = 'DIFFERS FROM PILLOW: pass engine="pillow", or native=False to the drop-in'
+_WRONG_DATA = "DELIVERED WRONG DATA"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    failed = False
     for name, finding in _findings():
+        failed |= finding in (_WRONG_PIXELS, _WRONG_DATA)
         print(f"{name:<15}{finding}", flush=True)
     if not engines.HAS_JPEG:
         print(f"\nPillow will be used instead, which is slower. {engines.install_advice()}")
-    return 0
+    return int(failed)
 
 
 def _findings() -> Iterator[tuple[str, str]]:
     """Yield (name, finding) for each line of the report."""
+    yield "Package", str(engines.PACKAGE)
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "GIL", _gil()
     yield "Pillow engine", f"available (Pillow {PIL.__version__}, NumPy {np.__version__})"
@@ -37,6 +46,9 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield "Native JPEG", f"available ({_turbo_version()})" if engines.HAS_JPEG else "not available"
     if engines.HAS_KERNELS:
         yield "AVX2", "in use" if engines.avx2 else "not on this CPU; the kernels run in plain C"
+        yield "PNG test", _compare("PNG")
+    if engines.HAS_JPEG:
+        yield "JPEG test", _compare("JPEG")
     yield "CPUs", f"{system.cpu_share()} for this process, of {os.cpu_count()}"
     yield "Memory", f"{system.available_memory() / 2**30:.1f} GiB available"
     if (free := system.free_shared_memory()) is not None:
@@ -44,7 +56,26 @@ def _findings() -> Iterator[tuple[str, str]]:
     for name, backend in (("Workers", "process"), ("Threads", "thread")):
         batches = [batch.tolist() for batch in DataLoader([1, 2, 3], 2, backend=backend)]
         works = batches == [[1, 2], [3]]
-        yield name, "start, deliver and stop" if works else "DELIVERED WRONG DATA"
+        yield name, "start, deliver and stop" if works else _WRONG_DATA
+
+
+def _compare(format: str) -> str:
+    """Decode, crop and resize a small image with both engines, and say whether they agree."""
+    file = io.BytesIO()
+    noise = np.random.default_rng(0).integers(0, 256, (80, 96, 3), np.uint8)
+    Image.fromarray(noise).save(file, format)
+    data, whole = file.getvalue(), Plan.whole(96, 80)
+    x, y = whole.x.cropped(21, 50).resized(32), whole.y.cropped(19, 40).resized(32)
+    encoded, image = native.recognise(data, False), pillow.decode(data, False)
+    # On some CPUs, Pillow's resize may round a level differently.
+    for plan, allowed in ((whole, 0), (Plan(x, y, Image.Resampling.BILINEAR), 1)):
+        expected = np.asarray(pillow.render(image, plan), int)
+        ours = np.empty(expected.shape, np.uint8)
+        if not encoded or not native.write_encoded(encoded, plan, ours, Conversion(Form.HWC)):
+            return "the native engine declined the file, so Pillow will do the decoding"
+        if np.abs(ours - expected).max() > allowed:
+            return _WRONG_PIXELS
+    return "decoded natively, and matches Pillow"
 
 
 def _gil() -> str:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..batch.records import Deferred
 from ..errors import PATH_NOTE, OptionError
-from ..imaging import engines
+from ..imaging import engines, modes
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
 from ..memory.frozen import freeze
@@ -26,21 +26,32 @@ from .old_pickles import renamed
 from .roots import open_paths, open_root
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Background = str | int | Sequence[int] | None
 
 MAX_FILE_BYTES = 1 << 30
 
 
-def decode_image(data: Data, transform: Transform | None = None) -> Any:
+def decode_image(
+    data: Data,
+    transform: Transform | None = None,
+    *,
+    mode: str = "RGB",
+    background: Background = None,
+) -> Any:
     """Decode an image file as ImageFolder does, and return the transformed image.
 
-    The image is turned upright according to its EXIF orientation, and converted to RGB.
+    The image is turned upright according to its EXIF orientation, and converted to `mode`.
 
     Args:
         data: The bytes of the file, in any format that Pillow can read.
         transform: A function or a Compose to apply to the image. With None, the result is a uint8
-            array of shape (H, W, 3).
+            array of shape (H, W, 3), (H, W, 4) or (H, W).
+        mode: "RGB", "RGBA" to keep transparency, or "L" for one grey channel.
+        background: The colour behind transparent pixels: a name such as "white", a grey level,
+            or (red, green, blue). With None, "RGB" and "L" ignore transparency, as Pillow does.
 
     Raises:
+        OptionError: `mode` or `background` is invalid.
         ImageError: The data is not an image, is damaged, or has too many pixels.
 
     Example:
@@ -50,7 +61,9 @@ def decode_image(data: Data, transform: Transform | None = None) -> Any:
         >>> decode_image(data, T.Compose([T.CenterCrop(64), T.ToTensor()])).shape
         (3, 64, 64)
     """
-    image = PlannedImage.open(memoryview(data).cast("B"), exif_transpose=True)
+    colour, data = modes.check(mode, background), memoryview(data).cast("B")
+    engines.warn_if_missing()
+    image = PlannedImage.open(data, exif_transpose=True, mode=mode, background=colour)
     return _computed(transform_image(image, transform))
 
 
@@ -65,8 +78,11 @@ class ImageList:
         paths: The paths or URLs of the images. They may point into archives, as in
             "train.zip/cat/0.jpg". If the first one does, all must.
         labels: One number, array or string for each path. With None, every label is 0.
-        transform: A function or a Compose to apply to each RGB image. With None, an image is a
-            uint8 array of shape (H, W, 3).
+        transform: A function or a Compose to apply to each image. With None, an image is a
+            uint8 array of shape (H, W, 3), (H, W, 4) or (H, W).
+        mode: "RGB", "RGBA" to keep transparency, or "L" for one grey channel.
+        background: The colour behind transparent pixels: a name such as "white", a grey level,
+            or (red, green, blue). With None, "RGB" and "L" ignore transparency, as Pillow does.
         engine: "auto" uses the native engine if it is built. "native" requires it, and "pillow"
             never uses it.
         exif_transpose: Whether to turn images upright according to their EXIF orientation.
@@ -92,6 +108,8 @@ class ImageList:
         labels: ArrayLike | None = None,
         transform: Transform | None = None,
         *,
+        mode: str = "RGB",
+        background: Background = None,
         engine: str = "auto",
         exif_transpose: bool = True,
         max_file_bytes: int = MAX_FILE_BYTES,
@@ -99,25 +117,34 @@ class ImageList:
     ) -> None:
         if isinstance(paths, str | bytes | os.PathLike):
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
-        self._init_loading(transform, engine, exif_transpose, max_file_bytes)
+        self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
         with closing(FileSystem(storage_options)) as filesystem:
             self._files: FileTable = open_paths(PathTable(map(_expand_path, paths)), filesystem)
         self._labels = freeze(label_array(labels, len(self._paths)))
 
     def _init_loading(
-        self, transform: Transform | None, engine: str, exif_transpose: bool, max_file_bytes: int
+        self,
+        transform: Transform | None,
+        mode: str,
+        background: Background,
+        engine: str,
+        exif_transpose: bool,
+        max_file_bytes: int,
     ) -> None:
         """Check and store the options that ImageList and ImageFolder share."""
         if transform is not None:
             check_transform(transform)
-        engines.check(engine)
         self.transform = transform
-        self._engine = "native" if engines.HAS_KERNELS and engine != "pillow" else "pillow"
+        self._mode, self._background = mode, modes.check(mode, background)
+        self._engine = engines.choose(engine)
         self._exif_transpose = flag("exif_transpose", exif_transpose)
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._mode, self._background = "RGB", None  # a pickle from release 1 has neither
         vars(self).update(renamed(state, _source="_files"))
+        if self._engine == "native" and not engines.HAS_KERNELS:  # pickled by another installation
+            self._engine = engines.choose("auto")
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -161,7 +188,9 @@ class ImageList:
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
     def _open(self, data: Data) -> PlannedImage:
-        return PlannedImage.open(data, exif_transpose=self._exif_transpose)
+        return PlannedImage.open(
+            data, exif_transpose=self._exif_transpose, mode=self._mode, background=self._background
+        )
 
 
 def _expand_path(path: PathLike) -> str:
@@ -177,10 +206,13 @@ class ImageFolder(ImageList):
     Args:
         root: The path or URL of a folder or of a zip or tar archive. For several archives, pass a
             list or a pattern such as "train-*.tar".
-        transform: A function or a Compose to apply to each RGB image. With None, an image is a
-            uint8 array of shape (H, W, 3).
+        transform: A function or a Compose to apply to each image. With None, an image is a
+            uint8 array of shape (H, W, 3), (H, W, 4) or (H, W).
         classes: The folder names in label order. None uses the subfolders of `root`, sorted. Pass
             the training set's classes to a validation set that lacks some of them.
+        mode: "RGB", "RGBA" to keep transparency, or "L" for one grey channel.
+        background: The colour behind transparent pixels: a name such as "white", a grey level,
+            or (red, green, blue). With None, "RGB" and "L" ignore transparency, as Pillow does.
         engine: "auto" uses the native engine if it is built. "native" requires it, and "pillow"
             never uses it.
         exif_transpose: Whether to turn images upright according to their EXIF orientation.
@@ -210,12 +242,14 @@ class ImageFolder(ImageList):
         transform: Transform | None = None,
         *,
         classes: Iterable[str] | None = None,
+        mode: str = "RGB",
+        background: Background = None,
         engine: str = "auto",
         exif_transpose: bool = True,
         max_file_bytes: int = MAX_FILE_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._init_loading(transform, engine, exif_transpose, max_file_bytes)
+        self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
         self.root = _check_root(root)
         given = None if classes is None else class_list(classes)
         with closing(FileSystem(storage_options)) as filesystem:

@@ -152,6 +152,11 @@ class ImageSource(SplitSource, ABC):
     engine: str
     transforms: list[Transform | None]  # all that `transform_of` can return
 
+    @property
+    def needs_metadata(self) -> bool:
+        """Whether a user's code may be given a PIL image, and so may read its EXIF data."""
+        return not all(map(is_builtin, self.transforms))
+
     @abstractmethod
     def open_image(self, index: int, data: Data) -> PlannedImage: ...
 

@@ -41,6 +41,7 @@ def _signature(source: SampleSource) -> object:
     """Return a value that changes when the cached data is out of date, as after a new Resize."""
     transforms = source.transforms if isinstance(source, ImageSource) else []
     steps = [repr(split_fixed(transform)[0]) for transform in transforms]
+    metadata = isinstance(source, ImageSource) and source.needs_metadata
     # Our own datasets' paths cannot change, but those that are looked up in torchvision's can.
     paths = source.file_table.paths if source.file_table else ()
-    return source.size, steps, isinstance(paths, LazyList) and hash(tuple(paths))
+    return source.size, steps, metadata, isinstance(paths, LazyList) and hash(tuple(paths))

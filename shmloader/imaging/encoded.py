@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
-from .pillow import Data
+from .pillow import Data, Info, opened
 from .plan import Box
 
 Pixels = NDArray[np.uint8]  # (H, W, 3); the rows need not be contiguous
@@ -15,6 +15,8 @@ Pixels = NDArray[np.uint8]  # (H, W, 3); the rows need not be contiguous
 
 class Encoded(ABC):
     """An image file whose header has been read, but whose pixels are not decoded yet."""
+
+    has_transparency = False  # `region` ignores it
 
     def __init__(self, data: Data, width: int, height: int, orientation: int) -> None:
         self.data = data
@@ -25,6 +27,11 @@ class Encoded(ABC):
     def size(self) -> tuple[int, int]:
         """The width and height after the EXIF orientation is applied."""
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
+
+    def info(self) -> Info:
+        """Return the metadata that Pillow's image has once it is loaded. It decodes no pixels."""
+        with opened(self.data) as header:
+            return header.info
 
     @abstractmethod
     def region(self, box: Box) -> Pixels | None:

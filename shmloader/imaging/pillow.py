@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from ..errors import ImageError
+from . import modes
 from .plan import Conversion, Form, Plan
 
 Data = bytes | bytearray | memoryview
+Info = dict[Any, Any]  # an image's metadata, as in `Image.info`
 
 _UPRIGHT = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -26,6 +28,7 @@ _UPRIGHT = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_MAY_HOLD_ORIENTATION = {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"}
 
 
 @contextmanager
@@ -42,7 +45,23 @@ def opened(data: Data) -> Iterator[Image.Image]:
     except MemoryError:
         raise
     except Exception as error:
-        raise ImageError(f"damaged or unsupported image: {error}") from error
+        raise ImageError(_explained(str(error))) from error
+
+
+def _explained(reason: str) -> str:
+    """Return the message for an error of Pillow's, with a remedy if there is one."""
+    for limit in ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"):
+        if limit in reason:
+            return (
+                "the PNG's colour profile (ICC) or text is larger than Pillow allows. To load it, "
+                f"raise PIL.PngImagePlugin.{limit}."
+            )
+    if reason.startswith("image file is truncated"):
+        return (
+            f"damaged image: {reason}. It lacks its last pixels, or only its end marker. To load "
+            "what is there, set PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True."
+        )
+    return f"damaged or unsupported image: {reason}"
 
 
 def _open(data: Data) -> Image.Image:
@@ -52,14 +71,36 @@ def _open(data: Data) -> Image.Image:
         return Image.open(io.BytesIO(data))
 
 
-def decode(data: Data, exif_transpose: bool) -> Image.Image:
-    """Return a fully decoded RGB image, without its metadata."""
+def decode(
+    data: Data, exif_transpose: bool, mode: str = "RGB", background: modes.Colour | None = None
+) -> Image.Image:
+    """Return a fully decoded image. Its `info` is the file's, and needs `info_for_steps`."""
     with opened(data) as image:
+        bits = modes.stored_bits(image)
         image.load()
         turn = _UPRIGHT.get(orientation(image)) if exif_transpose else None
-        rgb = _to_rgb(image)
-    rgb.info = {}  # otherwise a user's own exif_transpose would turn the image again
-    return rgb if turn is None else rgb.transpose(turn)
+        result = modes.convert(image, bits, mode, background)
+    modes.warn_of_lost_contrast(image, bits)
+    result.info = image.info
+    return result if turn is None else result.transpose(turn)
+
+
+def info_for_steps(info: Info, exif_transpose: bool) -> Info:
+    """Return a file's metadata without what decoding has applied, so that no step repeats that."""
+    info = {key: value for key, value in info.items() if key != "transparency"}
+    if not exif_transpose or _MAY_HOLD_ORIENTATION.isdisjoint(info):
+        return info
+    try:
+        return ImageOps.exif_transpose(pixel_with("L", info)).info
+    except Exception:  # an image with broken metadata is still usable
+        return {key: value for key, value in info.items() if key not in _MAY_HOLD_ORIENTATION}
+
+
+def pixel_with(mode: str, info: Info) -> Image.Image:
+    """Return an image of one pixel. It shows cheaply what an operation does to metadata."""
+    image = Image.new(mode, (1, 1))
+    image.info = info
+    return image
 
 
 def orientation(image: Image.Image) -> int:
@@ -89,19 +130,6 @@ def allows_native(format: str, width: int, height: int) -> bool:
 def is_builtin_opener(opener: object) -> bool:
     """Return whether a format's opener is part of Pillow, and not of a plugin."""
     return getattr(opener, "__module__", "").startswith("PIL.")
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    """Convert an image to RGB. 16-bit values are scaled to 8 bits, where Pillow would clip them."""
-    if image.mode == "RGB":
-        return image
-    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (0,))[0]
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        image = Image.fromarray((np.asarray(image) >> ((bits or 16) - 8)).astype(np.uint8))
-    elif image.mode == "I" and bits == 16:  # a signed TIFF
-        image = Image.fromarray(((np.asarray(image) >> 8) + 128).astype(np.uint8))
-    image.info.pop("transparency", None)  # it changes no colour, but makes convert() warn
-    return image.convert("RGB")
 
 
 def render(image: Image.Image, plan: Plan) -> Image.Image:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..diagnostics import fallbacks
 from ..errors import ImageError
 from . import engines, native, pillow
 from .encoded import Decoded, Encoded, Pixels
+from .modes import Colour
 from .plan import Conversion, Form, Plan
 
 
@@ -25,34 +26,58 @@ class PlannedImage:
         self,
         source: Image.Image | Encoded,
         plan: Plan | None = None,
-        info: Mapping[Any, Any] | None = None,
+        info: Callable[[], pillow.Info] | None = None,
     ) -> None:
-        """`info` is the metadata that `to_pil` gives the image, if `source` is not decoded yet."""
+        """`info` returns the metadata for `to_pil`. With None, a PIL source keeps its own.
+
+        It is a function because only a user's step needs metadata, and reading it takes time.
+        """
         self._source = source
         self._plan = plan or Plan.whole(*source.size)
-        self._info = source.info if isinstance(source, Image.Image) else info or {}
+        self._info = info
         self._native = engines.native.get()
 
     @classmethod
-    def open(cls, data: pillow.Data, *, exif_transpose: bool) -> PlannedImage:
-        """Open a file's bytes as an RGB image. `data` must not change until the plan has run."""
-        if not engines.native.get():
-            return cls(pillow.decode(data, exif_transpose))
-        if file := native.recognise(data, exif_transpose):
-            return cls(file)
-        return cls(_fall_back(data, exif_transpose))
+    def open(
+        cls,
+        data: pillow.Data,
+        *,
+        exif_transpose: bool,
+        mode: str = "RGB",
+        background: Colour | None = None,
+    ) -> PlannedImage:
+        """Open a file's bytes as an image. `data` must not change until the plan has run."""
+        natively = engines.native.get()
+        file = native.recognise(data, exif_transpose) if natively and mode == "RGB" else None
+        if file and not (background and file.has_transparency):
+            return cls(file, info=lambda: pillow.info_for_steps(file.info(), exif_transpose))
+        decode = _fall_back if natively else pillow.decode
+        image = decode(data, exif_transpose, mode, background)
+        return cls(image, info=lambda: pillow.info_for_steps(image.info, exif_transpose))
 
     @classmethod
-    def of_pixels(cls, pixels: Pixels) -> PlannedImage:
-        return cls(Decoded(pixels) if engines.native.get() else Image.fromarray(pixels))
+    def of_pixels(cls, pixels: Pixels, info: Callable[[], pillow.Info] = dict) -> PlannedImage:
+        """Return the image in an array of shape (H, W), (H, W, 3) or (H, W, 4)."""
+        natively = engines.native.get() and pixels.shape[2:] == (3,)
+        return cls(Decoded(pixels) if natively else Image.fromarray(pixels), info=info)
 
     @property
     def size(self) -> tuple[int, int]:
         return self._plan.size
 
     @property
+    def mode(self) -> str:
+        return "RGB" if isinstance(self._source, Encoded) else self._source.mode
+
+    @property
     def is_rgb(self) -> bool:
         return isinstance(self._source, Encoded) or self._source.mode == "RGB"
+
+    def info(self) -> pillow.Info:
+        """Return the image's metadata, in a dict that the caller may change."""
+        if self._info:
+            return self._info()
+        return dict(self._source.info) if isinstance(self._source, Image.Image) else {}
 
     def crop(self, left: int, top: int, width: int, height: int) -> PlannedImage:
         x, y, resample = self._plan
@@ -68,22 +93,33 @@ class PlannedImage:
             return self
         x, y, earlier = self._plan
         if earlier is not None:  # two resizes cannot be merged, because each one rounds
-            return PlannedImage(self.to_pil()).resize(width, height, resample)
+            return PlannedImage(self.render(), info=self.info).resize(width, height, resample)
         return self._with(Plan(x.resized(width), y.resized(height), resample))
 
     def to_pil(self) -> Image.Image:
+        """Return the image for a user's code. It is the same whichever way it was decoded."""
+        image = self.render()
+        if image is self._source:
+            if not self._info:  # it is the user's own
+                return image
+            image = image.copy()  # the source may be read-only, or an ImageFile with its own EXIF
+        image.info = self.info()
+        return image
+
+    def render(self) -> Image.Image:
+        """Run the plan, and return an image of which only the pixels may be used."""
         # With no resize to speed up, the kernels would only add two copies.
         gains = self._native and self.is_rgb and self._plan.resample is not None
         if isinstance(self._source, Image.Image) and not gains:
             return pillow.render(self._source, self._plan)
         pixels = np.empty((*self.size[::-1], 3), np.uint8)
         self.write(pixels, Conversion(Form.HWC))
-        image = Image.fromarray(pixels)
-        image.info.update(self._info)
-        return image
+        return Image.fromarray(pixels)
 
     def undamaged_pixels(self) -> Pixels | None:
         """Return the pixels, or None for a damaged file, where a smaller crop might still load."""
+        if not self.is_rgb:
+            return np.asarray(self.render())
         pixels, source = np.empty((*self.size[::-1], 3), np.uint8), self._source
         if not isinstance(source, Encoded):
             self.write(pixels, Conversion(Form.HWC))
@@ -108,7 +144,9 @@ class PlannedImage:
         return PlannedImage(self._source, plan, self._info)
 
 
-def _fall_back(data: pillow.Data, exif_transpose: bool) -> Image.Image:
-    image = pillow.decode(data, exif_transpose)
+def _fall_back(
+    data: pillow.Data, exif_transpose: bool, mode: str = "RGB", background: Colour | None = None
+) -> Image.Image:
+    image = pillow.decode(data, exif_transpose, mode, background)
     fallbacks.note()
     return image

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from typing import NamedTuple
 
 import deflate
 import numpy as np
@@ -19,11 +20,17 @@ _CHANNELS = {0: 1, 2: 3, 6: 4}
 _MAX_INFLATION = 1032  # the highest compression ratio that DEFLATE can reach
 
 
+class _Chunks(NamedTuple):
+    compressed: list[memoryview]  # the bodies of the IDAT chunks
+    before: set[bytes]  # the kinds of the chunks before them
+    texts_after: list[memoryview]
+
+
 class Png(Encoded):
     """A PNG file with 8-bit grey, RGB or RGBA pixels that is not interlaced."""
 
     _channels: int
-    _compressed: list[memoryview]
+    _chunks: _Chunks
 
     @classmethod
     def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Png | None:
@@ -37,21 +44,25 @@ class Png(Encoded):
         size = height * (1 + width * _CHANNELS[colour])
         if not width or not 0 < size < min(2**31, _MAX_INFLATION * len(data)):
             return None
-        if not pillow.allows_native("PNG", width, height) or not (found := _image_chunks(data)):
+        if not pillow.allows_native("PNG", width, height) or not (chunks := _image_chunks(data)):
             return None
-        compressed, has_metadata = found
         # Do this even without exif_transpose, because Pillow also validates the metadata chunks.
-        orientation = pillow.header_orientation(data) if has_metadata else 1
+        orientation = pillow.header_orientation(data) if chunks.before else 1
         png = cls(data, width, height, orientation if exif_transpose else 1)
-        png._channels, png._compressed = _CHANNELS[colour], compressed
+        png._channels, png._chunks = _CHANNELS[colour], chunks
+        png.has_transparency = png._channels == 4 or b"tRNS" in chunks.before
         return png
+
+    def info(self) -> pillow.Info:
+        texts = (str(text, "latin-1").partition("\0") for text in self._chunks.texts_after)
+        return super().info() | {key: value for key, _, value in texts}
 
     def region(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         channels = self._channels
         stride = 1 + self.width * channels
         try:
-            lines = deflate.zlib_decompress(b"".join(self._compressed), self.height * stride)
+            lines = deflate.zlib_decompress(b"".join(self._chunks.compressed), self.height * stride)
         except deflate.DeflateError:
             return None
         if len(lines) != self.height * stride:
@@ -64,23 +75,25 @@ class Png(Encoded):
         return rows[:, 3 * left : 3 * right].reshape(bottom - top, right - left, 3)
 
 
-def _image_chunks(data: memoryview) -> tuple[list[memoryview], bool] | None:
-    """Return the IDAT chunks and whether metadata precedes them, or None for an unusual file."""
-    compressed: list[memoryview] = []
-    has_metadata = has_trailer = False
+def _image_chunks(data: memoryview) -> _Chunks | None:
+    """Return the chunks that matter, or None for an unusual file."""
+    compressed, before, texts_after = chunks = _Chunks([], set(), [])
+    has_trailer = False
     position = 16 + _HEADER.size
     while position + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, position)
         body = data[position + 8 : position + 8 + length]
         position += length + 12
         if kind == b"IEND":
-            return (compressed, has_metadata) if compressed and position <= len(data) else None
+            return chunks if compressed and position <= len(data) else None
         if kind == b"IDAT" and not has_trailer:
             compressed.append(body)
         elif not compressed and kind not in (b"IHDR", b"acTL", b"fcTL", b"fdAT"):
-            has_metadata = True
+            before.add(kind)
         elif kind == b"tIME" or (kind == b"tEXt" and bytes(body[:5]) == b"date:"):
             has_trailer = True  # ImageMagick's time stamps; other chunks may hold an orientation
+            if kind == b"tEXt":
+                texts_after.append(body)
         else:
             return None
     return None

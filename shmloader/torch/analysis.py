@@ -9,7 +9,6 @@ from torch.utils.data import BatchSampler, default_collate
 from ..datasets.images import ImageFolder, ImageList
 from ..datasets.source import source_for
 from ..errors import OptionError
-from ..imaging import engines
 from ..imaging.plan import Conversion
 from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
@@ -29,10 +28,8 @@ class Analysis:
 
     def __init__(self, loader: Any) -> None:
         self.native: FolderSource | None = None
-        self._why_not_native = (
-            "native=False" if engines.HAS_KERNELS else "the native engine is not built"
-        )
-        if loader._extras.native and engines.HAS_KERNELS:
+        self._why_not_native = "native=False"
+        if loader._extras.native:
             try:
                 self.native = _native_source(loader.dataset)
             except NotNative as reason:

@@ -88,10 +88,17 @@ class FolderSource(ImageSource):
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
+        engines.warn_if_missing()
+        if not engines.HAS_KERNELS:
+            raise NotNative("the native engine is not built")
         self.file_table = LooseFiles(FileSystem(None), LazyList(len(dataset), self.path))
         self.direct_files = self.file_table
         self.translations = [Translation(folder.transform) for folder in self.folders]
         self.transforms = [translation.steps() for translation in self.translations]
+
+    @property
+    def needs_metadata(self) -> bool:
+        return any(translation.needs_metadata for translation in self.translations)
 
     def leave_as_bytes(self) -> None:
         """Make the images uint8, because the device is to convert them to floats."""
@@ -120,11 +127,16 @@ class FolderSource(ImageSource):
         if not (file := native.recognise(data, exif_transpose=False)):
             fallbacks.note()  # torchvision's loader clips 16-bit images, where ours scales them
             return PlannedImage(locate(self.dataset, index)[0].loader(self.path(index)))
-        if not self.translations[self._folder_number(index)].has_users_code:
+        if not self.translations[self._folder_number(index)].needs_metadata:
             return PlannedImage(file)
-        with pillow.opened(data) as header:  # a user's step may look at the EXIF data
-            return PlannedImage(file, info=header.info)
+        return PlannedImage(file, info=lambda: _info_in_rgb(file.info()))
 
     def _folder_number(self, index: int) -> int:
         folder, _ = locate(self.dataset, index)
         return next(number for number, known in enumerate(self.folders) if known is folder)
+
+
+def _info_in_rgb(info: pillow.Info) -> pillow.Info:
+    """Return a file's metadata as it is after the `convert("RGB")` in torchvision's loader."""
+    is_grey = isinstance(info.get("transparency"), int)
+    return pillow.pixel_with("L", info).convert("RGB").info if is_grey else info

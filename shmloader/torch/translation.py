@@ -81,7 +81,6 @@ class Translation:
 
     def __init__(self, transform: Any) -> None:
         self.report: list[tuple[str, str]] = []  # each step's name, and how it runs
-        self.has_users_code = False
         self.floats: Conversion | None = None  # how the result is made from bytes, if it always is
         self._steps: list[Transform] = []
         self._kind: Kind | None = IMAGE  # None once it cannot be known
@@ -95,6 +94,11 @@ class Translation:
         """Whether every result is sure to be a tensor of the same shape and dtype."""
         return self._output.size is not None and self._kind not in (None, IMAGE)
 
+    @property
+    def needs_metadata(self) -> bool:
+        """Whether a user's step, or whoever gets the result, may be given a PIL image."""
+        return self._kind in (None, IMAGE)
+
     def steps(self, *, as_bytes: bool = False) -> T.Compose:
         return T.Compose([*self._steps, *[_Translated(None, _LEAVE_AS_BYTES)] * as_bytes])
 
@@ -107,7 +111,7 @@ class Translation:
             self._steps.append(_Translated(step, None))
             self._is_planned, self.floats = self._kind == IMAGE, None
             if not rules.keeps_the_shape(step):
-                self._kind, self.has_users_code = None, True
+                self._kind = None
             return
         # At the start the value is surely an image, so our step can run as it is, and be cached.
         leads = not self._steps or not isinstance(self._steps[-1], _Translated)

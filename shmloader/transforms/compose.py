@@ -102,7 +102,7 @@ def transform_image(image: PlannedImage, transform: Transform | None) -> Any:
         return PlannedArray(value, Conversion(Form.HWC))
     if isinstance(value, PlannedArray):
         return value
-    value = plain(value)
+    value = value.render() if isinstance(value, PlannedImage) else plain(value)
     return np.array(value) if isinstance(value, Image.Image) else value
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..imaging.pillow import Info, pixel_with
 from ..imaging.plan import Box
 from ..imaging.planned import PlannedImage
 from .values import AnyImage, ArrayImage
@@ -23,7 +24,13 @@ def pad(
         return image
     if isinstance(image, ArrayImage):
         return replace(image, array=_pad_planes(image.array, border, fill, mode))
-    return PlannedImage(_pad_image(image.to_pil(), border, fill, mode))
+    padded = _pad_image(image.render(), border, fill, mode)
+    return PlannedImage(padded, info=lambda: _info_after_padding(image.info(), mode))
+
+
+def _info_after_padding(info: Info, mode: Any) -> Info:
+    """Return the metadata that torchvision's padding keeps, which depends on Pillow's version."""
+    return ImageOps.expand(pixel_with("L", info)).info if mode == "constant" else {}
 
 
 def _pad_planes(array: Any, border: Box, fill: Sequence[float], mode: Any) -> Any:

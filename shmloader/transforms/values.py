@@ -86,7 +86,7 @@ def as_image(value: Any) -> AnyImage:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    array = np.asarray(plain(value))
+    array = np.asarray(value.render() if isinstance(value, PlannedImage) else plain(value))
     if array.ndim < 2:
         raise TypeError(f"a transform needs a PIL image or an array, not {type(value).__name__}")
     return array

@@ -62,6 +62,8 @@ def test_doctor_tells_the_truth():
     assert done.returncode == 0
     assert ("libjpeg-turbo 2.1 or later" in done.stdout) != engines.HAS_JPEG
     assert all(word in done.stdout for word in ("Pillow", "CPUs", "GiB", "/dev/shm", "deliver"))
+    assert str(REPO / "shmloader") in done.stdout
+    assert done.stdout.count("matches Pillow") == engines.HAS_KERNELS + engines.HAS_JPEG
 
 
 @pytest.mark.slow

@@ -188,3 +188,21 @@ def test_a_users_pillow_plugin_is_used(tmp_path, context):
         tmp_path,
     )
     assert out == "[1 2 3]\n"
+
+
+@engines
+def test_the_remedy_for_a_large_colour_profile_works(load, monkeypatch, engine):
+    data = encode(PHOTO, "PNG", icc_profile=bytes(2 << 20))
+    with pytest.raises(SampleError, match=r"colour profile.*PngImagePlugin\.MAX_TEXT_CHUNK"):
+        load(data, engine=engine)
+    monkeypatch.setattr("PIL.PngImagePlugin.MAX_TEXT_CHUNK", 3 << 20)
+    assert np.array_equal(load(data, engine=engine), PHOTO)
+
+
+@engines
+def test_the_remedy_for_a_missing_end_marker_works(load, monkeypatch, engine):
+    data = FILES["progressive"]
+    with pytest.raises(SampleError, match=r"end marker.*ImageFile\.LOAD_TRUNCATED_IMAGES"):
+        load(data[:-2], engine=engine)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert np.array_equal(load(data[:-2], engine=engine), pillows(data))

@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 import pytest
 from support import MEAN, REPO, STD, Numbers, augment, epochs, frozen, noise
 
-from shmloader import DataLoader, ImageFolder, ImageList, OptionError, SampleError, SequentialLoader
+from shmloader import DataLoader, ImageFolder, ImageList, SampleError, SequentialLoader
 from shmloader import transforms as T
 
 STORED = REPO / "tests" / "stored"
@@ -198,11 +198,6 @@ def among_the_images(tmp_path, monkeypatch):
 @pytest.mark.parametrize("storage", ROOTS)
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_pickled_dataset_gives_the_batches_of_a_new_one(among_the_images, name, storage):
-    if name == "ImageFolder":  # its pickle records the engine that "auto" chose
-        try:
-            ImageList([], engine="native")
-        except OptionError:
-            pytest.skip("the native engine is not built")
     old, new = stored_pickle(f"{name}-{storage}"), DATASETS[name](ROOTS[storage])
     assert_same_attributes(old, new, f"shmloader.{name}")
     expected = epochs(SequentialLoader(new, 3, True))
