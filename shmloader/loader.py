@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from multiprocessing.context import BaseContext
 from typing import Any
 
 from .datasets.source import PathOf, source_for
@@ -31,7 +32,7 @@ class DataLoader(BaseLoader):
         read_slots: How many files can wait in memory for a decoder. None fits it to the files.
         batch_slots: How many batches the shared memory holds. None fits it to the decoders.
         persistent_workers: Whether to keep the workers between epochs, until `close()`.
-        multiprocessing_context: "spawn" or "fork". None picks the quicker for the dataset.
+        multiprocessing_context: "spawn", "forkserver", "fork" or a context. None picks the quicker.
         on_error: What a failed sample does: "raise", "skip" or "replace".
         max_errors: The share (a float) or number (an int) of an epoch's samples that may be
             skipped or replaced. One more raises SampleError.
@@ -71,7 +72,7 @@ class DataLoader(BaseLoader):
         read_slots: int | None = None,
         batch_slots: int | None = None,
         persistent_workers: bool = False,
-        multiprocessing_context: str | None = None,
+        multiprocessing_context: str | BaseContext | None = None,
         on_error: str = "raise",
         max_errors: float = 0.05,
         sample_timeout: float | None = None,

@@ -7,6 +7,7 @@ import numbers
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 
 from .errors import OptionError
 
@@ -27,7 +28,7 @@ class Options:
     read_slots: int | None = None
     batch_slots: int | None = None
     persistent_workers: bool = False
-    multiprocessing_context: str | None = None
+    multiprocessing_context: str | BaseContext | None = None  # "spawn" or "fork", once checked
     cache: int | str | None = None  # bytes, once checked
     rank: int = 0
     world_size: int = 1
@@ -55,7 +56,7 @@ class Options:
         for name in ("n_readers", "n_decoders", "read_slots", "batch_slots"):
             if (value := getattr(self, name)) is not None:
                 checked[name] = whole_number(name, value)
-        one_of("multiprocessing_context", self.multiprocessing_context, (None, "spawn", "fork"))
+        checked["multiprocessing_context"] = _start_method(self.multiprocessing_context)
         one_of("backend", self.backend, ("process", "thread"))
         if self.in_threads and self.multiprocessing_context:
             raise OptionError('multiprocessing_context cannot be used with backend="thread"')
@@ -66,6 +67,14 @@ class Options:
         if self.cache is not None:
             checked["cache"] = _bytes("cache", self.cache)
         vars(self).update(checked)  # NumPy's integers become Python's, which never overflow
+
+
+def _start_method(context: str | BaseContext | None) -> str | None:
+    """Return "spawn", "fork" or None for a context or its name, or raise OptionError."""
+    method = context.get_start_method() if isinstance(context, BaseContext) else context
+    one_of("multiprocessing_context", method, (None, "spawn", "fork", "forkserver"))
+    # Our "spawn" is a fork server: one fresh interpreter, from which all workers are forked.
+    return "spawn" if method == "forkserver" else method
 
 
 def _share_or_count(name: str, value: object) -> float:

@@ -36,7 +36,7 @@ both = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader, Threaded])
         {"n_decoders": -1},
         {"read_slots": 0},
         {"batch_slots": "4"},
-        {"multiprocessing_context": "forkserver"},
+        {"multiprocessing_context": "vfork"},
     ],
     ids=str,
 )
