@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from . import interrupts
+from . import interrupts, system
 
 Result = TypeVar("Result")
 
@@ -99,6 +99,7 @@ class _Running:
 
         self.state: dict[str, Any] = {}
         self.cleanups: list[Callable[[], Awaitable[object]]] = []
+        system.fill_standard_descriptors()
         self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
         self._thread = threading.Thread(target=self._serve, name="shmloader-loop", daemon=True)

@@ -1,12 +1,17 @@
-"""The limits of this machine, and every Linux-only call. Other systems work without those calls."""
+"""The limits of this machine, and every Linux-only call.
+
+Other systems work without those calls, and so do sandboxes such as gVisor that refuse some of them.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import math
 import mmap
 import os
+import re
 import resource
 import shutil
 import signal
@@ -24,21 +29,74 @@ NO_SIGPIPE = socket.MSG_NOSIGNAL if LINUX else 0
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _MFD_CLOEXEC = 1, 36, 1
 
+# How a kernel, a file system or a seccomp filter says that it does not offer a call.
+_UNSUPPORTED = {errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP}
+
+# Where Open MPI, MPICH, MVAPICH and srun give the number of tasks that they started on a machine.
+_LOCAL_TASKS = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
 
 def cpu_share(root: Path = Path("/")) -> int:
     """Return how many CPUs this process should use.
 
-    Its affinity and cgroup quota set a limit, which is divided among torchrun's local ranks.
+    The launcher's CPUs and the cgroup quota are divided among the ranks on this machine. This
+    process's own affinity is not divided again, because the rank may be pinned to its share.
     """
-    cpus: float = os.cpu_count() or 1
-    if LINUX:
-        cpus = len(os.sched_getaffinity(0))
+    own, launchers = _affinity(0), _affinity(os.getppid())
+    # Lightning's first rank is the launcher of the others, and may be pinned itself.
+    shared: float = len(launchers) if own <= launchers else os.cpu_count() or 1
     for folder in _cgroups("cpu", root):
         words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
-            cpus = min(cpus, int(words[0]) / int(words[1]))
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return math.ceil(cpus / (max(1, int(ranks)) if ranks.isdigit() else 1))
+            shared = min(shared, int(words[0]) / int(words[1]))
+    return min(len(own), math.ceil(shared / _local_ranks()))
+
+
+def _affinity(pid: int) -> set[int]:
+    """Return the CPUs on which a process may run."""
+    with suppress(OSError, OverflowError):  # Python turns EINVAL into OverflowError
+        if LINUX:
+            return set(os.sched_getaffinity(pid))
+    return set(range(os.cpu_count() or 1))
+
+
+def _local_ranks() -> int:
+    """Return how many ranks of a distributed job run on this machine."""
+    if ranks := _count_in("LOCAL_WORLD_SIZE"):
+        return ranks
+    if (tasks := max(map(_count_in, _LOCAL_TASKS))) > 1:  # a single task may start the ranks itself
+        return tasks
+    # mp.spawn and Lightning give only the size of the whole job.
+    group, cuda = sys.modules.get("torch.distributed"), sys.modules.get("torch.cuda")
+    world = _count_in("WORLD_SIZE") or 1
+    if group and group.is_available() and group.is_initialized():
+        world = int(group.get_world_size())
+    master = os.environ.get("MASTER_ADDR", "")
+    if master in ("localhost", "127.0.0.1", "::1"):  # no other machine could join
+        return world
+    if cuda and cuda.is_initialized():
+        return min(world, int(cuda.device_count()))
+    return 1 if master else world  # in doubt, too many decoders cost less than too few
+
+
+def _count_in(variable: str) -> int:
+    """Return the first number in an environment variable, or 0. Slurm writes "4(x2),3"."""
+    digits = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(digits[0]) if digits else 0
+
+
+def free_address_space() -> float:
+    """Return how many more bytes `ulimit -v` lets this process map. It may be infinite."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    pages, *_ = _words(Path("/proc/self"), "statm") or ["0"]
+    return max(0, limit - int(pages) * mmap.PAGESIZE)
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -96,6 +154,18 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
+def fill_standard_descriptors() -> None:
+    """Open /dev/null in place of a closed stdin, stdout or stderr. Call it before opening others.
+
+    Otherwise our next descriptor would take that number, and a `print` would write to it. Moving
+    ours to higher numbers would not do, because `mmap` makes a descriptor that we cannot reach.
+    """
+    with suppress(OSError):
+        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(fd, True)
+        os.close(fd)
+
+
 def unshare_read_positions() -> None:
     """After a fork, give this process its own position in each file that is open for reading.
 
@@ -104,11 +174,7 @@ def unshare_read_positions() -> None:
     for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
         with suppress(OSError):  # the listing's own descriptor, or a file we may no longer open
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if (
-                fd > 2
-                and flags & os.O_ACCMODE == os.O_RDONLY
-                and stat.S_ISREG(os.fstat(fd).st_mode)
-            ):
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(fd).st_mode):
                 with open(os.open(f"/proc/self/fd/{fd}", flags), "rb", 0) as copy:
                     copy.seek(os.lseek(fd, 0, os.SEEK_CUR))
                     os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
@@ -116,8 +182,9 @@ def unshare_read_positions() -> None:
 
 def will_read(fd: int) -> None:
     """Have the kernel start to bring this file into the page cache."""
-    if LINUX:
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
+    with suppress(OSError):
+        if LINUX:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 def wake_gently() -> None:
@@ -129,7 +196,10 @@ def wake_gently() -> None:
 
 def disk_bytes() -> int:
     """Return how many bytes this process has read from disk, not counting the page cache."""
-    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    try:
+        return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    except (OSError, ValueError):  # Python turns EINVAL into ValueError
+        return 0
 
 
 def has_gil() -> bool:
@@ -141,8 +211,9 @@ class BlockedClock:
 
     def __init__(self) -> None:
         self._fd: int | None = None
-        with suppress(OSError):
-            self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        if len(_words(Path("/proc/thread-self"), "schedstat")) > 1:
+            with suppress(OSError):
+                self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
     def nanoseconds(self) -> int:
         """Return the clock's value. Only the difference between two values has a meaning."""
@@ -156,20 +227,30 @@ class BlockedClock:
 
 def nameless_memory(size: int) -> int:
     """Return a descriptor for a sparse file in memory. The size of /dev/shm does not limit it."""
-    if LINUX:  # not os.memfd_create, which conda's builds of Python lack
-        fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmloader", _MFD_CLOEXEC)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    else:
+    fill_standard_descriptors()
+    if (fd := _memory_file()) is None:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:
-        os.fchmod(fd, 0o600)
+        with suppress(OSError):  # it has no name by which others could open it
+            os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
     except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def _memory_file() -> int | None:
+    """Return a descriptor from memfd_create, or None if the system does not offer that call."""
+    # Not os.memfd_create, which conda's builds of Python lack.
+    if not LINUX or not hasattr(libc := ctypes.CDLL(None, use_errno=True), "memfd_create"):
+        return None
+    if (fd := int(libc.memfd_create(b"shmloader", _MFD_CLOEXEC))) >= 0:
+        return fd
+    if (number := ctypes.get_errno()) in _UNSUPPORTED:
+        return None
+    raise OSError(number, os.strerror(number))
 
 
 def free_shared_memory() -> int | None:
@@ -178,12 +259,23 @@ def free_shared_memory() -> int | None:
 
 
 def reserve(fd: int, size: int) -> None:
-    """Allocate the pages now, so that a shortage raises here and is not a SIGBUS later."""
-    if LINUX:
-        os.posix_fallocate(fd, 0, size)
+    """Allocate a new file's pages now, so that a shortage raises here and is not a SIGBUS later."""
+    try:
+        if LINUX:
+            os.posix_fallocate(fd, 0, size)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        zeros, done = memoryview(bytes(1 << 20)), 0
+        while done < size:
+            done += os.pwrite(fd, zeros[: size - done], done)
 
 
 def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:
-    """Give part of a shared mapping back to the system, for every process that maps it."""
-    if LINUX:
-        mapping.madvise(mmap.MADV_REMOVE, start, length)
+    """Give part of a shared mapping back to the system, for every process that maps it.
+
+    If the kernel refuses, the pages are freed when the last of those processes unmaps them.
+    """
+    with suppress(OSError):
+        if LINUX:
+            mapping.madvise(mmap.MADV_REMOVE, start, length)

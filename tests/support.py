@@ -203,6 +203,14 @@ def run_script(source, *arguments, prefix=()):
     return out
 
 
+def with_shm(options):
+    mount = f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make a private /dev/shm here")
+    return prefix
+
+
 def shmloader(*arguments, cwd=None):
     return subprocess.run(
         [sys.executable, "-m", "shmloader", *map(str, arguments)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .. import interrupts
@@ -15,26 +16,26 @@ class CacheOwner:
     """Holds a loader's cache in the training process, where it outlives the workers."""
 
     def __init__(self) -> None:
-        self._held: tuple[Cache, object, interrupts.Finalizer] | None = None
+        self._held: tuple[Cache, object] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheOwner, ()  # a copy of a loader starts with an empty cache
 
     def cache_for(self, source: SampleSource, budget: int) -> Cache:
         """Return the cache. It is a new one if the source has changed since the last call."""
-        signature = _signature(source)
+        # A fork needs its own, because its parent may empty the inherited one at any moment.
+        signature = os.getpid(), _signature(source)
         if not self._held or self._held[1] != signature:
             with interrupts.postponed():
-                self.drop()
-                cache = Cache(source.size, budget)
-                finalizer = interrupts.Finalizer(self, cache.close, at_exit=False)
-                self._held = cache, signature, finalizer
+                self._held = None  # not closed, because an unfinished epoch may still use it
+                self._held = Cache(source.size, budget), signature
         return self._held[0]
 
     def drop(self) -> None:
+        """Free the cache. The workers that use it must have stopped."""
         held, self._held = self._held, None
         if held:
-            held[2].run()
+            held[0].close()
 
 
 def _signature(source: SampleSource) -> object:

@@ -11,14 +11,17 @@ So a decoder that is killed at any moment costs at most the room of one record.
 from __future__ import annotations
 
 import fcntl
+import functools
 import mmap
 import os
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from .. import system
+from .. import interrupts, system
+from ..errors import OptionError, warn
 from .ring import aligned
 
 _LENGTH = struct.Struct("=q")
@@ -29,26 +32,41 @@ _EMPTY = memoryview(bytes(8)).cast("q")
 class Cache:
     """Bytes by sample index, shared by all workers.
 
-    The process that made it must close it. A fork or an unpickled copy uses the same descriptor.
+    A fork or an unpickled copy uses the same descriptor. They all lose the contents when the
+    original is closed or collected, so the original must outlive its workers.
     """
 
     def __init__(self, samples: int, budget: int) -> None:
+        self._samples = samples
         self._first = aligned(8 * (1 + samples))
-        self._budget = min(budget, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+        self._budget = _within_limits(budget)
         self._short_of_memory = False
-        self.fd = system.nameless_memory(aligned(max(self._budget, self._first)))
-        self._map()
+        size = aligned(max(self._budget, self._first))
+        try:
+            with ExitStack() as undo:
+                self.fd = system.nameless_memory(size)
+                undo.callback(os.close, self.fd)
+                mapping = self._map()
+                undo.pop_all()
+        except OSError as error:
+            raise OptionError(
+                f"Cannot make a cache of {size:,} bytes ({error.strerror}). Lower cache=, or "
+                "raise the limits that `ulimit -a` shows."
+            ) from None
+        free = functools.partial(_free, self.fd, mapping)
+        self._finalizer = interrupts.Finalizer(self, free, at_exit=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_words": None, "_locks": None}
+        return vars(self) | {"_words": None, "_locks": None, "_finalizer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._map()
 
-    def _map(self) -> None:
-        self._words = memoryview(mmap.mmap(self.fd, 0)).cast("q")
+    def _map(self) -> mmap.mmap:
+        self._words = memoryview(mapping := mmap.mmap(self.fd, 0)).cast("q")
         self._locks: dict[int, threading.RLock] = {}
+        return mapping
 
     @property
     def _lock(self) -> threading.RLock:
@@ -61,8 +79,8 @@ class Cache:
     def close(self) -> None:
         """Close the cache. A stuck decoder thread that uses it later finds no data and no room."""
         with self._lock:
-            fd, self.fd, self._budget, self._words = self.fd, -1, 0, _EMPTY
-            os.close(fd)
+            self.fd, self._budget, self._words = -1, 0, _EMPTY
+            self._finalizer.run()
 
     @property
     def used(self) -> int:
@@ -70,7 +88,7 @@ class Cache:
         return self._words[0] and self._first + self._words[0]
 
     def __contains__(self, index: Any) -> bool:
-        return bool(self.used and self._words[1 + index])
+        return bool(self.used and 0 <= index < self._samples and self._words[1 + index])
 
     def get(self, index: int) -> memoryview | None:
         """Return a read-only view of a sample's bytes, or None if they are not cached."""
@@ -88,18 +106,19 @@ class Cache:
         """Store `parts` as one record, unless the sample is cached or there is no room."""
         with self._lock:
             length = sum(map(len, parts))
-            if not self.has_room(length) or index in self:
-                return
-            if (start := self._reserve(length)) is None:
+            if not self.has_room(length) or index in self or not 0 <= index < self._samples:
                 return
             try:
+                if (start := self._reserve(length)) is None:
+                    return
                 written = os.pwritev(self.fd, [_LENGTH.pack(length), *parts], start)
-            except OSError:
-                written = 0
-            if written == 8 + length:
-                self._words[1 + index] = start
+            except OSError as error:
+                warn(f"The cache takes no more samples, because of this error: {error}")
             else:
-                self._short_of_memory = True
+                if written == 8 + length:
+                    self._words[1 + index] = start
+                    return
+            self._short_of_memory = True
 
     def _reserve(self, length: int) -> int | None:
         """Reserve room for a record, and return its offset. Returns None if there is no room."""
@@ -116,3 +135,21 @@ class Cache:
             return self._first + before
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
+
+
+def _within_limits(budget: int) -> int:
+    """Return the budget, lowered to the machine's memory and to half of the free address space."""
+    budget = min(budget, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    if budget > (room := system.free_address_space() / 2):
+        budget = int(room)
+        warn(
+            f"The cache is limited to {budget:,} bytes, which is half of the address space that "
+            "`ulimit -v` leaves. Raise that limit, or lower cache=."
+        )
+    return budget
+
+
+def _free(fd: int, mapping: mmap.mmap) -> None:
+    """Free the pages too, because later forks of this process hold the file open."""
+    system.release_pages(mapping, 0, len(mapping))
+    os.close(fd)

@@ -10,6 +10,7 @@ from multiprocessing.shared_memory import SharedMemory
 from typing import NamedTuple
 
 from .. import system
+from ..errors import WorkerError
 
 _ALIGNMENT = 64
 
@@ -60,13 +61,25 @@ class Block(SharedMemory):
 
     def __init__(self, fd: int, size: int) -> None:
         self._size = size
-        self._mmap: mmap.mmap | None = mmap.mmap(fd, size)
+        system.fill_standard_descriptors()
+        try:
+            self._mmap: mmap.mmap | None = mmap.mmap(fd, size)
+        except OSError as error:
+            raise WorkerError(
+                f"Cannot map a ring of {size:,} bytes ({error.strerror}). Lower batch_size, "
+                "batch_slots or read_slots, or raise the limits that `ulimit -a` shows."
+            ) from None
         self._buf: memoryview | None = memoryview(self._mmap)
 
     @property
     def mapping(self) -> mmap.mmap:
         assert self._mmap is not None
         return self._mmap
+
+    def release(self) -> None:
+        """Free the pages, even if a fork has inherited them. A closed block is left as it is."""
+        if self._mmap is not None:
+            system.release_pages(self._mmap, 0, self._size)
 
     def close(self) -> None:
         self._buf = self._mmap = None

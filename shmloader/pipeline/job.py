@@ -37,6 +37,9 @@ class ProcessResources:
             os.close(message.fd)
 
     def forget_rings(self) -> None:
+        if not any(thread.is_alive() for thread in self._threads):  # it could cache the zeros
+            for ring in self._rings.values():
+                ring.block.release()
         self._rings = {}
 
     def start_thread(self, role: str, work: Callable[[], None], option: str) -> threading.Thread:

@@ -200,3 +200,20 @@ def test_a_datasets_own_alarm_still_rings():
             print(error)
     """)
     assert "ZeroDivisionError" in out
+
+
+@pytest.mark.parametrize("is_stopped", [False, True], ids=["slow children", "SIGSTOP"])
+@pytest.mark.slow
+def test_a_supervisor_that_is_late_in_reaping_its_children_leaves_no_zombie(is_stopped):
+    """Forks of a large heap are slow to exit. A short timeout stands in for that heap."""
+    run_script(f"""
+        from shmloader import system
+        from shmloader.pipeline.backends import processes
+        processes._STOP_TIMEOUT = 0.01
+        system.adopt_orphans()  # as the first process of a container does
+        with DataLoader(Computed(9, lambda i: time.sleep(600 * i) or i)) as loader:
+            next(batches := iter(loader))
+            if {is_stopped}:
+                psutil.Process().children()[0].suspend()
+        assert not workers()
+    """)

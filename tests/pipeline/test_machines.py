@@ -1,21 +1,15 @@
 """Small containers, quotas and ordinary users."""
 
+import multiprocessing
 import os
 import stat
-import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
-from support import Computed, Numbers, descriptors, run_script, workers
+from support import Computed, Numbers, descriptors, labels, run_script, with_shm, workers
 
 from shmloader import DataLoader, OptionError, system
-
-
-def with_shm(options):
-    mount = f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a private /dev/shm here")
-    return prefix
 
 
 @pytest.mark.parametrize("options", ["size=64m", "ro"])
@@ -40,6 +34,21 @@ def test_a_ring_that_cannot_fit_is_refused_with_its_size_and_the_option(option):
     with pytest.raises(OptionError, match=rf"needs [\d,]{{17,}} bytes.*available\. Lower {option}"):
         next(iter(DataLoader(Numbers(9), **{option: 10**10})))
     assert not workers()
+
+
+@pytest.mark.parametrize(
+    ("context", "used"),
+    [
+        ("forkserver", "spawn"),
+        (multiprocessing.get_context("forkserver"), "spawn"),
+        (multiprocessing.get_context("fork"), "fork"),
+    ],
+)
+@pytest.mark.slow
+def test_every_start_method_is_taken_by_name_or_as_a_context(context, used):
+    loader = DataLoader(Numbers(9), 4, multiprocessing_context=context)
+    assert labels(loader) == list(range(9))
+    assert loader.stats().parameters["multiprocessing_context"] == used
 
 
 def machine(root, files):
@@ -67,6 +76,50 @@ def test_the_cpu_share_follows_the_cgroup_quota(tmp_path, monkeypatch, groups, f
     assert system.cpu_share(machine(tmp_path, {"proc/self/cgroup": groups})) == cpus
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert system.cpu_share(tmp_path) == -(-cpus // 4)
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "cpus"),
+    [
+        (range(16), range(16), 4),
+        (range(4), range(16), 4),  # pinned to its own CPUs
+        (range(8), range(16), 4),  # pinned to a socket, with one other rank
+        (range(2), range(16), 2),
+        (range(8), range(8), 2),  # the whole job has half of the machine
+        (range(4, 8), range(4), 4),  # started by the first rank, which is pinned too
+    ],
+)
+def test_one_of_four_ranks_gets_its_share_of_16_cpus(tmp_path, monkeypatch, own, launchers, cpus):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: launchers if pid else own)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert system.cpu_share(tmp_path) == cpus
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "local_ranks"),
+    [
+        ("LOCAL_WORLD_SIZE=2 WORLD_SIZE=16", 8, 2),
+        ("LOCAL_WORLD_SIZE=1 WORLD_SIZE=16", 8, 1),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=4 WORLD_SIZE=16", 0, 4),
+        ("MPI_LOCALNRANKS=2", 0, 2),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x2),3", 0, 4),
+        ("SLURM_NTASKS_PER_NODE=8", 0, 1),  # a batch script that does not call srun
+        ("SLURM_STEP_TASKS_PER_NODE=1(x4) WORLD_SIZE=16 MASTER_ADDR=node1", 4, 4),
+        ("WORLD_SIZE=4 MASTER_ADDR=127.0.0.1", 1, 4),
+        ("WORLD_SIZE=2 MASTER_ADDR=node1", 8, 2),
+        ("WORLD_SIZE=64 MASTER_ADDR=node1", 0, 1),
+        ("WORLD_SIZE=64", 8, 8),
+        ("LOCAL_WORLD_SIZE=auto WORLD_SIZE=", 0, 1),
+    ],
+)
+def test_the_ranks_on_this_machine_share_it(tmp_path, monkeypatch, variables, gpus, local_ranks):
+    cuda = SimpleNamespace(is_initialized=lambda: gpus > 0, device_count=lambda: gpus)
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert system.cpu_share(tmp_path) == 16 // local_ranks
 
 
 @pytest.mark.parametrize(

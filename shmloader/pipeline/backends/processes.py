@@ -19,6 +19,7 @@ from .pickling import PickledJob
 from .worker_group import GRACE
 
 _STOP_TIMEOUT = GRACE + 1.0
+_REAP_TIMEOUT = 30.0  # a killed fork of a large process takes seconds to free its page tables
 
 # Unlike multiprocessing's "spawn", this never runs the user's script again.
 _BOOT = (
@@ -98,14 +99,36 @@ class ProcessWorkers:
         """Ask the supervisor to stop, kill it if it takes too long, and reap it."""
         self.control.finish_sending()
         self.feeder.hang_up()
-        deadline = time.monotonic() + _STOP_TIMEOUT
-        with suppress(EOFError):  # end-of-file comes when the supervisor has reaped its children
-            while (left := deadline - time.monotonic()) > 0 and wait_for([self.control], left):
-                self.control.receive(wait=False)
+        # Killing the supervisor before it has reaped its children would leave them as zombies.
+        if not self._wait_for_end(_STOP_TIMEOUT) and self._resume_if_it_has_children():
+            self._wait_for_end(_REAP_TIMEOUT)
         if self.exit_code() is None:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
         # Popen's destructor is Python code: it must run here, where no Ctrl-C can be lost in it.
         self._exit_code, self._process = self.exit_code(wait=True), None
         self.control.close()
+        self.feeder.discard_unread()
         self.feeder.close()
+
+    def _wait_for_end(self, seconds: float) -> bool:
+        """Wait up to `seconds`, and return whether the supervisor has ended."""
+        deadline = time.monotonic() + seconds
+        with suppress(EOFError):
+            while self.exit_code() is None:  # a stray fork may hold back the end-of-file
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if wait_for([self.control], min(left, GRACE)):
+                    self.control.receive(wait=False)
+        return True
+
+    def _resume_if_it_has_children(self) -> bool:
+        """Return whether the supervisor has children. If so, undo any SIGSTOP that it got."""
+        with suppress(ImportError, OSError):  # an exiting Python may refuse imports
+            import psutil
+
+            with suppress(psutil.Error):
+                if psutil.Process(self._pid).children():
+                    os.kill(self._pid, signal.SIGCONT)
+                    return True
+        return False

@@ -60,6 +60,7 @@ class ThreadWorkers:
             self._thread.join(GRACE + 2 * _STOP_TIMEOUT)
         _supervisors_of_user_code.discard(self._thread)
         self.control.close()
+        self.feeder.discard_unread()
         self.feeder.close()
 
 

@@ -23,4 +23,4 @@ class WorkerGroup(Protocol):
         """Return the supervisor's exit code, or None if it is still running."""
 
     def stop(self) -> None:
-        """Stop the workers. Returns within about a second, whatever they are doing."""
+        """Stop the workers within about a second, plus the time that killed ones take to exit."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import socket
 import struct
+import time
 import typing
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +19,10 @@ from .messages import Message
 
 _HEADER = struct.Struct("=BQ")  # kind, bytes that follow
 _FD = struct.Struct("i")
+
+# macOS gives these errors, and does not block, when a descriptor does not fit the socket's buffer.
+_NO_ROOM = (errno.EMSGSIZE, errno.ENOBUFS)
+_RETRY_DELAY = 0.001  # seconds; poll() would not wait, because plain bytes still fit
 
 
 class _Codec(NamedTuple):
@@ -52,6 +58,7 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple[Channel, Channel]:
+        system.fill_standard_descriptors()
         one, other = socket.socketpair()
         return cls(one), cls(other)
 
@@ -87,16 +94,28 @@ class Channel:
 
     def flush(self, *, wait: bool = True) -> None:
         """Send the queued messages. If the peer is dead, only `receive` reports that."""
+        is_cramped = False
         while self._outbox:
             self._set_waiting(wait)
             pending, fd = self._outbox[0]
             rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))]
+            data = pending[:1] if is_cramped else pending
             try:
-                sent = self._socket.sendmsg([pending], rights, system.NO_SIGPIPE)
+                sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
             except BlockingIOError:
                 return
             except ConnectionError:
                 sent = len(pending)
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                if is_cramped:
+                    time.sleep(_RETRY_DELAY)
+                    if not wait:
+                        return
+                is_cramped = True
+                continue
+            is_cramped = False
             del pending[:sent]
             self._outbox.popleft()
             if pending:
@@ -166,6 +185,13 @@ class Channel:
         """Give both sides end-of-file, even if a forked process holds a copy of this end."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def discard_unread(self) -> None:
+        """After `hang_up`, drop unread rings, which a fork's copy of this end would keep."""
+        with suppress(OSError):
+            self._set_waiting(False)
+            while self._socket.recv(1 << 16):  # the kernel closes the descriptors
+                pass
 
     def close(self) -> None:
         """Close this process's copy only."""
