@@ -53,7 +53,7 @@ def _decode_advice(stats: Stats, usage: Usage) -> str:
     if usage.decoders_putting > usage.decoding / 2:
         return "The decoders often have no free slot to write to: raise batch_slots."
     if stats.pillow_fallbacks > stats.images / 2:
-        return "Pillow decoded most files: ordinary JPEGs and 8-bit PNGs are several times faster."
+        return "Pillow decoded most files: JPEGs and 8-bit PNGs in RGB are several times faster."
     if stats.parameters["engine"] == "pillow":
         return "The native engine is not in use: `shmloader doctor` says whether it is built."
     if not stats.read_ring and not stats.cache_hits:

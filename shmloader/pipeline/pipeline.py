@@ -175,16 +175,15 @@ class Pipeline:
             for channel in readable:
                 for message in channel.receive(wait=False):
                     self._handle(message)
-            if (
-                not self.startup_seconds
-                and time.monotonic_ns() > self._launched + NOTICE_AFTER * 1e9
-            ):
-                self._handle(
-                    messages.Notice.of(slow_start("The workers have not started", NOTICE_AFTER))
-                )
+            self._warn_if_not_started()
             if readable or not seconds or workers.exit_code() is None:
                 return
         raise self._cause_of_death()
+
+    def _warn_if_not_started(self) -> None:
+        if not self.startup_seconds and time.monotonic_ns() > self._launched + NOTICE_AFTER * 1e9:
+            text = slow_start("The workers have not started", NOTICE_AFTER)
+            self._handle(messages.Notice.of(text))
 
     def _handle(self, message: messages.Message) -> None:
         if isinstance(message, BatchReady):

@@ -94,10 +94,8 @@ class Analysis:
 def _native_source(dataset: Any) -> FolderSource:
     source = FolderSource(dataset)
     # Our steps draw from another generator than torchvision's, and would not follow a new seed.
-    for folder, translation in zip(source.folders, source.translations, strict=True):
-        for function, call in (
-            reseeding_calls(folder.transform) if translation.has_users_code else ()
-        ):
+    for folder in source.folders:
+        for function, call in reseeding_calls(folder.transform):
             raise NotNative(f"{function} calls {call}()")
     return source
 

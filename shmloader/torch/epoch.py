@@ -74,13 +74,12 @@ def _start_sampler(
 
 def _options(loader: Any, batch_format: BatchFormat, seed: int) -> Options:
     given: Options = loader._extras.options
-    method = loader.multiprocessing_context and loader.multiprocessing_context.get_start_method()
     changes = {
         "batch_size": batch_format.rows,
         "seed": seed,
         "n_decoders": loader.num_workers or None,
         "persistent_workers": loader.persistent_workers,
-        "multiprocessing_context": "spawn" if method == "forkserver" else method,
+        "multiprocessing_context": loader.multiprocessing_context,
     }
     if batch_format.collates:
         # A loop holds two batches while it asks for the next.
