@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable
-from ..storage import tars, zips
+from ..storage import zips
 from ..storage.pack_writer import PackWriter
+from .pack_gather import gather
 from .pack_input import PackInput
 
 
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     inputs = PackInput(source)
     with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
-        _gather(source, inputs, writer, out)
+        gather(source, inputs, writer, out)
         total = sum(entry.size for entry in writer.files.values())
         comment = zips.UNWRAPPED if inputs.is_unwrapped else b""
         with (
@@ -64,21 +65,6 @@ def _check(source: str, out: str, *, force: bool) -> None:
 def _refuse_to_replace(out: str, *, force: bool) -> None:
     if os.path.lexists(out) and not force:
         raise OptionError(f"{printable(out)} exists. Pass --force to replace it.")
-
-
-def _gather(source: str, inputs: PackInput, writer: PackWriter, out: str) -> None:
-    """Add the visible files to `writer`. Raises DatasetError if none of them is an image."""
-    own_name = os.path.relpath(out, source)  # skip an earlier pack inside the source folder
-    with inputs.reading() as files:
-        for name, file in tqdm(
-            files, "Reading", inputs.count, leave=False, mininterval=0.5, unit="file"
-        ):
-            if name != own_name:
-                writer.add(name, file)
-    tars.follow_links(inputs.links, writer.files, inputs.refuse_or_skip)
-    writer.files = {name: entry for name, entry in writer.files.items() if is_visible_path(name)}
-    if not any(map(inputs.is_image, writer.files)):
-        raise DatasetError(f"No images in {printable(source)}")
 
 
 @contextmanager

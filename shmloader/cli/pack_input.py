@@ -21,17 +21,19 @@ class PackInput:
     """The visible files of a folder, tar or zip, in the order in which they are stored.
 
     A tar's hidden files are included too, because links may point to them. `folders`, `links` and
-    `is_unwrapped` are final only after all the files have been read.
+    `is_unwrapped` are final only after all the files have been read. With `file`, the archive is
+    read from that, and `source` only names it.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, file: IO[bytes] | None = None) -> None:
         self.folders: set[str] = set()
         self.links: dict[str, str] = {}
-        self.is_unwrapped = os.path.isdir(source)
+        self.is_unwrapped = self._is_folder = not file and os.path.isdir(source)
         self.is_image = FolderTree(source).is_image
-        self._source = source
+        self._source, self._file = source, file
+        self._warnings: set[str] = set()  # so that a second reading does not repeat them
         self._by_inode: list[tuple[int, str]] = []
-        if self.is_unwrapped:
+        if self._is_folder:
             scan_folder(source, self._add_folder, self.is_image)
 
     @property
@@ -46,14 +48,13 @@ class PackInput:
     @contextmanager
     def reading(self) -> Iterator[Iterator[InputFile]]:
         """Yield an iterator of (name, open file). Damage in an archive raises DatasetError."""
-        if os.path.isdir(self._source):
+        if self._is_folder:
             yield self._in_folder()
             return
-        with open(self._source, "rb") as file:
-            start = file.read(tarfile.BLOCKSIZE)
-            file.seek(0)
-            with archives.explaining_damage(self._source, start):
-                yield self._in_zip(file) if zips.is_zip(start) else self._in_tar(file)
+        with self._file or open(self._source, "rb") as file:
+            format = archives.format_of(file)
+            with archives.explaining_damage(self._source, format):
+                yield self._in_zip(file) if format == "zip" else self._in_tar(file)
 
     def refuse_or_skip(self, name: str, problem: str) -> None:
         """Raise DatasetError for an unusable image, and warn about any other visible file."""
@@ -62,7 +63,12 @@ class PackInput:
         message = f"In {printable(self._source)}, {printable(name)} {problem}"
         if self.is_image(name):
             raise DatasetError(message)
-        warn(f"{message}. It is left out; if it is a folder, so are its images.")
+        self._warn(f"{message}. It is left out; if it is a folder, so are its images.")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
 
     def _in_folder(self) -> Iterator[InputFile]:
         for _, name in sorted(self._by_inode):
@@ -81,6 +87,8 @@ class PackInput:
     def _in_zip(self, file: IO[bytes]) -> Iterator[InputFile]:
         with zipfile.ZipFile(file) as archive:
             self.is_unwrapped = archive.comment == zips.UNWRAPPED
+            if guessed := zips.guessed_folders(archive):
+                self._warn(zips.encoding_warning(self._source, min(guessed)))
             for name, member, _ in zips.files(archive, self.folders, self.refuse_or_skip):
                 if is_visible_path(name):
                     with archive.open(member) as data:

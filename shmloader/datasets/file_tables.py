@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,11 +12,18 @@ from numpy.typing import NDArray
 
 from ..memory.frozen import freeze
 from ..storage import files
-from ..storage.filesystem import FileSystem, is_url
+from ..storage.filesystem import FileSystem, is_http, is_url
 from .index import PathTable
 from .old_pickles import moved, renamed
 
 _MAX_GAP = 64 << 10  # reading this many bytes between two files costs less than another request
+_MAX_RUN_BYTES = 16 << 20  # of the files in one request, after they are decompressed
+_TAR_HEADER = 512
+
+
+def without_query(location: str) -> str:
+    """Return a location without the query of an HTTP URL, which is often a secret signature."""
+    return location.partition("?")[0] if is_http(location) else location
 
 
 class FileTable(ABC):
@@ -23,7 +31,7 @@ class FileTable(ABC):
 
     _local_kind: str
     mean_bytes: float | None = None
-    # Saved states need these two. They are cached, as they take seconds for millions of files.
+    # Saved states need these two. They are cached, as they are slow for millions of files.
     description: str | None = None
     order_checksum: int | None = None
 
@@ -53,6 +61,10 @@ class FileTable(ABC):
     def neighbours(self, indices: Sequence[int]) -> int:
         """Return how many of the first `indices` can be read in one sequential run."""
         return len(indices)
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        """Return the length of each file, or 0 if that is not known before the file is read."""
+        return [0] * len(indices)
 
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
         """Yield as many of the first files as one request can fetch, which may be none."""
@@ -106,7 +118,21 @@ class ArchiveMembers(FileTable):
         super().__init__(filesystem, paths)
         self._archives = archives
         self._table = freeze(table)
-        self.mean_bytes = float((table[:, 2] - table[:, 1]).mean()) if len(table) else None
+        # Saved states of shuffle="blocks" depend on this mean, which counts one header in a tar.
+        stored = np.where(table[:, 4] < 0, table[:, 3] + _TAR_HEADER, table[:, 2] - table[:, 1])
+        self.mean_bytes = float(stored.mean()) if len(table) else None
+        self._paths_lack_queries = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_paths_lack_queries" not in state and any(map(is_http, self._archives)):  # release 1
+            pairs = zip(self.archive_of_each(), self.paths, strict=True)
+            self.paths = PathTable(without_query(a) + path[len(a) :] for a, path in pairs)
+            self.description, self._paths_lack_queries = None, True
+
+    def archive_of_each(self) -> Iterator[str]:
+        """Yield the location of each file's archive, with its query."""
+        return map(self._archives.__getitem__, self._table[:, 0].tolist())
 
     def read(self, index: int, limit: int) -> memoryview:
         return next(self._read_rows([self._table[index].tolist()], limit))
@@ -115,7 +141,11 @@ class ArchiveMembers(FileTable):
         rows = self._table[list(indices)]
         gaps = rows[1:, 1] - rows[:-1, 2]
         near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= _MAX_GAP)
+        near &= rows[:, 3].cumsum()[1:] <= _MAX_RUN_BYTES
         return 1 + int(np.argmin(np.append(near, False)))
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        return self._table[list(indices), 3].tolist()  # type: ignore[no-any-return]
 
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
         rows = self._table[list(indices[: self.neighbours(indices)])].tolist()
@@ -126,7 +156,10 @@ class ArchiveMembers(FileTable):
         return int(self._table[index, 0]), int(self._table[index, 1])
 
     def stored_order(self) -> NDArray[np.int64]:
-        return np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
+        order = np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
+        if self.order_checksum is None:  # so that saving a state need not sort again
+            self.order_checksum = zlib.crc32(order.astype("<i8").data)
+        return order
 
     def _read_rows(self, rows: list[list[int]], limit: int) -> Iterator[memoryview]:
         """Fetch adjacent files of one archive with a single request, and yield each of them."""

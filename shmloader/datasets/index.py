@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..memory.frozen import freeze
 
@@ -44,6 +45,11 @@ class PathTable(Sequence[str]):
         index = range(len(self))[index]
         start, stop = self._offsets[index : index + 2].tolist()
         return os.fsdecode(self._text[start:stop].tobytes())
+
+    def encoded(self, start: int, stop: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Return the bytes of some paths, and the offsets in them at which paths start or end."""
+        offsets = self._offsets[start : stop + 1]
+        return self._text[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
 class LazyList(Sequence[Item]):

@@ -6,18 +6,21 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import numpy as np
 
 from ..errors import DatasetError, printable, warn
 from ..storage import archives, tars, zips
 from ..storage.contents import Contents, Extent, clean_name
-from ..storage.filesystem import FileSystem
-from .file_tables import ArchiveMembers
+from ..storage.filesystem import FileSystem, is_http
+from .file_tables import ArchiveMembers, without_query
 from .index import PathTable
-from .tree import FolderTree, is_visible, is_visible_path
+from .labels import what_archives_are
+from .tree import LOOSE, FolderTree, archive_stem, composed, is_visible, is_visible_path
 
 MemberPath = tuple[str, str]  # an archive's location, and a path inside that archive
+_Folders = dict[str, list[tuple[str, int]]]  # each folder's files, as (name, row number)
 
 _INDEX_THREADS = 4
 
@@ -62,7 +65,9 @@ class _TableBuilder:
     def build(self, numbers: list[int]) -> ArchiveMembers:
         """Return a table of the rows with these numbers, in this order."""
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(Extent._fields))
-        paths = PathTable("/".join(self._names[number]) for number in numbers)
+        shown = {archive: without_query(archive) for archive in self._archives}
+        chosen = map(self._names.__getitem__, numbers)
+        paths = PathTable(f"{shown[archive]}/{name}" for archive, name in chosen)
         return ArchiveMembers(self._filesystem, paths, list(self._archives), table[numbers])
 
 
@@ -72,17 +77,27 @@ def scan_archives(
     filesystem: FileSystem,
     known_classes: Collection[str],
 ) -> ArchiveMembers:
-    """Fill `tree` as if all archives were extracted into one folder, and return its images."""
-    rows = _TableBuilder(filesystem, (archive for archive, _ in roots))
-    folders: dict[str, list[tuple[str, int]]] = defaultdict(list)
-    may_be_wrapped = not any(inner for _, inner in roots)
+    """Fill `tree` as if all archives were extracted into one folder, and return its images.
+
+    Archives that are one class each are treated as if each were extracted into its own folder.
+    """
+    inner_folders = defaultdict(list)
+    for archive, inner in roots:
+        inner_folders[archive].append(inner)
+    rows = _TableBuilder(filesystem, inner_folders)
+    found: dict[str, _Folders] = {}
+    guessed: dict[str, str] = {}  # the archive of each folder name whose encoding is not known
+    may_be_wrapped = are_whole = not any(inner for _, inner in roots)
     for archive, contents in rows.contents():
         may_be_wrapped &= not contents.unwrapped
-        for inner in (inner for name, inner in roots if name == archive):
-            _collect(archive, clean_name(inner), contents, tree.is_image, rows, folders)
-    for folder, files in folders.items():
+        guessed |= dict.fromkeys(contents.guessed, archive)
+        found[archive] = defaultdict(list)
+        for inner in inner_folders[archive]:
+            _collect(archive, clean_name(inner), contents, tree.is_image, rows, found[archive])
+    are_classes = are_whole and _are_classes(found, tree, known_classes)
+    for folder, files in _merged(found, as_classes=are_classes).items():
         tree.add(folder, files)
-    if may_be_wrapped:
+    if may_be_wrapped and not are_classes:
         tree.unwrap(known_classes)
         if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
             warn(
@@ -90,7 +105,53 @@ def scan_archives(
                 "their subfolders have the same names. If the subfolders are the real classes, "
                 'name each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
             )
+    if doubtful := guessed.keys() & set(tree.classes) - set(known_classes):
+        warn(zips.encoding_warning(without_query(guessed[min(doubtful)]), min(doubtful)))
     return rows.build([number for *_, listing in tree.listings() for number in listing.numbers])
+
+
+def _are_classes(
+    found: dict[str, _Folders], tree: FolderTree, known_classes: Collection[str]
+) -> bool:
+    """Return whether each archive is one class, as in ImageNet. It warns if that is unclear."""
+    filled = [
+        (archive, folder)
+        for archive, folders in found.items()
+        for folder, files in folders.items()
+        if any(tree.is_image(name) for name, _ in files)
+    ]
+    if any(folder for _, folder in filled) or LOOSE in known_classes:
+        return False
+    names = sorted({_class_name(archive) for archive, _ in filled})
+    if known_classes:
+        return not set(map(composed, names)).isdisjoint(map(composed, known_classes))
+    if (verdict := what_archives_are(names)) == "unclear":
+        warn(
+            f"The archives in {tree.title} have no class folders. Their names look like those of "
+            "shards, so all images have label 0. If each archive is one class, pass their names: "
+            f'classes=["{printable(names[0])}", "{printable(names[1])}", ...]. If not, pass '
+            f'classes=["{LOOSE}"].'
+        )
+    return verdict == "classes"
+
+
+def _class_name(archive: str) -> str:
+    name = without_query(archive).rpartition("/")[2]
+    if is_http(archive):
+        name = unquote(name, errors="surrogateescape").replace("/", "_")
+    return archive_stem(name) or name
+
+
+def _merged(found: dict[str, _Folders], *, as_classes: bool) -> _Folders:
+    """Return the folders of all archives. With `as_classes`, each archive is a top-level folder."""
+    merged: _Folders = defaultdict(list)
+    for archive, folders in found.items():
+        if as_classes:
+            merged[_class_name(archive)] += folders[""]  # no other folder has images
+        else:
+            for folder, files in folders.items():
+                merged[folder] += files
+    return merged
 
 
 def _collect(
@@ -99,12 +160,17 @@ def _collect(
     contents: Contents,
     is_image: Callable[[str], bool],
     rows: _TableBuilder,
-    folders: dict[str, list[tuple[str, int]]],
+    folders: _Folders,
 ) -> None:
     """Add the visible files and folders below the archive's folder `inner` to `folders`.
 
     Raises DatasetError if an image, or a link that may be a folder, cannot be read.
     """
+    if not inner.isascii() and inner not in contents.folders:  # it may be in the other Unicode form
+        depth = inner.count("/") + 1
+        stored = {"/".join(name.split("/")[:depth]) for name in contents.files}
+        if inner not in stored:
+            inner = min((top for top in stored if composed(top) == composed(inner)), default=inner)
     prefix = inner and inner + "/"
 
     def within(names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -134,9 +200,13 @@ def find_members(wanted: list[MemberPath], filesystem: FileSystem) -> ArchiveMem
     for index, (archive, name) in enumerate(wanted):
         by_archive[archive].append((index, clean_name(name)))
     for archive, contents in rows.contents():
-        for index, name in by_archive[archive]:
+        stored: dict[str, str] = {}  # the names by their composed forms, if those are needed
+        for index, given in by_archive[archive]:
+            if given not in contents.files and not stored:
+                stored = {composed(name): name for name in contents.files}
+            name = given if given in contents.files else stored.get(composed(given), given)
             if name not in contents.files:
-                raise _unusable(archive, name, contents)
+                raise _unusable(archive, given, contents)
             numbers[index] = rows.add(archive, name, contents.files[name])
     return rows.build(numbers)
 

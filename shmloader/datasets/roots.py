@@ -5,19 +5,16 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
-import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from ..errors import DatasetError, OptionError, printable
 from ..storage.filesystem import FileSystem, is_http, is_url, join
-from .file_tables import FileTable, LooseFiles
+from .file_tables import FileTable, LooseFiles, without_query
 from .index import PathTable
 from .scan import list_url, scan_folder, scan_url
-from .tree import FolderTree
-
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/.|$)", re.IGNORECASE)
+from .tree import ARCHIVE_SUFFIX, FolderTree, is_visible
 
 
 def open_root(
@@ -34,7 +31,7 @@ def open_root(
     ]
     if not found or len(set(found)) < len(found):
         raise OptionError("If root is a list, it must name at least one archive, and none twice")
-    tree = FolderTree(", ".join(patterns[:3]))
+    tree = FolderTree(", ".join(map(without_query, patterns[:3])), in_archive=True)
     return tree, scan_archives(found, tree, filesystem, known_classes)
 
 
@@ -92,7 +89,7 @@ def _split(location: str) -> tuple[str, str] | None:
         path, *rest = location.partition("?")
         query = "".join(rest)
     host_ends = path.find("/", path.index("://") + 3) if is_url(location) else 0
-    for match in _ARCHIVE.finditer(path, host_ends) if host_ends >= 0 else ():
+    for match in ARCHIVE_SUFFIX.finditer(path, host_ends) if host_ends >= 0 else ():
         if is_url(location) or os.path.isfile(path[: match.end()]):
             return path[: match.end()] + query, path[match.end() + 1 :]
     return None
@@ -127,7 +124,12 @@ def _expand(pattern: str, filesystem: FileSystem) -> list[str]:
     elif os.path.exists(pattern) or _split(pattern) or glob.escape(pattern) == pattern:
         return [pattern]
     else:
-        found = glob.glob(pattern, recursive=True)
+        named = set(pattern.split("/"))  # only a wildcard skips the system's folders
+        found = [
+            path
+            for path in glob.glob(pattern, recursive=True)
+            if all(is_visible(part) or part[:1] == "." or part in named for part in path.split("/"))
+        ]
     if not found:
         raise DatasetError(f"{printable(pattern)} does not exist, and matches no file as a pattern")
     return sorted(found)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -14,18 +17,39 @@ from ..errors import DatasetError, printable
 from ..imaging.settings import user_plugins
 
 LOOSE = "."  # the class of images that lie directly in the root
+ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))(?=/.|$)", re.IGNORECASE)
 
-_SUFFIXES = "jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2"
+_SUFFIXES = "jpg jpeg jpe jfif mpo png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2"
 # These are certainly images, so the user is warned when they are left out.
 _NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
+_NEEDS_LIST = (".apng", ".j2k", ".jif", ".jpf", ".jpx", ".pcx", ".qoi", ".tga")
+# Programs and file systems make these for thumbnails, deleted files and snapshots.
+_SYSTEM_FOLDERS = frozenset(
+    {"__macosx", "network trash folder", "temporary items"}  # macOS
+    | {"$recycle.bin", "recycler", "system volume information", "found.000"}  # Windows
+    | {"@eadir", "@tmp", "@sharesnap", "#recycle", "#snapshot"}  # Synology
+    | {"@recycle", "@recently-snapshot", "@__thumb", "~snapshot"}  # QNAP and NetApp
+    | {"lost+found", "__pycache__"}
+)
 
 
 def is_visible(name: str) -> bool:
-    return name[:1] != "." and name != "__MACOSX"
+    return name[:1] != "." and name.lower() not in _SYSTEM_FOLDERS
 
 
 def is_visible_path(path: str) -> bool:
     return all(map(is_visible, path.split("/")))
+
+
+def composed(name: str) -> str:
+    """Return a name with each accent joined to its letter. macOS stores them apart."""
+    return unicodedata.normalize("NFC", name)
+
+
+def archive_stem(name: str) -> str | None:
+    """Return "cat" for the file name "cat.tar.gz", or None if it is not an archive's name."""
+    suffix = ARCHIVE_SUFFIX.search(name)
+    return name[: suffix.start()] if suffix else None
 
 
 class Listing(NamedTuple):
@@ -43,15 +67,18 @@ class FolderTree:
     """The folders and images that a scan has found.
 
     Folders are named relative to the root, which is "". Several threads may call `add` at once.
+    `title` is the root as the messages show it.
     """
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, *, in_archive: bool = False) -> None:
         plugins = user_plugins()
         added = (suffix for suffix, name in Image.EXTENSION.items() if name in plugins)
         self._suffixes = (*(f".{suffix}" for suffix in _SUFFIXES.split()), *added)
         self.title = printable(title)
         self._folders: dict[str, Listing] = {}
         self._other_suffixes: list[Counter[str]] = []
+        self._in_archive = in_archive
+        self._archives: list[tuple[str, str]] = []  # (folder, name) of those that were not opened
         self.dangling: list[str] = []
 
     def is_image(self, name: str) -> bool:
@@ -66,13 +93,16 @@ class FolderTree:
                 numbers.append(number)
             else:
                 others[os.path.splitext(name)[1].lower()] += 1
+                if archive_stem(name):
+                    self._archives.append((folder, name))
         self._folders[folder] = Listing("/".join(names), numbers)
         if others:
             self._other_suffixes.append(others)
 
     def unwrap(self, known_classes: Collection[str]) -> None:
         """Remove wrapper folders: while the root holds just one folder, make that the root."""
-        while len(self.classes) == 1 and self.classes[0] not in (LOOSE, *known_classes):
+        known = {LOOSE, *map(composed, known_classes)}
+        while len(self.classes) == 1 and composed(self.classes[0]) not in known:
             wrapper = self.classes[0]
             inside = {
                 folder[len(wrapper) + 1 :]: listing
@@ -108,10 +138,22 @@ class FolderTree:
                 f"Images in {self.title} were left out: {', '.join(counts)}. To include "
                 "them, register a Pillow plugin for the format first."
             )
-        if ".cls" in others and len(self.classes) == 1:
+        if counts := [f"{others[suffix]} {suffix}" for suffix in _NEEDS_LIST if suffix in others]:
             yield (
-                f"The .cls files in {self.title} are not read: labels come from folders, so all "
-                "images have the same label. To set the labels yourself, use ImageList."
+                f"Images in {self.title} were left out: {', '.join(counts)}. To include them, use "
+                "ImageList."
+            )
+        if ".cls" in others:
+            yield (
+                f"The .cls files in {self.title} are not read: the labels come only from the names "
+                "of folders. To set the labels yourself, use ImageList."
+            )
+        # One archive is often a copy of the images. More are often classes that are not extracted.
+        stems = {archive_stem(name) or "" for folder, name in self._archives if not folder}
+        if len(left := stems - {name for name, *_ in self.listings()}) > 1:
+            yield (
+                f"{len(left)} archives in {self.title}, such as {printable(min(left))}, are not "
+                "read. If they hold classes, extract each into a folder of its name."
             )
         if self.dangling:
             yield (
@@ -121,6 +163,11 @@ class FolderTree:
 
     def nothing_found(self) -> DatasetError:
         """Return the error for a tree without images. It lists the files that were found."""
+        if self._archives:
+            return DatasetError(
+                f"No images in {self.title}, but it holds archives, such as "
+                f"{printable(min(self._archives)[1])}. {self._remedy_for_archives()}"
+            )
         kinds = ", ".join(
             f"{count} {printable(suffix) or 'with no extension'}"
             for suffix, count in self._other_files().most_common(8)
@@ -131,6 +178,14 @@ class FolderTree:
             + f"The image extensions are: {', '.join(sorted(set(self._suffixes)))}. "
             "For other names, use ImageList; for other formats, register a Pillow plugin first."
         )
+
+    def _remedy_for_archives(self) -> str:
+        found = {(folder, os.path.splitext(name)[1]) for folder, name in self._archives}
+        folder, suffix = min(found)
+        if not self._in_archive and len(found) == 1 and suffix.lower() in (".tar", ".zip"):
+            return f'Pass them as the root: "{os.path.join(self.title, folder, "*" + suffix)}"'
+        source = shlex.quote(self.title) if os.path.exists(self.title) else "LOCAL_COPY"
+        return f"Convert them to one zip, and pass that: shmloader pack {source} OUT.zip"
 
     def _other_files(self) -> Counter[str]:
         """Count the files that are not images, by extension."""

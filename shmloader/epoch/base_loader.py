@@ -99,7 +99,7 @@ class BaseLoader:
         The state's seed replaces the loader's. Raises DatasetError if the state is from another
         dataset, and OptionError if it is damaged or was saved with another `shuffle`.
         """
-        states.check(state, own := self.state_dict())
+        states.check(state, own := self.state_dict(), self._dataset)
         if state["shuffle"] != own["shuffle"]:
             raise OptionError(
                 f"The state was saved with shuffle={state['shuffle']!r}, and this loader has "

@@ -6,17 +6,25 @@ A change of the format needs a new `VERSION`.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..datasets.file_tables import ArchiveMembers, without_query
+from ..datasets.index import PathTable
 from ..datasets.source import SampleSource
 from ..errors import DatasetError, OptionError
 from ..storage.filesystem import is_http
 
 VERSION = 1
+
+_CHUNK = 4096  # samples that are hashed together
+_SLASH = ord("/")
 
 
 def length_of(dataset: Any) -> int | None:
@@ -32,38 +40,102 @@ def describe(dataset: Any, samples: Iterable[tuple[str, Any]] | None) -> str:
     size = length_of(dataset)
     if samples is None:
         return f"{type(dataset).__name__} of {size} samples"
-    digest = hashlib.blake2b(digest_size=8)
-    for path, label in samples:
-        digest.update(os.fsencode(f"{path.rpartition('/')[2]}/{label}/"))
-    return f"{size} files with digest {digest.hexdigest()}"
+    return _description(size, _records(samples))
 
 
 def describe_source(source: SampleSource) -> str:
+    """Return what `describe` gives for a source. It is quick for millions of files."""
     if not (table := source.file_table):
         return describe(source.dataset, None)
     if table.description is None:
-        samples = zip(map(_plain, table.paths), source.dataset._labels.tolist(), strict=True)
-        table.description = describe(source.dataset, samples)
+        assert isinstance(table.paths, PathTable)
+        labels, in_archives = source.dataset._labels, isinstance(table, ArchiveMembers)
+        records = _table_records(table.paths, labels, may_be_quoted=not in_archives)
+        table.description = _description(len(table.paths), records)
     return table.description
 
 
+def _description(size: int | None, records: Iterable[bytes]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for some in records:
+        digest.update(some)
+    return f"{size} files with digest {digest.hexdigest()}"
+
+
+def _records(samples: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
+    """Yield the bytes that are hashed, which are "name/label/" for each sample."""
+    records = (f"{path.rpartition('/')[2]}/{label}/" for path, label in samples)
+    while some := "".join(itertools.islice(records, _CHUNK)):
+        yield os.fsencode(some)
+
+
+def _table_records(
+    paths: PathTable, labels: NDArray[Any], *, may_be_quoted: bool
+) -> Iterator[bytes]:
+    """Yield the bytes that `_records` would, without making a string of each path."""
+    for start in range(0, len(paths), _CHUNK):
+        text, offsets = paths.encoded(start, start + _CHUNK)
+        some, raw = labels[start : start + _CHUNK], text.tobytes()
+        if may_be_quoted and (b"?" in raw or b"%" in raw) and b"://" in raw:
+            urls = (os.fsdecode(raw[a:b]) for a, b in itertools.pairwise(offsets.tolist()))
+            yield from _records(zip(map(_plain, urls), some.tolist(), strict=True))
+            continue
+        after_slashes = np.append(0, np.flatnonzero(text == _SLASH) + 1)
+        last = after_slashes[after_slashes.searchsorted(offsets[1:], "right") - 1]
+        label_text, label_starts, label_stops = _encoded_labels(some)
+        # Each row has the bounds of a name and of its label, in the two texts joined together.
+        starts = np.column_stack([np.maximum(last, offsets[:-1]), label_starts + len(text)]).ravel()
+        stops = np.column_stack([offsets[1:], label_stops + len(text)]).ravel()
+        lengths = stops - starts
+        places = np.repeat(stops - lengths.cumsum(), lengths)
+        places += np.arange(len(places))
+        yield np.frombuffer(raw + label_text, np.uint8).take(places).tobytes()
+
+
+def _encoded_labels(labels: NDArray[Any]) -> tuple[bytes, NDArray[Any], NDArray[Any]]:
+    """Return bytes that hold "/label/" for each label, and where each of those starts and stops."""
+    if labels.ndim == 1 and labels.dtype.kind == "i":
+        values, rows = np.unique(labels, return_inverse=True)
+        text = b"/%d/" * len(values) % tuple(values.tolist())
+        slashes = np.flatnonzero(np.frombuffer(text, np.uint8) == _SLASH)
+        return text, slashes[2 * rows], slashes[2 * rows + 1] + 1
+    texts = [f"/{label}/" for label in labels.tolist()]
+    joined = "".join(texts)
+    encoded = texts if joined.isascii() else list(map(os.fsencode, texts))
+    offsets = np.append(0, np.fromiter(map(len, encoded), np.int64).cumsum())
+    return os.fsencode(joined), offsets[:-1], offsets[1:]
+
+
 def _plain(path: str) -> str:
-    return unquote(path.partition("?")[0], errors="surrogateescape") if is_http(path) else path
+    return unquote(without_query(path), errors="surrogateescape") if is_http(path) else path
+
+
+def _in_release_1(dataset: Any) -> Iterator[str]:
+    """Yield the other descriptions that release 1 may have saved for archives at HTTP URLs.
+
+    It unquoted the names of their files. Under a signed URL, it used the archive's name instead.
+    """
+    table = getattr(dataset, "_files", None)
+    if not isinstance(table, ArchiveMembers) or len(table.paths) != length_of(dataset):
+        return
+    pairs = zip(table.archive_of_each(), table.paths, strict=True)
+    as_given = (path if without_query(archive) == archive else archive for archive, path in pairs)
+    for paths in (as_given, table.archive_of_each()):
+        yield describe(dataset, zip(map(_plain, paths), dataset._labels.tolist(), strict=True))
 
 
 def describe_blocks(source: SampleSource, block: int) -> str:
     """Return text that identifies shuffle="blocks", whose order depends on how files are stored."""
     if (table := source.file_table) and table.order_checksum is None:
-        stored = table.stored_order()
-        table.order_checksum = 0 if stored is None else zlib.crc32(stored.astype("<i8").data)
-    return f"blocks of {block} in layout {table.order_checksum if table else 0:08x}"
+        table.stored_order()  # it sets the checksum, if the files have such an order
+    return f"blocks of {block} in layout {(table and table.order_checksum) or 0:08x}"
 
 
 def header(kind: str, dataset: str) -> dict[str, Any]:
     return {"shmloader": kind, "version": VERSION, "dataset": dataset}
 
 
-def check(state: object, like: Mapping[str, Any]) -> None:
+def check(state: object, like: Mapping[str, Any], dataset: Any) -> None:
     """Raise unless `state` has the kind, format and dataset of `like`, the loader's own state."""
     if not isinstance(state, Mapping) or state.get("shmloader") != like["shmloader"]:
         raise OptionError("This is not a state_dict() of this kind of loader")
@@ -74,7 +146,7 @@ def check(state: object, like: Mapping[str, Any]) -> None:
         )
     if missing := like.keys() - state.keys():
         raise OptionError(f"The state is incomplete: it lacks {', '.join(sorted(missing))}")
-    if state["dataset"] != like["dataset"]:
+    if state["dataset"] != like["dataset"] and state["dataset"] not in _in_release_1(dataset):
         raise DatasetError(
             f"The state is from another dataset: {state['dataset']}, not {like['dataset']}"
         )

@@ -10,14 +10,14 @@ Refuse = Callable[[str, str], None]  # receives a file's name, and the reason th
 
 
 class Extent(NamedTuple):
-    """Where a file is stored: bytes `start` to `stop` of the archive hold its header and data."""
+    """Where a file is stored: bytes `start` to `stop` of the archive hold its headers and data."""
 
     start: int
     stop: int
     size: int
-    method: int  # a zip compression method, or tars.METHOD
+    method: int  # a zip compression method, or a negative number in a tar
     stored_size: int
-    checksum: int  # of a zip's file, or of a tar's header
+    checksum: int  # of a zip's file, or of the headers of a tar's file
 
 
 class Contents(NamedTuple):
@@ -27,6 +27,7 @@ class Contents(NamedTuple):
     folders: set[str]
     unusable: dict[str, str]  # the reason for each name
     unwrapped: bool = False  # True if the top-level folders are known to be the classes
+    guessed: frozenset[str] = frozenset()  # the folder names whose encoding is not known
 
     def refuse(self, name: str, problem: str) -> None:
         self.unusable[name] = problem

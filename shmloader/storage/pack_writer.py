@@ -50,7 +50,7 @@ class PackWriter(ExitStack):
     def __init__(self, scratch: str) -> None:
         super().__init__()
         self.files: dict[str, _BucketEntry] = {}
-        self._scratch = scratch
+        self.scratch = scratch
         self._buckets: dict[int, IO[bytes]] = {}
 
     def add(self, name: str, file: IO[bytes]) -> None:
@@ -86,7 +86,7 @@ class PackWriter(ExitStack):
                         self._copy(name, bucket, archive, progress)
 
     def _new_bucket(self) -> IO[bytes]:
-        return self.enter_context(tempfile.TemporaryFile(dir=self._scratch))
+        return self.enter_context(tempfile.TemporaryFile(dir=self.scratch))
 
     def _copy(
         self,

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import posixpath
 import tarfile
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from .contents import Contents, Extent, Refuse, clean_name
 
-METHOD = -1  # the Extent.method of a tar member; zip's compression methods are not negative
+# The Extent.method of a tar member is negative, and zip's compression methods are not.
+METHOD = -2  # the extent has all of the member's headers, and the checksum is their CRC
+_RELEASE_1_METHOD = -1  # in old pickles: it has the last header, and the sum of that header's bytes
 DANGLING = "is a link to a file that is not in the archive: create it with tar --dereference"
 
 _CHECKSUM = slice(148, 156)
 
 
 def is_tar(start: bytes) -> bool:
-    return start[257:262] == b"ustar"
+    """Return whether this block is a tar's header. Those of the oldest format have no mark."""
+    try:
+        tarfile.TarInfo.frombuf(start, "latin-1", "strict")
+    except tarfile.HeaderError:
+        return start[257:262] == b"ustar"
+    return True
 
 
 def files(
@@ -59,19 +67,23 @@ def contents(file: IO[bytes]) -> Contents:
                 found.refuse(name, "is a sparse file")
             else:
                 start, size = member.offset_data, member.size
-                header = start - tarfile.BLOCKSIZE
-                found.files[name] = Extent(header, start + size, size, METHOD, size, member.chksum)
+                # A header's own checksum is the same for "0/1.png" and "1/0.png", and a long name
+                # is in a header of its own.
+                file.seek(member.offset)
+                crc = zlib.crc32(file.read(start - member.offset))
+                found.files[name] = Extent(member.offset, start + size, size, METHOD, size, crc)
     follow_links(links, found.files, found.refuse)
     return found
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview | None:
-    """Return a file, given the bytes of its extent, or None if its header is damaged."""
-    try:
-        checksum = int(bytes(data[_CHECKSUM]).strip(b"\0 "), 8)
-    except ValueError:
-        return None
-    return data[tarfile.BLOCKSIZE :] if checksum == extent.checksum else None
+    """Return a file, given the bytes of its extent, or None if its headers have changed."""
+    start = len(data) - extent.size
+    if extent.method == _RELEASE_1_METHOD:
+        is_same = bytes(data[_CHECKSUM]).strip(b"\0 ").lstrip(b"0") == b"%o" % extent.checksum
+    else:
+        is_same = zlib.crc32(data[:start]) == extent.checksum
+    return data[start:] if is_same else None
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:

@@ -12,6 +12,7 @@ from typing import IO
 
 import deflate
 
+from ..errors import printable
 from .contents import Contents, Extent, Refuse, clean_name
 
 LINK = "is a link: make the zip without --symlinks"
@@ -20,6 +21,12 @@ UNWRAPPED = b"shmloader pack 1: the top-level folders are the classes"
 
 _ENCRYPTED, UTF8_NAME = 0x1, 0x800
 _UNICODE_NAME = 0x7075  # the ID of the extra field that holds a UTF-8 name
+_UNIX = 3  # as the system that created a member
+_READABLE_METHODS = {
+    getattr(zipfile, f"ZIP_{name}", None)  # Zstandard needs Python 3.14
+    for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")
+}
+_METHOD_NAMES = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 _HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and the extra field
 _LONGEST_HEADER = 2 * 0xFFFF + _HEADER.size
 
@@ -33,7 +40,7 @@ def files(
 ) -> Iterator[tuple[str, zipfile.ZipInfo, int]]:
     """Yield (name, member, offset of the next record) for each file, in stored order.
 
-    Folders are added to `folders`. Links and encrypted files go to `refuse`.
+    Folders are added to `folders`. Links and files that Python cannot read go to `refuse`.
     """
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     ends = [*(member.header_offset for member in members), archive.start_dir][1:]
@@ -50,6 +57,12 @@ def files(
             refuse(name, "is encrypted")
         elif stat.S_ISLNK(member.external_attr >> 16):
             refuse(name, LINK)
+        elif (method := member.compress_type) not in _READABLE_METHODS:
+            refuse(
+                name,
+                f"is compressed with {_METHOD_NAMES.get(method, f'method {method}')}, which Python "
+                "cannot read: extract the zip with 7-Zip (7z x), and use or pack the folder",
+            )
         else:
             yield name, member, end
 
@@ -57,7 +70,7 @@ def files(
 def contents(file: IO[bytes]) -> Contents:
     """Return the index of a zip."""
     with zipfile.ZipFile(file) as archive:
-        found = Contents({}, set(), {}, archive.comment == UNWRAPPED)
+        found = Contents({}, set(), {}, archive.comment == UNWRAPPED, guessed_folders(archive))
         for name, member, end in files(archive, found.folders, found.refuse):
             start, method = member.header_offset, member.compress_type
             if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -71,6 +84,32 @@ def contents(file: IO[bytes]) -> Contents:
                     start, stop, member.file_size, method, member.compress_size, member.CRC
                 )
     return found
+
+
+def guessed_folders(archive: zipfile.ZipFile) -> frozenset[str]:
+    """Return the names of the folders that Windows wrote in a code page, without saying which."""
+    found = set[str]()
+    for member in archive.infolist():
+        name = member.orig_filename
+        if name.isascii() or member.flag_bits & UTF8_NAME or member.create_system == _UNIX:
+            continue
+        stored = name.encode("cp437")
+        if not _unicode_name(member.extra, stored) and not (
+            member.create_system and _is_utf8(stored)
+        ):
+            found.update(_name(member, dos_on_unix=False).split("/")[:-1])
+    return frozenset(name for name in found if not name.isascii())
+
+
+def encoding_warning(location: str, folder: str) -> str:
+    """Return the warning for a zip in which the name of a class may be decoded wrongly."""
+    return (
+        f"{printable(location)} does not say which encoding its names have. If the folder name "
+        f'"{printable(folder)}" looks wrong, the labels may be in another order than those of the '
+        "original folder. In that case, extract the zip with its code page (such as gbk, cp932, "
+        "cp866 or utf-8), and use the folder. With Python 3.11 or later: "
+        "python -m zipfile --metadata-encoding gbk -e ARCHIVE.zip FOLDER"
+    )
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview | None:

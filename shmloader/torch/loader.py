@@ -173,7 +173,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
 
         Raises DatasetError if the state is from another dataset, and OptionError if it is damaged.
         """
-        states.check(state, self.state_dict())
+        states.check(state, self.state_dict(), self.dataset)
         loaded, setup = EpochState.of(state), SamplerSetup(self)
         setup.check(loaded)
         self._epoch_state, self._is_loaded = loaded, True

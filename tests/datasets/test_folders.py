@@ -1,8 +1,10 @@
 """ImageFolder and ImageList: which files, in which order, with which labels."""
 
 import copy
+import itertools
 import os
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +133,24 @@ def test_the_index_is_compact():
     assert len(pickle.dumps(dataset)) < 10_000 * (17 + 8 + 8) + 1000
 
 
+@pytest.mark.parametrize("wrap", [str, str.encode, lambda text: [text, "other"]])
+def test_one_long_label_does_not_widen_the_others(wrap):
+    labels = [wrap("cat")] * 1999 + [wrap("x" * 20_000)]
+    tracemalloc.start()
+    try:
+        dataset = ImageList(["a.png"] * 2000, labels)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2000 * 20_000 // 10 and np.array_equal(dataset.targets[-1], labels[-1])
+
+
+@pytest.mark.parametrize("labels", [[["a"], ["b", "c"]], ["a", ["b"]], [[1], [2, 3]]])
+def test_labels_of_different_shapes_are_refused(labels):
+    with pytest.raises(OptionError, match="one shape"):
+        ImageList(["a", "b"], labels)
+
+
 def test_odd_names_load(tmp_path):
     names = ["a/UPPER.JPG", "a/really a png.JPEG", "a/été 日本.png", "a/new\nline.png"]
     names += [os.fsdecode(b"caf\xe9/\xff.png"), "x.png/inside.png"]
@@ -177,6 +197,18 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     dataset = ImageFolder(root)
     assert dataset.classes == ["a", "b", "c"]
     assert listing(dataset) == [("a/1.png", 0), ("a/3.png", 0), ("b/2.png", 1), ("c/2.png", 2)]
+
+
+@pytest.mark.parametrize("in_a_circle", [True, False])
+@pytest.mark.slow
+def test_links_that_give_millions_of_paths_are_refused(tmp_path, in_a_circle):
+    names = [f"f{number}" for number in range(25)]
+    make(tmp_path, *(f"{name}/1.png" for name in names))
+    for one, other in itertools.permutations(names, 2):
+        if in_a_circle or one < other:
+            (tmp_path / one / other).symlink_to(tmp_path / other)
+    with pytest.raises(DatasetError, match="link to each other"):
+        ImageFolder(tmp_path)
 
 
 def test_a_broken_link_to_an_image_is_reported_rather_than_dropped(tmp_path):

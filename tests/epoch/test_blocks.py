@@ -1,19 +1,33 @@
 """shuffle="blocks"."""
 
 import os
+import tarfile
 import time
 import warnings
 import zipfile
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PNG, Computed, Numbers, augment, epochs, frozen, labels, run_script, zip_of
+from support import (
+    PNG,
+    Computed,
+    Numbers,
+    augment,
+    epochs,
+    frozen,
+    labels,
+    run_script,
+    tar_of,
+    zip_of,
+)
 
 from shmloader import DataLoader, ImageFolder, ImageList, OptionError, SequentialLoader
 from shmloader.epoch import order
 from shmloader.epoch.order import OrderSampler
+from shmloader.pipeline.feeder import read_ahead
 
 
 @given(st.integers(0, 400), st.integers(1, 40), st.integers(1, 30), st.booleans(), st.integers())
@@ -138,6 +152,38 @@ def test_storage_that_is_sorted_by_class_draws_a_warning():
     DataLoader(ImageList(paths), shuffle="blocks")
     with pytest.raises(OptionError, match='"blocks"'):
         DataLoader([1], shuffle="block")
+
+
+@pytest.mark.slow
+def test_deflated_files_count_at_their_full_size_from_the_start_of_their_read(
+    tmp_path, monkeypatch
+):
+    class Task(NamedTuple):
+        task_id: int
+        row: int
+        index: int
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for number in range(80):
+            archive.writestr(f"{number:02}.bmp", bytes(1 << 20))
+    monkeypatch.setattr(read_ahead, "MOST_HELD", 20 << 20)
+    ahead = read_ahead.ReadAhead(ImageFolder(tmp_path / "a.zip")._files)
+    ahead.add(tasks := [Task(n, n, n) for n in range(80)], 0, range(80), 80)
+    runs = [ahead.take_reads(1024, tasks[0]) for _ in range(5)]
+    assert list(map(len, runs)) == [16, 16, 0, 0, 0]
+    for task in runs[0]:
+        ahead.hold(task, memoryview(bytes(1 << 20)))
+        ahead.release(task)
+    assert ahead.take_reads(1024, tasks[16]) == tasks[32:48]
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_long_names_in_a_tar_do_not_change_the_length_of_a_block(tmp_path, format):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / f"{'long' * 40}.png").write_bytes(bytes(20_000))
+    dataset = ImageFolder(tar_of(tmp_path / "set", tmp_path / "a.tar", format=format))
+    shuffle = SequentialLoader(dataset, 1, "blocks").state_dict()["shuffle"]
+    assert shuffle.startswith(f"blocks of {(64 << 20) // 20_512} ")
 
 
 @pytest.mark.slow

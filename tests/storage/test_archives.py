@@ -5,6 +5,7 @@ import shlex
 import shutil
 import struct
 import subprocess
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -12,7 +13,7 @@ import zlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import PNG, augment, epochs, seen, tar_of, zip_of
+from support import PNG, augment, epochs, seen, shmloader, tar_of, zip_of
 
 from shmloader import (
     DataLoader,
@@ -175,9 +176,36 @@ def test_other_zip_methods_point_to_pack(awkward, tmp_path):
         ImageFolder(zip_of(awkward, tmp_path / "a.zip", method=zipfile.ZIP_BZIP2))
 
 
-def test_webdataset_labels_are_not_ignored_in_silence(tmp_path):
+@pytest.mark.slow
+def test_deflate64_is_named_by_the_dataset_and_by_pack(tmp_path):
+    data = bytearray((archive := zip_with(tmp_path / "a.zip", "a/1.png")).read_bytes())
+    data[8] = data[data.index(b"PK\1\2") + 10] = 9
+    archive.write_bytes(data)
+    with pytest.raises(DatasetError, match=r"Deflate64.*7-Zip"):
+        ImageFolder(archive)
+    done = shmloader("pack", archive, tmp_path / "out.zip")
+    assert done.returncode == 2 and "Deflate64" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_self_extracting_zip_loads_and_can_be_packed(awkward, tmp_path):
+    archive = zip_of(awkward, tmp_path / "a.exe", method=zipfile.ZIP_DEFLATED)
+    archive.write_bytes(b"MZ" + bytes(70_000) + archive.read_bytes())
+    assert shmloader("pack", archive, tmp_path / "out.zip").returncode == 0
+    assert seen(archive) == seen(tmp_path / "out.zip") == seen(awkward)
+
+
+def test_a_tar_that_starts_and_ends_like_a_zip_is_a_tar(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/1.png").write_bytes(PNG)
+    zip_with(tmp_path / "set/z.zip", "other/1.png")
+    assert ImageFolder(tar_of(tmp_path / "set", tmp_path / "a.tar", "PK001")).classes == ["PK001"]
+
+
+@pytest.mark.parametrize("key", ["1", "00000/1"])
+def test_webdataset_labels_are_not_ignored_in_silence(tmp_path, key):
     with pytest.warns(UserWarning, match=r"\.cls files"):
-        ImageFolder(zip_with(tmp_path / "a.zip", "1.png", "1.cls"))
+        ImageFolder(zip_with(tmp_path / "a.zip", f"{key}.png", f"{key}.cls", f"1{key}.png"))
 
 
 def test_a_tar_that_is_rewritten_later_gives_errors_and_not_other_images(tmp_path):
@@ -212,7 +240,38 @@ def test_names_in_a_windows_code_page(tmp_path):
     entries[0].create_system = entries[1].create_system = 0
     data = (archive := zip_with(tmp_path / "a.zip", *entries)).read_bytes()
     archive.write_bytes(data.replace(b"AA/1.png", russian).replace(b"BB/1.png", japanese))
-    assert ImageFolder(archive).classes == [japanese[:2].decode("cp437"), "яб"]
+    with pytest.warns(UserWarning, match="which encoding"):
+        assert (classes := ImageFolder(archive).classes) == [japanese[:2].decode("cp437"), "яб"]
+    assert ImageFolder(archive, classes=classes).targets == [0, 1]
+
+
+def legacy_zip(out, names, encoding):
+    entries = [
+        zipfile.ZipInfo(f"{n:#>{len(name.encode(encoding))}}") for n, name in enumerate(names)
+    ]
+    for entry in entries:
+        entry.create_system = 0
+    data = zip_with(out, *entries).read_bytes()
+    for entry, name in zip(entries, names, strict=True):
+        data = data.replace(entry.filename.encode(), name.encode(encoding))
+    out.write_bytes(data)
+    return out
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp932", "big5", "utf-8"])
+def test_class_names_in_an_unknown_encoding_draw_a_warning_with_a_remedy(tmp_path, encoding):
+    classes = sorted("人山木水火")
+    archive = legacy_zip(tmp_path / "a.zip", [f"set/{name}/1.png" for name in classes], encoding)
+    with pytest.warns(UserWarning, match="python -m zipfile --metadata-encoding gbk -e"):
+        ImageFolder(archive)
+    if sys.version_info >= (3, 11):
+        zipfile.main(["--metadata-encoding", encoding, "-e", str(archive), str(tmp_path)])
+        assert ImageFolder(tmp_path / "set").classes == classes
+
+
+def test_an_unknown_encoding_that_changes_no_label_draws_no_warning(tmp_path):
+    archive = legacy_zip(tmp_path / "a.zip", ["山/cat/水.png", "山/dog/木/1.png"], "gbk")
+    assert ImageFolder(archive).classes == ["cat", "dog"]
 
 
 def test_folders_in_dos_code_beside_files_in_utf8_add_no_class(tmp_path):

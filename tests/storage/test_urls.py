@@ -3,14 +3,16 @@
 import http.server
 import io
 import os
+import pickle
 import shutil
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from urllib.parse import unquote
 
 import pytest
-from support import Threaded, augment, epochs, frozen, run_script, seen, tar_of, zip_of
+from support import PNG, Threaded, augment, epochs, frozen, noise, run_script, seen, tar_of, zip_of
 
 from shmloader import (
     DataLoader,
@@ -20,6 +22,8 @@ from shmloader import (
     SampleError,
     SequentialLoader,
 )
+from shmloader.datasets.index import PathTable
+from shmloader.epoch.states import describe
 from shmloader.storage import retry
 from tools.s3_server import serving
 
@@ -217,6 +221,78 @@ def test_without_the_extra_the_message_names_it():
             print(error)
     """)
     assert "shmloader[urls]" in out
+
+
+def test_a_signature_is_in_no_path_and_changes_no_state(site):
+    state = SequentialLoader(ImageFolder(site / "a.zip")).state_dict()
+    with http_server(site) as (url, _):
+        for query in ("", "?signature=a/b"):
+            dataset = ImageFolder(f"{url}/a.zip{query}")
+            assert dataset.samples[0] == (f"{url}/a.zip/train/cat/1.jpg", 0)
+            assert SequentialLoader(dataset).state_dict() == state
+        part = ImageList([f"{dataset.samples[0][0]}?signature=c"])
+        assert part.samples == dataset.samples[:1]
+        assert part.read(0) == (site / "train/cat/1.jpg").read_bytes()
+        part._files.filesystem.close()
+
+
+@pytest.mark.parametrize("query", ["", "?signature=a/b"])
+def test_release_1s_states_and_pickles_of_an_archive_at_a_url_load(site, query):
+    with http_server(site) as (url, _):
+        dataset = ImageFolder(f"{url}/a.zip{query}")
+        other = ImageFolder(f"{url}/a.zip{query}", classes=dataset.classes[::-1])
+    old_paths = [path.replace("a.zip", f"a.zip{query}") for path, _ in dataset.samples]
+    hashed = [unquote(path.partition("?")[0]) for path in old_paths]
+    state = SequentialLoader(dataset).state_dict()
+    old = state | {"dataset": describe(dataset, zip(hashed, dataset.targets, strict=True))}
+    assert old != state
+    SequentialLoader(dataset).load_state_dict(old)
+    with pytest.raises(DatasetError, match="another dataset"):
+        SequentialLoader(other).load_state_dict(old)
+
+    samples = list(dataset.samples)
+    dataset._files.paths, dataset._files.description = PathTable(old_paths), old["dataset"]
+    del dataset._files._paths_lack_queries
+    loaded = pickle.loads(pickle.dumps(dataset))
+    assert loaded.samples == samples and SequentialLoader(loaded).state_dict() == state
+
+
+def test_classes_at_a_url_are_named_as_on_disk(tmp_path):
+    for name in ("big cat", "dog", "big cat/@eaDir", "#recycle"):
+        (tmp_path / "set" / name).mkdir(parents=True)
+        (tmp_path / "set" / name / "1.png").write_bytes(PNG)
+    for name in ("big cat", "dog"):
+        tar_of(tmp_path / "set" / name, tmp_path / f"{name}.tar")
+    with http_server(tmp_path) as (url, _):
+        signed = [f"{url}/dog.tar?signature=1", f"{url}/big%20cat.tar?signature=2"]
+        for root in (f"{url}/set", f"{url}/*.tar", signed):
+            dataset = ImageFolder(root)
+            assert (dataset.classes, dataset.targets) == (["big cat", "dog"], [0, 1])
+
+
+@pytest.mark.parametrize("make", [tar_of, zip_of])
+def test_an_archive_that_is_replaced_on_the_server_gives_errors(tmp_path, make):
+    for version, names in enumerate([("0/1.bmp", "1/0.bmp"), ("1/0.bmp", "2/1.bmp")]):
+        for seed, name in enumerate(names):
+            (path := tmp_path / str(version) / name).parent.mkdir(parents=True)
+            noise(4, 4, seed + 2 * version).save(path)
+    make(tmp_path / "0", tmp_path / "a.bin")
+    with http_server(tmp_path) as (url, _):
+        dataset = ImageFolder([f"{url}/a.bin"])
+        make(tmp_path / "1", tmp_path / "a.bin")
+        with pytest.raises(SampleError, match="has changed"):
+            epochs(SequentialLoader(dataset))
+
+
+@pytest.mark.slow
+def test_folders_on_a_server_that_link_to_each_other_are_refused(tmp_path):
+    for name in "abcdefgh":
+        (tmp_path / name).mkdir()
+        for other in set("abcdefgh") - {name}:
+            (tmp_path / name / other).symlink_to(tmp_path / other)
+    with http_server(tmp_path) as (url, attempts), pytest.raises(DatasetError, match="circle"):
+        ImageFolder(url)
+    assert len(attempts) < 2000
 
 
 def test_a_signed_url_is_sent_as_it_is(site):

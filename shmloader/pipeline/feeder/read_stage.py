@@ -45,8 +45,7 @@ class ReadStage:
         self._warn: Callable[[str], None] | None = warn
         self._run_sizer = sizing.RunSizer(0.002)
         self._table = table = job.source.file_table
-        neighbours = table.neighbours if table else len
-        self._ahead = ReadAhead(neighbours) if options.shuffle == "blocks" else None
+        self._ahead = ReadAhead(table) if options.shuffle == "blocks" else None
         whole_pieces = self._ahead and job.source.storage is not None
         self._piece = sizing.piece(job.source.mean_bytes) if whole_pieces else None
         most = sizing.most_readers(options, job.n_readers)
