@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import inspect
 import os
 import pickle
@@ -330,3 +331,18 @@ def test_a_packed_sequence_moves_as_it_does_by_itself():
     pack = torch.nn.utils.rnn.pack_sequence
     [batch] = Ours([torch.ones(2)] * 2, 2, collate_fn=pack, device="meta")
     assert batch.data.is_meta and batch.batch_sizes.is_cpu
+
+
+def test_persistent_workers_stop_when_a_cycle_through_collate_fn_is_collected():
+    class Module:
+        def collate(self, samples):
+            return samples
+
+    module = Module()
+    module.loader = Ours(
+        range(4), num_workers=1, collate_fn=module.collate, persistent_workers=True
+    )
+    assert len(list(module.loader)) == 4 and workers()
+    del module
+    gc.collect()
+    assert not workers()

@@ -12,7 +12,7 @@ import pytest
 from support import Computed, Numbers, augment, epochs, labels, run_script, wait_until
 
 from shmloader import DataLoader, ImageFolder, OptionError, SampleError, SequentialLoader
-from shmloader.pipeline.feeder.scheduler import Scheduler
+from shmloader.pipeline.feeder.scheduler import Batch, Scheduler
 from shmloader.pipeline.feeder.tuner import ConcurrencyTuner
 
 
@@ -43,8 +43,8 @@ def test_the_count_grows_while_that_helps_and_falls_back_when_it_does_not(seed):
 def test_slow_reads_sweep_the_disk_half_a_ring_at_a_time():
     scheduler = Scheduler(reads=True)
     scheduler.set_read_slots(8)
-    scheduler.request(0, 0, 0, [9, 2, 7])
-    scheduler.request(1, 0, 3, [4, 8, 1, 0, 5, 3])
+    scheduler.request(Batch(0, 0, 0, 3), [9, 2, 7])
+    scheduler.request(Batch(1, 0, 3, 6), [4, 8, 1, 0, 5, 3])
     taken = [task.index for _ in range(9) for task in scheduler.take_reads(1, lambda i: (0, i))]
     assert taken == [2, 4, 7, 9, 0, 1, 5, 8]
 
