@@ -43,6 +43,7 @@ class DataLoader(BaseLoader):
         path_of: A function from an index to that sample's file. It lets the readers prefetch the
             files of a `__getitem__` dataset.
         backend: "process" or "thread".
+        native: Whether the native engine speeds up the Pillow and torchvision calls in your code.
 
     Raises:
         OptionError: An argument is invalid, or the batches do not fit in memory.
@@ -81,6 +82,7 @@ class DataLoader(BaseLoader):
         cache: int | str | None = None,
         path_of: PathOf | None = None,
         backend: str = "process",
+        native: bool = True,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -100,6 +102,7 @@ class DataLoader(BaseLoader):
             rank=rank,
             world_size=world_size,
             backend=backend,
+            native=native,
         )
         super().__init__(dataset, options, path_of)
         source = source_for(dataset, path_of)

@@ -33,6 +33,7 @@ class Options:
     rank: int = 0
     world_size: int = 1
     backend: str = "process"
+    native: bool = True
 
     @property
     def in_threads(self) -> bool:
@@ -51,7 +52,7 @@ class Options:
             checked["shuffle"] = flag("shuffle", self.shuffle)
         elif self.shuffle != "blocks":
             raise OptionError(f'shuffle must be True, False or "blocks", not {self.shuffle!r}')
-        for name in ("drop_last", "persistent_workers"):
+        for name in ("drop_last", "persistent_workers", "native"):
             checked[name] = flag(name, getattr(self, name))
         for name in ("n_readers", "n_decoders", "read_slots", "batch_slots"):
             if (value := getattr(self, name)) is not None:

@@ -14,7 +14,8 @@ class SequentialLoader(BaseLoader):
     It starts no worker, so a debugger can step through your dataset.
 
     Args:
-        dataset, batch_size, shuffle, drop_last, seed, on_error, max_errors, rank, world_size:
+        dataset, batch_size, shuffle, drop_last, seed, on_error, max_errors, rank, world_size,
+        native:
             These mean the same as in DataLoader.
 
     Raises:
@@ -46,6 +47,7 @@ class SequentialLoader(BaseLoader):
         max_errors: float = 0.05,
         rank: int = 0,
         world_size: int = 1,
+        native: bool = True,
     ) -> None:
         shared = batch_size, shuffle, drop_last, seed, on_error, max_errors
-        super().__init__(dataset, Options(*shared, rank=rank, world_size=world_size))
+        super().__init__(dataset, Options(*shared, rank=rank, world_size=world_size, native=native))

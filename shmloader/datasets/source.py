@@ -38,6 +38,9 @@ class SampleSource:
     reads_separately = False  # True: `read` and then `decode`. False: `decode` does both.
     is_async = False  # whether the readers are coroutines, and call `read_async`
     runs_user_code = True  # if not, no generator has to be seeded, and spawning is quick
+    # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
+    # workers take the batches in turn, no task is dropped, and no worker can be replaced.
+    is_stateful = False
     engine: str | None = None  # "native" or "pillow", if one of them decodes
     file_table: FileTable | None = None  # the samples' files, if they are known
     direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called

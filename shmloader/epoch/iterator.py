@@ -31,6 +31,10 @@ from .progress import Progress
 from .sampler import BatchSampler
 
 CLOSED = "The loader was closed before this epoch ended."
+_STATE_LOST = (
+    "The workers have stopped, and new ones could not continue where they were. "
+    "Call iter() to start a new epoch."
+)
 
 
 class EpochConfig(NamedTuple):
@@ -53,7 +57,7 @@ class EpochIterator(Iterator[Any]):
         self, config: EpochConfig, prefetcher: Prefetcher, counters: EpochCounters
     ) -> None:
         self.counters = counters
-        self.failures = FailureLog(config.options, config.progress.epoch, config.sampler.samples)
+        self.failures = FailureLog(config.options, config.progress.epoch)
         self.prefetcher = prefetcher
         self._config, self._sampler, self._progress = config, config.sampler, config.progress
         self._epoch = config.progress.epoch
@@ -61,7 +65,11 @@ class EpochIterator(Iterator[Any]):
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
         self._aborted = self._finished = False
         self._last_error: Exception | None = None  # to be raised after the last batch
-        if not config.inline and self._sampler.next_position(self._load_position) is not None:
+        # Stateful workers start before the sampler is read, which might change the dataset.
+        self._has_stateful_workers = config.source.is_stateful and not config.inline
+        if self._has_stateful_workers or (
+            not config.inline and self._sampler.next_position(self._first)
+        ):
             self._start_workers()
 
     def __len__(self) -> int:
@@ -85,7 +93,8 @@ class EpochIterator(Iterator[Any]):
                 raise StopIteration
             if batch.error is None:
                 return batch.data
-            self._release()  # a traceback keeps this iterator alive, but must not keep the workers
+            if not self._has_stateful_workers:
+                self._release()  # a traceback keeps this iterator alive, but must not keep workers
         try:
             raise batch.error
         finally:
@@ -126,6 +135,8 @@ class EpochIterator(Iterator[Any]):
 
     def _load(self) -> LoadedBatch:
         self._raise_if_aborted()
+        if self._has_stateful_workers and not self.prefetcher.pipeline:
+            raise WorkerError(_STATE_LOST)
         asked, config = time.perf_counter(), self._config
         deadline = time.monotonic() + (config.timeout or math.inf)
         pipeline = self.prefetcher.seek(config, self._epoch, self._load_position, self.counters)
@@ -141,9 +152,9 @@ class EpochIterator(Iterator[Any]):
         if batch.failed:
             if not self.failures.errors:  # a `break` must not hide the failures
                 interrupts.Finalizer(self, self.failures.warn_once, at_exit=True)
-            self.failures.samples = self._sampler.samples
-            if error := self.failures.record(batch.failed, config.source):
+            if error := self.failures.record(batch.failed, config.source, self._sampler.samples):
                 batch = LoadedBatch(error=error)
+        self._sampler.note_result(batch)
         self.counters.add_batch(asked, batch.samples)
         if config.on_startup:
             config.on_startup(pipeline.startup_seconds)
@@ -179,7 +190,8 @@ class EpochIterator(Iterator[Any]):
     def _finish(self) -> None:
         self._finished = True
         self._progress.epoch, self._progress.position = self._epoch + 1, 0
-        self._last_error = self.failures.check_total(self._sampler.samples)
+        if self.failures.errors:
+            self._last_error = self.failures.check_total(self._sampler.samples)
         self._release()
         self.failures.warn_once()
 
@@ -244,7 +256,7 @@ class Prefetcher:
     def submit(self, at_least: int = 0) -> None:
         """Submit requests until the pipeline has as many as it can use."""
         if (pipeline := self.pipeline) and (sampler := self._sampler):
-            depth = max(at_least, pipeline.prefetch_depth(sampler.lookahead))
+            depth = max(at_least, sampler.depth or pipeline.prefetch_depth(sampler.lookahead))
             pipeline.submit(
                 *itertools.islice(self._upcoming, max(0, depth - len(pipeline.pending)))
             )

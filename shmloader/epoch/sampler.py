@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from ..batch.records import BatchRequest
+from ..batch.records import BatchRequest, LoadedBatch
 
 
 class BatchSampler(ABC):
-    """The batches of an epoch. It is `OrderSampler`, or `TorchSampler` in the drop-in.
+    """The batches of an epoch. It is `OrderSampler`, `TorchSampler` or `StreamSampler`.
 
     It is not PyTorch's class of the same name, which only groups indices.
 
@@ -19,6 +19,7 @@ class BatchSampler(ABC):
 
     # Ranks must get equally many batches. So with several, a batch is yielded even if it is empty.
     world_size: int
+    depth: int | None = None  # how many batches to request ahead, if the pipeline must not choose
 
     @property
     @abstractmethod
@@ -37,6 +38,9 @@ class BatchSampler(ABC):
     def requests_after(self, epoch: int) -> Iterator[BatchRequest]:
         """Yield the batches of later epochs, if they are known, for persistent workers."""
         return iter(())
+
+    def note_result(self, batch: LoadedBatch) -> None:  # noqa: B027
+        """Receive each batch, in order. Only a stream's sampler learns of the epoch's end so."""
 
     @abstractmethod
     def batches_left(self, position: int) -> int:

@@ -34,7 +34,7 @@ class Fetcher:
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache) if cache else None
         # Threads share a user's generators with each other and with the training loop.
-        seeds_user_code = source.runs_user_code and not in_threads
+        seeds_user_code = source.runs_user_code and not in_threads and not source.is_stateful
         self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
         if source.runs_user_code:
             warn_if_steps_miss_reseeding(source.dataset)
@@ -55,7 +55,7 @@ class Fetcher:
             # outside a loader. Reseeding it then crops an image and its mask alike.
             if self._generators:
                 self._generators.seed(seed)
-            else:
+            elif not self._source.is_stateful:
                 set_sample_seed(seed)
             try:
                 value = load(index, data)

@@ -113,7 +113,8 @@ class Pipeline:
             self._oldest_id += len(self.pending)
             self.pending.clear()
             self._peeked = None
-            self._workers.feeder.post(messages.Cancel())
+            if not self._job.source.is_stateful:  # then they are loaded, and dropped on arrival
+                self._workers.feeder.post(messages.Cancel())
             while self._ready:
                 self._workers.feeder.post(Release(self._ready.popitem()[1].slot))
 

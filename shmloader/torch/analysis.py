@@ -12,9 +12,10 @@ from ..errors import OptionError
 from ..imaging.plan import Conversion
 from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
-from .folders import FolderSource
-from .rules import NotNative
+from .arguments import Arguments
 from .state import unwrapped
+from .translation.folders import FolderSource
+from .translation.rules import NotNative
 
 _SHAPES_DIFFER = "its samples may differ in shape"
 
@@ -26,10 +27,12 @@ class Analysis:
     written to fixed rows. `floats_on_device` is set if the device is to convert uint8 images.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Arguments) -> None:
         self.native: FolderSource | None = None
-        self._why_not_native = "native=False"
-        if loader._extras.native:
+        self._loader, self._why_not_native = loader, "native=False"
+        if loader.is_exact:
+            self._why_not_native = "it is an IterableDataset" if loader.is_stream else "exact=True"
+        elif loader.extras.options.native:
             try:
                 self.native = _native_source(loader.dataset)
             except NotNative as reason:
@@ -38,13 +41,15 @@ class Analysis:
         self.why_not_by_row = self._obstacle(loader)
         self.by_row = self.why_not_by_row is None
         self.floats_on_device = (
-            self._floats() if self.by_row and loader._extras.device is not None else None
+            self._floats() if self.by_row and loader.extras.device is not None else None
         )
         if self.native and self.floats_on_device:
             self.native.leave_as_bytes()
 
-    def _obstacle(self, loader: Any) -> str | None:
+    def _obstacle(self, loader: Arguments) -> str | None:
         """Return why fixed rows cannot be used, or None. Their shape and number must be known."""
+        if loader.is_exact:
+            return "the workers take turns, as PyTorch's do"
         if not self.native and not self._is_ours:
             return "the dataset runs as it is"
         if type(unwrapped(loader.batch_sampler)) is not BatchSampler:
@@ -67,8 +72,9 @@ class Analysis:
         found = {each.floats for each in self.native.translations} if self.native else {None}
         return found.pop() if len(found) == 1 else None
 
-    def check_cache(self, loader: Any) -> None:
-        if loader._extras.options.cache and not (self.by_row and loader.num_workers):
+    def check_cache(self) -> None:
+        loader = self._loader
+        if loader.extras.options.cache and not (self.by_row and loader.num_workers):
             reason = self.why_not_by_row or "num_workers is 0"
             raise OptionError(f"cache= cannot be used here, since {reason}")
 

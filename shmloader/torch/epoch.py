@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,67 +13,93 @@ from ..batch.formats import BatchFormat
 from ..datasets.source import SampleSource, source_for
 from ..epoch.iterator import EpochConfig
 from ..epoch.progress import Progress
+from ..epoch.sampler import BatchSampler
 from ..options import Options
 from .analysis import Analysis
-from .formats import CollatedFormat, TensorRowFormat
+from .arguments import Arguments
+from .batches.formats import CollatedFormat, TensorRowFormat
 from .keys import SparePool
-from .sampler import TorchSampler, collated_entry, row_entry
+from .sampler import Entry, TorchSampler, collated_entry, row_entry
 from .source import TorchSource
 from .state import EpochState, SamplerSetup
+from .streams import StreamFormat, StreamSampler, StreamSource
 
 _BATCHES_READ_AHEAD = 16
 
 
 def epoch_config(
-    loader: Any, analysis: Analysis, setup: SamplerSetup, state: EpochState
+    loader: Arguments, analysis: Analysis, setup: SamplerSetup, state: EpochState
 ) -> EpochConfig:
     """Prepare the epoch that `state` describes, and fill in its seed and its generators."""
-    position, earlier, ranks = state.batches or 0, state.generators, _world_size()
-    on_error = loader._extras.options.on_error
-    source: SampleSource
-    batch_format: BatchFormat
+    position, earlier = state.batches or 0, state.generators
     with setup.rewound(earlier):
         keys, seed = _start_sampler(loader, setup, state)
-        if analysis.by_row:
-            source = analysis.native or source_for(loader.dataset)
-            rows = loader.batch_sampler.batch_size
-            batch_format = TensorRowFormat(min(rows, setup.inner_length or rows))
-            describe = functools.partial(row_entry, source.size, batch_format.rows)
+        source, batch_format = _source_and_format(loader, analysis, setup, seed)
+        # PyTorch reads its sampler exactly this far ahead, and a sampler may draw as it is read.
+        depth = (loader.prefetch_factor or 0) * loader.num_workers if loader.is_exact else None
+        sampler: BatchSampler
+        if loader.is_stream:
+            sampler = StreamSampler(loader, depth)
         else:
-            source = TorchSource(loader, seed, analysis.native, loader._extras.path_of)
-            batch_format = CollatedFormat(loader, on_error, never_empty=ranks > 1)
-            describe = functools.partial(
-                collated_entry, batched=setup.is_batched, pickled=loader.num_workers > 0
+            sampler = TorchSampler(
+                *(setup, keys, _describer(loader, source, batch_format)),
+                spares=SparePool(seed)
+                if _may_replace(loader) and not setup.covers_dataset
+                else None,
+                rows=batch_format.rows,
+                world_size=_world_size() if analysis.by_row else 1,
+                depth=depth,
             )
-        may_replace = on_error == "replace" or (on_error == "skip" and ranks > 1)
-        sampler = TorchSampler(
-            *(setup, keys, describe),
-            spares=SparePool(seed) if may_replace and not setup.covers_dataset else None,
-            rows=batch_format.rows,
-            world_size=ranks if analysis.by_row else 1,
-        )
-        if position or "global" in earlier:
-            sampler.skip(position)
-            sampler.is_known_to_end(position)  # it must draw while the generators are rewound
+            if position or "global" in earlier:
+                sampler.skip(position)
+                sampler.read_to(position)  # it must draw while the generators are rewound
     options, progress = _options(loader, batch_format, seed), Progress(state.epoch, position)
     inline = not loader.num_workers
     return EpochConfig(sampler, source, batch_format, options, progress, inline, loader.timeout)
 
 
+def _source_and_format(
+    loader: Arguments, analysis: Analysis, setup: SamplerSetup, seed: int
+) -> tuple[SampleSource, BatchFormat]:
+    if loader.is_stream:
+        return StreamSource(loader, seed), StreamFormat(loader, never_empty=False)
+    if not analysis.by_row:
+        source = TorchSource(loader, seed, analysis.native, loader.extras.path_of)
+        return source, CollatedFormat(loader, never_empty=_world_size() > 1)
+    rows = loader.batch_sampler.batch_size
+    batch_format = TensorRowFormat(min(rows, setup.inner_length or rows))
+    return analysis.native or source_for(loader.dataset), batch_format
+
+
+def _describer(
+    loader: Arguments, source: SampleSource, batch_format: BatchFormat
+) -> Callable[[Any, list[Any]], Entry]:
+    if not batch_format.collates:
+        return functools.partial(row_entry, source.size, batch_format.rows)
+    batched = loader.batch_sampler is not None
+    return functools.partial(collated_entry, batched=batched, pickled=loader.num_workers > 0)
+
+
+def _may_replace(loader: Arguments) -> bool:
+    on_error = loader.extras.options.on_error
+    return on_error == "replace" or (on_error == "skip" and _world_size() > 1)
+
+
 def _start_sampler(
-    loader: Any, setup: SamplerSetup, state: EpochState
+    loader: Arguments, setup: SamplerSetup, state: EpochState
 ) -> tuple[Iterator[Any], int]:
     """Return the sampler's iterator and the epoch's seed, drawn in the same sequence as PyTorch."""
-    keys = iter(setup.sampler)
+    keys: Any = iter(setup.sampler)
     if state.seed is None:
         state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        keys = iter(setup.sampler) if loader.num_workers else keys
+        if loader.num_workers:  # PyTorch starts the sampler again, once its workers have started
+            keys = setup.sampler if loader.is_exact else iter(setup.sampler)
     setup.note(state)
     return setup.noting_first_draw(keys, state), state.seed
 
 
-def _options(loader: Any, batch_format: BatchFormat, seed: int) -> Options:
-    given: Options = loader._extras.options
+def _options(loader: Arguments, batch_format: BatchFormat, seed: int) -> Options:
+    given: Options = loader.extras.options
     changes = {
         "batch_size": batch_format.rows,
         "seed": seed,

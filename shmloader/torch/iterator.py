@@ -10,8 +10,7 @@ from .. import interrupts
 from ..epoch.iterator import EpochIterator
 from ..errors import SampleError
 from ..pipeline.pipeline import Pipeline
-from .analysis import Analysis
-from .transfer import Arrival, join_transfers, transfer_for
+from .transfer import Arrival, Transfer, join_transfers
 
 
 class FileError(SampleError, OSError):
@@ -40,13 +39,18 @@ class TorchIterator(Iterator[Any]):
 
     def __init__(
         self,
-        loader: Any,
-        analysis: Analysis,
         epoch: EpochIterator,
+        transfer: Transfer,
         on_yield: Callable[[int | None], None],
+        *,
+        by_row: bool,
     ) -> None:
-        self._epoch, self._on_yield, self._by_row = epoch, on_yield, analysis.by_row
-        self._transfer = transfer_for(loader, analysis.floats_on_device, by_row=analysis.by_row)
+        self._epoch, self._transfer, self._on_yield, self._by_row = (
+            epoch,
+            transfer,
+            on_yield,
+            by_row,
+        )
         self._taken: list[Any] = []  # the batch to yield next; it stays here after a Ctrl-C
         self._started: _Started | None = None
         if self._transfer.works_ahead:

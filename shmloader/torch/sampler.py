@@ -53,9 +53,10 @@ class TorchSampler(BatchSampler):
         *,
         rows: int,
         world_size: int,
+        depth: int | None,
     ) -> None:
         """`keys` is an iterator over the sampler. With no `spares`, any sample may replace one."""
-        self.world_size = world_size
+        self.world_size, self.depth = world_size, depth
         self._setup, self._unread, self._describe = setup, keys, describe
         self._spares, self._rows = spares, rows
         self._error: Exception | None = None  # the sampler's own, kept until its batch is due
@@ -76,7 +77,7 @@ class TorchSampler(BatchSampler):
         self._ended = self._read < batches
 
     def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
-        for at in itertools.takewhile(self._has, itertools.count(position)):
+        for at in itertools.takewhile(self.read_to, itertools.count(position)):
             indices, keys, spares = self._undelivered[at]
             tasks = np.array(indices, np.int64)
             yield BatchRequest(epoch, at, at * self._rows, tasks, keys=keys, spares=spares)
@@ -86,7 +87,7 @@ class TorchSampler(BatchSampler):
 
     def next_position(self, position: int) -> int | None:
         self._undelivered.pop(position - 1, None)
-        if self._has(position):
+        if self.read_to(position):
             return position + 1
         if self._error:
             try:
@@ -96,9 +97,11 @@ class TorchSampler(BatchSampler):
         return None
 
     def is_known_to_end(self, position: int) -> bool:
-        return (self._setup.may_peek or self._ended) and not self._has(position) and not self._error
+        return (
+            (self._setup.may_peek or self._ended) and not self.read_to(position) and not self._error
+        )
 
-    def _has(self, position: int) -> bool:
+    def read_to(self, position: int) -> bool:
         """Read the sampler as far as `position`, and return whether it has a batch there."""
         new: dict[int, tuple[Any, list[Any]]] = {}
         pool = self._spares

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,22 @@ from torch.utils.data._utils import worker
 from ..datasets.source import PathOf, SampleSource
 from ..epoch.states import length_of
 from ..rng.reseeding import warning_of_fixed_seed
-from ..rng.seeds import mix
-from . import tensor_parts
-from .folders import FolderSource
+from .arguments import Arguments
+from .batches import tensor_parts
 from .keys import is_index_list, like
-from .rules import NotNative
+from .translation.folders import FolderSource
+from .translation.rules import NotNative
 
 
 class TorchSource(SampleSource):
     """Any indexed PyTorch dataset. `CollatedFormat` fetches a batch's samples from it."""
 
     def __init__(
-        self, loader: Any, seed: int, native: FolderSource | None, path_of: PathOf | None
+        self, loader: Arguments, seed: int, native: FolderSource | None, path_of: PathOf | None
     ) -> None:
         """`native` loads the same samples as `loader.dataset`, but faster."""
         super().__init__(loader.dataset, path_of or (native.path if native else None))
+        self.is_stateful = loader.is_exact
         self.where = ""  # names the worker in errors
         self.init_error: Any = None  # if worker_init_fn raised, it is every batch's error
         self._native, self._seed = native, seed
@@ -47,14 +48,15 @@ class TorchSource(SampleSource):
         self.where, seed = f"in DataLoader worker process {worker_id}", self._seed + worker_id
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        np.random.seed(mix(seed) >> 32)
+        np.random.seed(worker._generate_state(self._seed, worker_id))
         worker._worker_info = worker.WorkerInfo(
             id=worker_id, num_workers=self._num_workers, seed=seed, dataset=self.dataset
         )
         tensor_parts.keep_out_of_dev_shm()
         if self._worker_init_fn:
             try:
-                with warning_of_fixed_seed(self._worker_init_fn, self.dataset):
+                watch = warning_of_fixed_seed(self._worker_init_fn, self.dataset)
+                with nullcontext() if self.is_stateful else watch:
                     self._worker_init_fn(worker_id)
             except Exception:
                 self.init_error = ExceptionWrapper(where=self.where)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils import data
 from ..epoch.states import length_of
 from ..errors import OptionError, warn
 from ..options import whole_number
+from .arguments import Arguments
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
@@ -29,18 +30,17 @@ def unwrapped(sampler: Any) -> Any:
 class SamplerSetup:
     """A loader's samplers and generators."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Arguments) -> None:
         self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.is_batched = loader.batch_sampler is not None
-        self._size = length_of(loader.dataset) or 0
+        self._dataset = loader.dataset
         self._inner, sizes = unwrapped(self.sampler), []
         while type(self._inner) is data.BatchSampler:
             sizes.append(self._inner.batch_size)
             self._inner = self._inner.sampler
         self.is_stock = type(self._inner) in _STOCK
         # With no workers, a sampler may want to see each step before it gives the next batch.
-        self.may_peek = loader.num_workers > 0 or self.is_stock
-        self.inner_length = length_of(self._inner) if sizes else None
+        self.may_peek = loader.num_workers > 0 or (self.is_stock and not loader.is_exact)
         ranks = getattr(self._inner, "num_replicas", 1)
         self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
         if type(self._inner) is data.DistributedSampler:
@@ -49,6 +49,15 @@ class SamplerSetup:
         self._generators = {"loader": loader.generator, "sampler": own}
         if type(self._inner) in _RANDOM and own is None:
             self._generators["global"] = torch.default_generator
+
+    @property
+    def inner_length(self) -> int | None:
+        """The number of keys that stock BatchSamplers group, if it is known."""
+        return None if self._inner is unwrapped(self.sampler) else length_of(self._inner)
+
+    @property
+    def _size(self) -> int:
+        return length_of(self._dataset) or 0
 
     @property
     def covers_dataset(self) -> bool:
@@ -83,11 +92,16 @@ class SamplerSetup:
             if generator is not None and (with_global or name != "global")
         }
 
+    def snapshot(self) -> list[tuple[Any, Any]]:
+        """Return each generator that starting an epoch may draw from, with its state."""
+        generators = filter(None, [*self._generators.values(), torch.default_generator])
+        return [(generator, generator.get_state()) for generator in generators]
+
     def note(self, state: EpochState) -> None:
         state.sampler, state.sampler_epoch = self.shape, self.epoch
         state.generators = self.states(with_global=True)
 
-    def noting_first_draw(self, keys: Iterator[Any], state: EpochState) -> Iterator[Any]:
+    def noting_first_draw(self, keys: Iterable[Any], state: EpochState) -> Iterator[Any]:
         """Yield `keys`, and note the generators at the first one: the order is fixed only then."""
         self.note(state)
         for key in keys:  # noqa: UP028 (`yield from` would close a user's generator with this one)

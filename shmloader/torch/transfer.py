@@ -16,32 +16,25 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from .. import interrupts
-from ..errors import OptionError, warn
+from ..errors import warn
 from ..imaging.plan import Conversion
 from ..pipeline.pipeline import Pipeline
+from .arguments import Arguments
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
 
 _JOIN_TIMEOUT = 1.0  # seconds; a batch's own `pin_memory` method may never return
 
 
-def checked_device(device: Any) -> Any:
-    try:
-        found = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise OptionError(f"device={device!r} is no device: {error}") from None
-    if found.type == "cuda" and not torch.cuda.is_available():
-        raise OptionError(f"device={device!r} was asked for, but PyTorch finds no GPU")
-    return found
-
-
-def transfer_for(loader: Any, floats: Conversion | None, *, by_row: bool) -> Transfer:
-    """Return the transfer for one epoch. It uses the device that is current at this call."""
-    if (device := loader._extras.device) is None:
+def transfer_for(
+    loader: Arguments, owner: object, floats: Conversion | None, *, by_row: bool
+) -> Transfer:
+    """Return the transfer for one epoch. It uses the current device. `owner` keeps its stream."""
+    if (device := loader.extras.device) is None:
         return PinTransfer() if loader.pin_memory and _can_pin() else Transfer()
     if device.type != "cuda":
         return DeviceTransfer(device, floats)
-    state = _cuda_states.setdefault(loader._epoch_runner, _CudaState())
+    state = _cuda_states.setdefault(owner, _CudaState())
     return CudaTransfer(device, floats, state, by_row=by_row)
 
 
@@ -161,7 +154,7 @@ class _CudaState:
     was_refused: bool = False  # whether CUDA has refused to page-lock a ring
 
 
-# By the loader's EpochRunner. A stream cannot be pickled, so it must not be part of the loader.
+# By the loader's TorchRunner. A stream cannot be pickled, so it must not be part of the loader.
 _cuda_states: weakref.WeakKeyDictionary[object, _CudaState] = weakref.WeakKeyDictionary()
 
 

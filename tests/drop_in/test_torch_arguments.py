@@ -237,15 +237,6 @@ def test_a_killed_worker_changes_nothing(tmp_path):
     )
 
 
-def test_an_iterable_dataset_goes_to_pytorch():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            return iter(range(5))
-
-    loader = both_give(Stream(), batch_size=2)
-    assert type(iter(loader)).__module__.startswith("torch.") and "PyTorch's" in loader.explain()
-
-
 def test_a_loader_can_be_copied_in_the_middle_of_an_epoch():
     with Ours(list(range(9)), 2, num_workers=1, persistent_workers=True) as loader:
         next(iter(loader))

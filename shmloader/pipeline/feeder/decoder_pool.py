@@ -78,6 +78,7 @@ class DecoderPool:
         self._poller = poller
         self._supervisor = supervisor
         self._on_layout, self._warn = on_layout, warn
+        self._take_turns = job.source.is_stateful
         self._has_own_processes = not job.options.in_threads
         self._run_sizer = sizing.RunSizer(0.015)
         self._rings: list[ReadRing | BatchRing] = []
@@ -125,6 +126,10 @@ class DecoderPool:
 
     def hand_out(self, longest: int) -> None:
         """Send runs of at most `longest` tasks to the decoders, to the idle ones first."""
+        if self._take_turns:
+            while task := self._scheduler.take_in_turn():
+                self._send_run(self._decoders[task.batch.start % self.count], [task])
+            return
         fair_share = -(-self._scheduler.decodable // self.count)
         length = self._run_sizer.run_length(min(longest, fair_share))
         for depth in range(RUNS_PER_DECODER):
@@ -238,6 +243,8 @@ class DecoderPool:
             for message in decoder.channel.drain():
                 self._handle(decoder, message)
         decoder.channel.close()
+        if self._take_turns:
+            raise WorkerError(_lost_worker(decoder, exit_code))
         failed_task, failure = decoder.kill_reason or self._record_death(decoder, exit_code)
         for run in decoder.runs:
             for task in run:
@@ -277,6 +284,16 @@ class DecoderPool:
         if exit_code != -signal.SIGKILL:
             return _MOST_CRASHES
         return _MOST_CRASHES + sum(time.monotonic() < at + _RECENT for at in self._external_kills)
+
+
+def _lost_worker(decoder: _Decoder, exit_code: int) -> str:
+    fate = describe_exit(exit_code)
+    if decoder.kill_reason:
+        fate = f"was stopped at a batch, because {decoder.kill_reason[1].reason}"
+    return (
+        f"DataLoader worker {decoder.worker_id} {fate}. A new worker could not continue where it "
+        "was, because the dataset is an IterableDataset or the loader has exact=True."
+    )
 
 
 def _pack(task: Task) -> bytes:

@@ -71,7 +71,7 @@ class Scheduler:
         self._reads = reads  # whether a task goes to a reader before it goes to a decoder
         self.has_batch_ring = False
         self._read_slots = self._batch_slots = 1  # the sizes of the rings
-        self._task_ids = self._first_read_slot = 0
+        self._task_ids = self._first_read_slot = self._taken_in_turn = 0
         self.retired_in_use = 0  # read slots
         self._before_ring: OrderedDict[int, None] = OrderedDict()  # the unfinished tasks' ids
         self._batches: dict[int, Batch] = {}
@@ -227,6 +227,14 @@ class Scheduler:
                 break
             run.append(heapq.heappop(self._decodable)[1])
         return run
+
+    def take_in_turn(self) -> Task | None:
+        """Remove and return the task after the one that this returned last, if it is ready."""
+        ready = self._decodable and self._decodable[0][0] == self._taken_in_turn
+        if not (ready and (run := self.take_run(1))):
+            return None
+        self._taken_in_turn += 1
+        return run[0]
 
     def was_decoded(self, run: list[Task], report: RowReport) -> None:
         """Finish or fail each task of a run, according to the decoder's report."""

@@ -13,16 +13,17 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import BatchSampler, default_collate
 
-from ..batch.formats import BatchFormat, RowFormat, WrittenRows
-from ..batch.layout import Columns
-from ..batch.parts import read_parts, write_parts
-from ..batch.records import FailedSample, LoadedBatch
-from ..errors import Failure
-from ..memory.leases import Bytes
-from ..rng.seeds import substitutes
+from ...batch.formats import BatchFormat, RowFormat, WrittenRows
+from ...batch.layout import Columns
+from ...batch.parts import read_parts, write_parts
+from ...batch.records import FailedSample, LoadedBatch
+from ...errors import Failure
+from ...memory.leases import Bytes
+from ...rng.seeds import substitutes
+from ..arguments import Arguments
+from ..keys import members
+from ..source import TorchSource
 from . import tensor_parts
-from .keys import members
-from .source import TorchSource
 
 
 class TensorRowFormat(RowFormat):
@@ -38,10 +39,10 @@ class CollatedFormat(BatchFormat):
 
     collates = True
 
-    def __init__(self, loader: Any, on_error: str, *, never_empty: bool) -> None:
+    def __init__(self, loader: Arguments, *, never_empty: bool) -> None:
         """`never_empty` replaces one sample if all of a batch are skipped, as ranks need."""
         self._collate_fn, self._batched = loader.collate_fn, loader.batch_sampler is not None
-        self._on_error, self._never_empty = on_error, never_empty
+        self._on_error, self._never_empty = loader.extras.options.on_error, never_empty
         # A user's batch sampler may group samples by shape, and then only those fit the batch.
         self._is_grouped = self._batched and type(loader.batch_sampler) is not BatchSampler
 
@@ -50,7 +51,7 @@ class CollatedFormat(BatchFormat):
         if source.init_error is not None:
             return LoadedBatch(error=source.init_error)
         try:
-            return self._collated(source, *(pickle.loads(data) if source.where else data))
+            return self._batch(source, index, data)
         except Exception as error:
             return LoadedBatch(
                 error=ExceptionWrapper(where=source.where) if source.where else error
@@ -74,18 +75,22 @@ class CollatedFormat(BatchFormat):
                 return LoadedBatch(error=error.with_traceback(None))
         return batch
 
-    def _collated(self, source: TorchSource, keys: Any, spares: list[Any]) -> LoadedBatch:
+    def _batch(self, source: Any, index: int, data: Any) -> LoadedBatch:
+        keys, spares = pickle.loads(data) if source.where else data
         failed: list[FailedSample] = []
         each_key = members(keys, batched=self._batched)
         if self._on_error == "raise":
             samples = source.fetch(keys)
         elif (samples := self._fetch_what_loads(source, keys, spares, failed)) is None:
             return LoadedBatch(failed=failed)
+        count = max(1, len(each_key) - sum(not each.replaced for each in failed))
+        return LoadedBatch(self._collate(source, samples), count, failed)
+
+    def _collate(self, source: TorchSource, samples: Any) -> Any:
         collate = self._collate_fn
         if source.where and collate is default_collate:
             collate = tensor_parts.collate_lazily
-        count = max(1, len(each_key) - sum(not each.replaced for each in failed))
-        return LoadedBatch(collate(samples if self._batched else samples[0]), count, failed)
+        return collate(samples if self._batched else samples[0])
 
     def _fetch_what_loads(
         self, source: TorchSource, keys: Any, spares: list[Any], failed: list[FailedSample]
@@ -117,7 +122,7 @@ class CollatedFormat(BatchFormat):
     def _substitutes(
         self, source: TorchSource, failed: int, batch: list[Any], spares: list[Any]
     ) -> Iterator[Any]:
-        seed = random.getrandbits(63)  # `random` has been seeded for this batch
+        seed = random.getrandbits(63)
         if self._is_grouped:
             yield from substitutes(seed, 0, 0, failed, batch)
         yield from substitutes(seed, 0, 0, failed, spares or source.size)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from .. import transforms as T
-from ..imaging.plan import Conversion, Form
-from ..imaging.planned import PlannedImage
-from ..transforms.compose import Step, StepOutput, Transform
-from ..transforms.values import PlannedArray, plain
+from ... import transforms as T
+from ...imaging.plan import Conversion, Form
+from ...imaging.planned import PlannedImage
+from ...transforms.compose import Step, StepOutput, Transform
+from ...transforms.values import PlannedArray, plain
 from . import rules
 from .rules import BYTES, FLOATS, IMAGE, NORMALISED, Kind, Rule
 

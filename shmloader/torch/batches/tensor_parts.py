@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from ..batch.parts import Part, part_of
-from ..memory.leases import Bytes
+from ...batch.parts import Part, part_of
+from ...memory.leases import Bytes
 
 
 def parts_of(batch: Any) -> list[Part]:
@@ -57,13 +57,15 @@ def keep_out_of_dev_shm() -> None:
 
 
 def stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
-    return torch.stack(tensors)
+    if tensors[0].is_nested or tensors[0].layout != torch.strided:
+        return collate.collate_tensor_fn(tensors)  # it raises the error that explains this
+    return torch.stack(tensors).contiguous()
 
 
 def _stack_later(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     first = tensors[0]
     alike = all(_is_plain(t) and (t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors)
-    return _Stack(tensors) if alike and first.numel() else torch.stack(tensors)
+    return _Stack(tensors) if alike and first.numel() else stack_privately(tensors)
 
 
 def _is_plain(value: Any) -> bool:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from PIL.Image import Resampling
 
-from .. import transforms as T
-from ..errors import OptionError
-from ..imaging.plan import Conversion
-from ..transforms.arguments import resampling
-from ..transforms.compose import Step
+from ... import transforms as T
+from ...errors import OptionError
+from ...imaging.plan import Conversion
+from ...transforms.arguments import resampling
+from ...transforms.compose import Step
 
 
 class Kind(enum.Enum):

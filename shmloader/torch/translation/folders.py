@@ -11,15 +11,15 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ..datasets.file_tables import LooseFiles
-from ..datasets.index import LazyList
-from ..datasets.source import ImageSource
-from ..diagnostics import fallbacks
-from ..imaging import engines, native, pillow
-from ..imaging.planned import PlannedImage
-from ..storage.filesystem import FileSystem
+from ...datasets.file_tables import LooseFiles
+from ...datasets.index import LazyList
+from ...datasets.source import ImageSource
+from ...diagnostics import fallbacks
+from ...imaging import engines, native, pillow
+from ...imaging.planned import PlannedImage
+from ...storage.filesystem import FileSystem
 from .rules import NotNative, is_patched
-from .translation import Translation, torchvision_value
+from .steps import Translation, torchvision_value
 
 
 def folders_in(dataset: Any) -> Iterator[Any]:

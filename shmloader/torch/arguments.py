@@ -1,0 +1,87 @@
+"""The arguments of a PyTorch loader, and the options that the drop-in adds to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from ..datasets.source import PathOf, check_path_of
+from ..errors import OptionError
+from ..options import Options, flag
+
+
+class Extras(NamedTuple):
+    """The options that PyTorch lacks. They are kept apart, as subclasses reuse their names."""
+
+    options: Options
+    exact: bool
+    device: Any
+    path_of: PathOf | None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        exact: bool = False,
+        device: Any = None,
+        path_of: PathOf | None = None,
+        on_error: str = "raise",
+        max_errors: float = 0.05,
+        **others: Any,
+    ) -> Extras:
+        """Check the drop-in's own keyword arguments. Raises OptionError if one is invalid."""
+        check_path_of(path_of)
+        options = Options(1, False, False, 0, on_error, max_errors, **others)
+        if flag("exact", exact) and options.cache:
+            raise OptionError("cache= cannot be used with exact=True")
+        return cls(
+            options, bool(exact), None if device is None else _checked_device(device), path_of
+        )
+
+
+class Arguments(NamedTuple):
+    """A loader's attributes at one moment. It may be the drop-in or any of PyTorch's loaders."""
+
+    dataset: Any
+    sampler: Any  # it is used only if there is no `batch_sampler`
+    batch_sampler: Any
+    extras: Extras
+    num_workers: int
+    collate_fn: Callable[[Any], Any]
+    pin_memory: bool
+    drop_last: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    generator: Any
+    prefetch_factor: int | None
+    persistent_workers: bool
+
+    @classmethod
+    def of(cls, loader: Any, extras: Extras) -> Arguments:
+        keys = loader._index_sampler  # subclasses override this and `_auto_collation`
+        samplers = (None, keys) if loader._auto_collation else (keys, None)
+        others = (getattr(loader, name) for name in cls._fields[4:])
+        return cls(loader.dataset, *samplers, extras, *others)
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether workers are seeded once and take the batches in turn, as PyTorch's do."""
+        return self.extras.exact or self.is_stream
+
+
+def _checked_device(device: Any) -> Any:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(f"device={device!r} is no device: {error}") from None
+    if found.type == "cuda" and not torch.cuda.is_available():
+        raise OptionError(f"device={device!r} was asked for, but PyTorch finds no GPU")
+    return found

@@ -1,0 +1,1 @@
+"""How the drop-in's batches get into a slot and out of it."""

@@ -1,0 +1,85 @@
+"""The sampler, source and batch format for an IterableDataset.
+
+Each worker has a replica of the dataset, and batch k is asked of worker k % n. A worker whose
+replica has ended answers with no samples. The epoch ends when all have done so.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..batch.records import BatchRequest, LoadedBatch
+from ..epoch.sampler import BatchSampler
+from .arguments import Arguments
+from .batches.formats import CollatedFormat
+from .source import TorchSource
+
+
+class StreamSampler(BatchSampler):
+    """Asks for batches without end. A position counts the requests, and is also their index."""
+
+    world_size = samples = 1
+
+    def __init__(self, loader: Arguments, depth: int | None) -> None:
+        self.depth = depth
+        self._workers, self._ended = max(1, loader.num_workers), 0
+
+    def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
+        for at in itertools.count(position):
+            yield BatchRequest(epoch, at, at, np.array([at], np.int64))
+
+    def note_result(self, batch: LoadedBatch) -> None:
+        self._ended = 0 if batch.samples or batch.error else self._ended + 1
+
+    def batches_left(self, position: int) -> int:
+        raise TypeError("The iterator of an IterableDataset has no length")
+
+    def next_position(self, position: int) -> int | None:
+        return None if self.is_known_to_end(position) else position + 1
+
+    def is_known_to_end(self, position: int) -> bool:
+        return self._ended >= self._workers
+
+
+class StreamSource(TorchSource):
+    """One replica of an IterableDataset."""
+
+    def __init__(self, loader: Arguments, seed: int) -> None:
+        super().__init__(loader, seed, None, None)
+        self._batch_size = len(next(iter(loader.batch_sampler))) if self._batched else 1
+        self._least = self._batch_size if loader.drop_last else 1
+        self._samples: Iterator[Any] = iter(() if loader.num_workers else self.dataset)
+
+    @property
+    def size(self) -> int:
+        return 1  # `__len__` is optional, and may be slow
+
+    def name(self, index: int) -> str:
+        return f"batch {index} of the stream"
+
+    def take(self, position: int) -> list[Any]:
+        """Return the samples of this replica's next batch, or none if it has ended."""
+        if position < self._num_workers:  # it is this worker's first turn in an epoch
+            self._samples = iter(())  # in case the next line raises
+            self._samples = iter(self.dataset)
+        samples: list[Any] = []
+        try:
+            while len(samples) < self._batch_size:
+                samples.append(next(self._samples))
+        except StopIteration:
+            self._samples = iter(())
+        return samples if len(samples) >= self._least else []
+
+
+class StreamFormat(CollatedFormat):
+    """A collated batch whose samples the source chooses."""
+
+    def _batch(self, source: Any, index: int, data: Any) -> LoadedBatch:
+        samples = source.take(index)
+        return (
+            LoadedBatch(self._collate(source, samples), len(samples)) if samples else LoadedBatch()
+        )

@@ -1,0 +1,1 @@
+"""Runs torchvision's stock ImageFolder and steps as our own datasets and steps."""
