@@ -32,7 +32,7 @@ def extension(name: str, files: list[str], library: str, prefixes: list[Path]) -
     )
 
 
-KERNELS = ["kernels_module", "render", "taps", "rows_plain", "rows_avx2", "unfilter"]
+KERNELS = ["kernels_module", "render", "taps", "rows_plain", "rows_avx2", "unfilter", "lookup"]
 
 setup(
     ext_modules=[

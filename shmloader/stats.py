@@ -84,6 +84,10 @@ class Stats:
             loader knows of no reads.
         cache_hits: The number of samples that came from the cache.
         cache_bytes: The bytes of cache in use.
+        native_share: The share of the decoded images that the native engine decoded, from 0 to 1.
+            It is None if the loader saw no image being decoded.
+        full_decodes: The calls in your code that needed a whole JPEG and not only a crop, each
+            with its count. The most frequent comes first.
 
     Example:
         >>> from shmloader import DataLoader, ImageFolder, transforms as T
@@ -118,6 +122,8 @@ class Stats:
     read_from: str | None = None
     cache_hits: int = 0
     cache_bytes: int = 0
+    native_share: float | None = None
+    full_decodes: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return all fields as a dict. Stages, rings and parameters become dicts too.
@@ -170,6 +176,10 @@ class Stats:
                 f"  read from: {self.read_from}; readers {self.bytes_read / 1e6:.1f} MB, "
                 f"disk {self.disk_bytes / 1e6:.1f} MB"
             )
+        if self.native_share is not None:
+            lines.append(f"  decoded natively: {self.native_share:.0%} of the images")
+        if calls := [f"{call} ({count})" for call, count in self.full_decodes.items()]:
+            lines.append(f"  full decodes were forced by: {', '.join(calls[:3])}")
         if self.parameters.get("cache"):
             lines.append(f"  cache: {self.cache_hits} hits, {self.cache_bytes / 1e6:.1f} MB in use")
         counts = ("copies", "side_path_samples", "pillow_fallbacks", "errors", "restarts")

@@ -28,6 +28,7 @@ LINUX = sys.platform == "linux"
 NO_SIGPIPE = socket.MSG_NOSIGNAL if LINUX else 0
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _MFD_CLOEXEC = 1, 36, 1
+_MAP_FIXED, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 0x10, -1, -3
 
 # How a kernel, a file system or a seccomp filter says that it does not offer a call.
 _UNSUPPORTED = {errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP}
@@ -279,3 +280,21 @@ def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:
     with suppress(OSError):
         if LINUX:
             mapping.madvise(mmap.MADV_REMOVE, start, length)
+
+
+def make_private(address: int, length: int) -> None:
+    """Replace shared pages, from the start of one, by a copy that only this process has."""
+    libc, contents = ctypes.CDLL(None, use_errno=True), ctypes.string_at(address, length)
+    libc.mmap.restype = ctypes.c_void_p
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+    place = ctypes.c_void_p(address), ctypes.c_size_t(length)
+    if libc.mmap(*place, access, flags, -1, ctypes.c_long(0)) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    ctypes.memmove(address, contents, length)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it maps each anew, and every page then faults."""
+    if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from ..datasets.source import SampleSource
 from ..memory.leases import Bytes
+from ..memory.ring import Ring
 from .layout import Columns, Layout
 from .records import LoadedBatch
 
@@ -27,6 +30,13 @@ class BatchFormat(ABC):
     def load(self, source: SampleSource, index: int, data: Any) -> Any:
         """Do one task, and return the value for `write`. `data` was read for it, or is its keys."""
         return source.decode(index, data)
+
+    def attach(self, map_again: Callable[[], Ring]) -> None:  # noqa: B027
+        """Prepare a decoder for the batch ring. `map_again` gives it a mapping of its own."""
+
+    def filling(self, slot: int) -> AbstractContextManager[None]:
+        """A decoder loads and writes each task for this slot within this block."""
+        return nullcontext()
 
     @abstractmethod
     def columns(self, slot: Bytes) -> Columns:

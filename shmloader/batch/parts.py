@@ -1,7 +1,7 @@
 """Stores an object of any structure in a slot: its arrays as they are, and a pickle of the rest.
 
-The slot holds the number of parts, then the length of each, and then the parts, aligned. The first
-part is the pickle.
+The slot begins with the place of a table and the number of parts. The table has the start and the
+length of each part. The first part is the pickle.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from ..memory.leases import Bytes
 from ..memory.ring import aligned
 from .layout import SMALL_SHARE
 
+HEADER_BYTES = aligned(16)
 _TINY = 4096  # bytes; like any small part, it is copied so that keeping it holds no slot
 
 
@@ -25,6 +26,7 @@ class Part(NamedTuple):
 
     nbytes: int
     write: Callable[[Bytes], object]
+    start: int | None = None  # in the slot, if the bytes are there already
 
 
 def part_of(data: bytes | Bytes) -> Part:
@@ -47,29 +49,38 @@ class _Unpickler(pickle.Unpickler):
         return self._built[number]
 
 
-def write_parts(parts: list[Part], slot: Bytes) -> Bytes:
-    """Write the parts to `slot`, or to new memory if they do not fit. Returns the one used."""
-    lengths = [part.nbytes for part in parts]
-    *starts, size = _starts(lengths)
-    memory = slot if size <= len(slot) else np.empty(size, np.uint8)
-    memory[: 8 * (1 + len(parts))].view(np.int64)[:] = len(parts), *lengths
-    for start, part in zip(starts, parts, strict=True):
-        part.write(memory[start : start + part.nbytes])
+def write_parts(parts: list[Part], slot: Bytes, used: int = HEADER_BYTES) -> Bytes:
+    """Write the parts to `slot`, or to new memory if they do not fit. Returns the one used.
+
+    The slot's first `used` bytes hold the parts that have a `start`.
+    """
+    table, size = _table(parts, used)
+    memory = slot
+    if size > len(slot):
+        parts, used = [part._replace(start=None) for part in parts], HEADER_BYTES
+        table, size = _table(parts, used)
+        memory = np.empty(size, np.uint8)
+    memory[:16].view(np.int64)[:] = used, len(parts)
+    memory[used:][: 16 * len(parts)].view(np.int64)[:] = np.ravel(table)
+    for (start, length), part in zip(table, parts, strict=True):
+        if part.start is None:
+            part.write(memory[start : start + length])
     return memory
 
 
 def read_parts(memory: Bytes, *, copy: bool) -> Any:
     """Rebuild the object. Its large arrays are views of `memory`, unless `copy` is True."""
-    lengths = memory[8:][: 8 * int(memory[:8].view(np.int64)[0])].view(np.int64).tolist()
-    *starts, size = _starts(lengths)
-    small = max(_TINY, SMALL_SHARE * size / max(1, len(lengths) // 2))
-    parts = (memory[start:][:length] for start, length in zip(starts, lengths, strict=True))
+    at, count = memory[:16].view(np.int64).tolist()
+    table = memory[at:][: 16 * count].view(np.int64).reshape(count, 2).tolist()
+    parts = [memory[start:][:length] for start, length in table]
+    small = max(_TINY, SMALL_SHARE * sum(map(len, parts)) / max(1, count // 2))
     return _Unpickler([p.copy() if copy or len(p) <= small else p for p in parts]).load()
 
 
-def _starts(lengths: list[int]) -> list[int]:
-    """Return the offset of each part, followed by the total size."""
-    starts = [aligned(8 * (1 + len(lengths)))]
-    for length in lengths:
-        starts.append(starts[-1] + aligned(length))
-    return starts
+def _table(parts: list[Part], used: int) -> tuple[list[tuple[int, int]], int]:
+    """Return the start and length of each part, and the total size."""
+    table, end = [], used + aligned(16 * len(parts))
+    for part in parts:
+        table.append((end if part.start is None else part.start, part.nbytes))
+        end += aligned(part.nbytes) if part.start is None else 0
+    return table, end

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import operator
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from ..memory.ring import RingSize
 from ..stats import Parameters, RingStats, StageStats, Stats
 from . import advice
+from .decodes import Decodes
 from .usage import Usage
 
 
@@ -23,11 +25,12 @@ class EpochCounters:
         self.parameters = dict(parameters)  # the pipeline fills in the values that it chooses
         self.read_ring: RingSize | None = None
         self.batch_ring: RingSize | None = None
-        self.copies = self.side_path_samples = self.pillow_fallbacks = 0
+        self.copies = self.side_path_samples = 0
         self.cache_hits = self.cache_bytes = 0
         self._epoch, self._given, self._storage = epoch, parameters, storage
         self._usage = Usage()
-        self._images = self._batches = 0
+        self._images = self._batches = self._native = self._fallbacks = 0
+        self._full_decodes: Counter[str] = Counter()
         self._started = self._latest = time.perf_counter()
         self._first_batch: float | None = None
         self._waited = self._waited_for_first = 0.0
@@ -37,6 +40,11 @@ class EpochCounters:
         peaks = map(max, mine[2:4], usage[2:4])
         times = map(operator.add, mine[4:], usage[4:])
         self._usage = Usage(0, mine.restarts + usage.restarts, *peaks, *times)
+
+    def add_decodes(self, decodes: Decodes) -> None:
+        self._native += decodes.native
+        self._fallbacks += decodes.pillow
+        self._full_decodes.update(decodes.full)
 
     def add_batch(self, asked: float, samples: int) -> None:
         """Count a wait that began at `asked` and ends now, and the samples that it brought."""
@@ -49,6 +57,7 @@ class EpochCounters:
 
     def stats(self, errors: int) -> Stats:
         usage, seconds = self._usage, self._latest - self._started
+        decoded = self._native + self._fallbacks
         stats = Stats(
             epoch=self._epoch,
             images=self._images,
@@ -68,7 +77,7 @@ class EpochCounters:
             batch_ring=self._ring(self.batch_ring, usage.batch_slots, usage.peak_batch_slots),
             copies=self.copies,
             side_path_samples=self.side_path_samples,
-            pillow_fallbacks=self.pillow_fallbacks,
+            pillow_fallbacks=self._fallbacks,
             errors=errors,
             restarts=usage.restarts,
             bottleneck=None,
@@ -78,6 +87,8 @@ class EpochCounters:
             read_from=advice.read_from(usage, self._storage),
             cache_hits=self.cache_hits,
             cache_bytes=self.cache_bytes,
+            native_share=self._native / decoded if decoded else None,
+            full_decodes=dict(self._full_decodes.most_common()),
         )
         if self._first_batch is None:
             return stats

@@ -1,25 +1,44 @@
-"""Counts, for each thread, the files that Pillow decoded in place of the native engine."""
+"""Counts, for each thread, which engine decoded the images."""
 
 from __future__ import annotations
 
 import threading
+from typing import NamedTuple
 
 
-class _Count(threading.local):
-    """A separate count for each thread."""
+class Decodes(NamedTuple):
+    """The counts for some work."""
 
-    value = 0
-
-
-_count = _Count()
-
-
-def note() -> None:
-    """Count one fallback to Pillow in this thread."""
-    _count.value += 1
+    native: int
+    pillow: int
+    full: list[str]  # for each JPEG that had to be decoded whole, the call that needed it
 
 
-def take() -> int:
-    """Return this thread's count, and reset it to zero."""
-    value, _count.value = _count.value, 0
-    return value
+class _Counts(threading.local):
+    native = pillow = 0
+
+    def __init__(self) -> None:
+        self.full: list[str] = []
+
+
+_counts = _Counts()
+
+
+def note_native() -> None:
+    _counts.native += 1
+
+
+def note_pillow() -> None:
+    """Count a file that Pillow decoded in place of the native engine."""
+    _counts.pillow += 1
+
+
+def note_full(call: str) -> None:
+    _counts.full.append(call)
+
+
+def take() -> Decodes:
+    """Return this thread's counts, and reset them."""
+    taken = Decodes(_counts.native, _counts.pillow, _counts.full)
+    _counts.native, _counts.pillow, _counts.full = 0, 0, []
+    return taken

@@ -13,6 +13,9 @@ def header(data: bytes | bytearray | memoryview, /) -> tuple[int, int, bool] | N
     That includes a file whose image data has no end marker. Any bytes may follow the marker.
     """
 
+def cannot_fail(data: bytes | bytearray | memoryview, /) -> bool:
+    """Return whether Pillow is sure to decode this file without an error."""
+
 def decode(
     data: bytes | bytearray | memoryview, box: Box, out: NDArray[Any], avx2: bool, /
 ) -> int | None:

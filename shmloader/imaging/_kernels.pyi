@@ -24,7 +24,17 @@ def render(
 ) -> None:
     """Crop, flip, resize and convert into `out`. `pixels` starts at (left, top) of the source."""
 
+def look_up(pixels: Any, channels: int, table: Any, out: Any, planes: bool, /) -> None:
+    """Write each level's entry in `table`, which has 256 entries for each channel, to `out`."""
+
 def unfilter(
-    scanlines: bytearray, width: int, channels: int, rows: int, columns: int, avx2: bool, /
+    scanlines: bytearray,
+    width: int,
+    channels: int,
+    rows: int,
+    columns: int,
+    keep_alpha: bool,
+    avx2: bool,
+    /,
 ) -> bool:
-    """Undo the PNG filters in place, leaving grey or RGB. Returns False if that fails."""
+    """Undo the PNG filters in place. Returns False if that fails."""

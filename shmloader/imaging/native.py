@@ -16,7 +16,8 @@ from .pillow import Data
 from .plan import Conversion, Form, Plan
 from .png import Png
 
-_PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+_INTERLEAVED = Conversion(Form.HWC)
+PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 
 def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
@@ -37,7 +38,7 @@ def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conv
         return False
     if sideways:
         turned = np.empty((x.size, y.size, 3), np.uint8)
-        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, Conversion(Form.HWC))
+        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, _INTERLEAVED)
         upright = np.ascontiguousarray(turned.transpose(1, 0, 2))
         _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, conversion)
     else:
@@ -50,6 +51,13 @@ def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: C
     box = plan.needed()
     pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
     _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
+
+
+def render(pixels: Pixels, corner: tuple[int, int], plan: Plan) -> Pixels:
+    """Run a plan on the RGB or grey pixels from `corner` on, and return a new array."""
+    out = np.empty((plan.y.size, plan.x.size, pixels.shape[2]), np.uint8)
+    _render(pixels, corner, plan, _vertical_first(plan), out, _INTERLEAVED)
+    return out
 
 
 def _render(
@@ -84,6 +92,6 @@ def _vertical_first(plan: Plan) -> bool:
     The order must match, because the other order changes pixel values by up to 16.
     """
     narrower, shorter = plan.x.length - plan.x.scaled, plan.y.length - plan.y.scaled
-    if _PILLOW >= (13, 0):
+    if PILLOW >= (13, 0):
         return shorter > max(0, 2 * narrower)
-    return _PILLOW >= (12, 2) and shorter > 0 and plan.y.length > 100 * plan.x.length
+    return PILLOW >= (12, 2) and shorter > 0 and plan.y.length > 100 * plan.x.length

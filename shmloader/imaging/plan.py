@@ -84,6 +84,17 @@ class Plan(NamedTuple):
         """The width and height of the result."""
         return self.x.size, self.y.size
 
+    def cropped(self, left: int, top: int, width: int, height: int) -> Plan:
+        return Plan(self.x.cropped(left, width), self.y.cropped(top, height), self.resample)
+
+    def flipped(self, *, vertical: bool) -> Plan:
+        x, y, resample = self
+        return Plan(x, y.flipped(), resample) if vertical else Plan(x.flipped(), y, resample)
+
+    def resized(self, width: int, height: int, resample: Resampling) -> Plan:
+        """Add the resize. A second one needs a new plan, because each resize rounds."""
+        return Plan(self.x.resized(width), self.y.resized(height), resample)
+
     def needed(self) -> Box:
         """Return the part of the source that the result depends on."""
         support = 0.0 if self.resample is None else SUPPORT[self.resample]

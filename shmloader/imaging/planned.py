@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..diagnostics import fallbacks
+from ..diagnostics import decodes
 from ..errors import ImageError
 from . import engines, native, pillow
 from .encoded import Decoded, Encoded, Pixels
+from .lazy import pending
+from .lazy.sources import JpegSource
 from .modes import Colour
 from .plan import Conversion, Form, Plan
 
@@ -50,6 +52,7 @@ class PlannedImage:
         natively = engines.native.get()
         file = native.recognise(data, exif_transpose) if natively and mode == "RGB" else None
         if file and not (background and file.has_transparency):
+            decodes.note_native()
             return cls(file, info=lambda: pillow.info_for_steps(file.info(), exif_transpose))
         decode = _fall_back if natively else pillow.decode
         image = decode(data, exif_transpose, mode, background)
@@ -80,21 +83,17 @@ class PlannedImage:
         return dict(self._source.info) if isinstance(self._source, Image.Image) else {}
 
     def crop(self, left: int, top: int, width: int, height: int) -> PlannedImage:
-        x, y, resample = self._plan
-        return self._with(Plan(x.cropped(left, width), y.cropped(top, height), resample))
+        return self._with(self._plan.cropped(left, top, width, height))
 
     def flip(self, *, vertical: bool) -> PlannedImage:
-        x, y, resample = self._plan
-        x, y = (x, y.flipped()) if vertical else (x.flipped(), y)
-        return self._with(Plan(x, y, resample))
+        return self._with(self._plan.flipped(vertical=vertical))
 
     def resize(self, width: int, height: int, resample: Image.Resampling) -> PlannedImage:
         if (width, height) == self.size:
             return self
-        x, y, earlier = self._plan
-        if earlier is not None:  # two resizes cannot be merged, because each one rounds
+        if self._plan.resample is not None:
             return PlannedImage(self.render(), info=self.info).resize(width, height, resample)
-        return self._with(Plan(x.resized(width), y.resized(height), resample))
+        return self._with(self._plan.resized(width, height, resample))
 
     def to_pil(self) -> Image.Image:
         """Return the image for a user's code. It is the same whichever way it was decoded."""
@@ -108,13 +107,15 @@ class PlannedImage:
 
     def render(self) -> Image.Image:
         """Run the plan, and return an image of which only the pixels may be used."""
+        if pending.is_enabled() and (jpeg := JpegSource.of(self._source)):
+            return pending.Pending(jpeg, self._plan, "RGB").to_image()
         # With no resize to speed up, the kernels would only add two copies.
         gains = self._native and self.is_rgb and self._plan.resample is not None
         if isinstance(self._source, Image.Image) and not gains:
             return pillow.render(self._source, self._plan)
         pixels = np.empty((*self.size[::-1], 3), np.uint8)
         self.write(pixels, Conversion(Form.HWC))
-        return Image.fromarray(pixels)
+        return pending.image_of(pixels) if pending.is_enabled() else Image.fromarray(pixels)
 
     def undamaged_pixels(self) -> Pixels | None:
         """Return the pixels, or None for a damaged file, where a smaller crop might still load."""
@@ -147,6 +148,7 @@ class PlannedImage:
 def _fall_back(
     data: pillow.Data, exif_transpose: bool, mode: str = "RGB", background: Colour | None = None
 ) -> Image.Image:
-    image = pillow.decode(data, exif_transpose, mode, background)
-    fallbacks.note()
+    with engines.using("pillow"):
+        image = pillow.decode(data, exif_transpose, mode, background)
+    decodes.note_pillow()
     return image

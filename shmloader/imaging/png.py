@@ -59,20 +59,44 @@ class Png(Encoded):
 
     def region(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
-        channels = self._channels
-        stride = 1 + self.width * channels
-        try:
-            lines = deflate.zlib_decompress(b"".join(self._chunks.compressed), self.height * stride)
-        except deflate.DeflateError:
+        found = scanlines(self._chunks.compressed, self.width, self.height, self._channels, box)
+        if found is None:
             return None
-        if len(lines) != self.height * stride:
-            return None
-        if not engines.kernels.unfilter(lines, self.width, channels, bottom, right, engines.avx2):
-            return None
-        rows = np.frombuffer(lines, np.uint8).reshape(self.height, stride)[top:bottom, 1:]
-        if channels == 1:
+        rows = found[top:bottom]
+        if self._channels == 1:
             return np.stack([rows[:, left:right]] * 3, axis=-1)
         return rows[:, 3 * left : 3 * right].reshape(bottom - top, right - left, 3)
+
+
+def scanlines(
+    compressed: list[memoryview], width: int, height: int, channels: int, box: Box | None = None
+) -> Pixels | None:
+    """Decode the IDAT chunks' bodies to an array of rows, or return None if they are damaged.
+
+    With a `box`, only the pixels up to its right and lower edges are valid, and RGBA becomes RGB.
+    """
+    stride, (right, bottom) = 1 + width * channels, box[2:] if box else (width, height)
+    if not 0 < height * stride < min(2**31, _MAX_INFLATION * sum(map(len, compressed))):
+        return None
+    try:
+        lines = deflate.zlib_decompress(b"".join(compressed), height * stride)
+    except deflate.DeflateError:
+        return None
+    if len(lines) != height * stride:
+        return None
+    if not engines.kernels.unfilter(lines, width, channels, bottom, right, not box, engines.avx2):
+        return None
+    return np.frombuffer(lines, np.uint8).reshape(height, stride)[:, 1:]
+
+
+def idat_chunks(data: memoryview, position: int) -> tuple[list[memoryview], int]:
+    """Return the bodies of the IDAT chunks from `position` on, and where the last body ends."""
+    bodies = []
+    while bytes(data[position + 4 : position + 8]) == b"IDAT":
+        length, _ = _CHUNK.unpack_from(data, position)
+        bodies.append(data[position + 8 : position + 8 + length])
+        position += length + 12
+    return bodies, position - 4
 
 
 def _image_chunks(data: memoryview) -> _Chunks | None:

@@ -17,8 +17,9 @@ import numpy as np
 
 from .. import system
 from ..batch.layout import Columns, Layout
-from ..diagnostics import fallbacks
+from ..diagnostics import decodes
 from ..errors import Failure, WorkerError, warning_sink
+from ..memory.ring import Ring
 from .fetcher import Fetcher
 from .ipc import messages
 from .ipc.cancellation import CancellationToken, DecoderCancelled
@@ -84,9 +85,7 @@ class _Decoder:
         status_table.begin(worker_id, STARTING)
         job.source.start_worker(worker_id)
         status_table.clear(worker_id)
-        self._fetcher = Fetcher(
-            job.source, self._format, job.options.seed, job.cache, in_threads=bool(token)
-        )
+        self._fetcher = Fetcher(job.source, self._format, job.options, job.cache)
         self._blocked = blocked
         self._sent_data: dict[int, bytes] = {}
         self._runs: deque[Run] = deque()
@@ -95,10 +94,11 @@ class _Decoder:
         self._started = self._clocks()
 
     def serve(self) -> None:
-        while True:
-            while not self._runs:
-                self._receive()
-            self._feeder.send(self._decode_run(self._runs.popleft()))
+        with self._fetcher.hooks():
+            while True:
+                while not self._runs:
+                    self._receive()
+                self._feeder.send(self._decode_run(self._runs.popleft()))
 
     def _receive(self) -> None:
         """Wait for messages from the feeder, and store what they carry."""
@@ -114,6 +114,7 @@ class _Decoder:
             elif isinstance(message, ReadRing):
                 self._read_slots += self._job.resources.map(message).all_slots()
             elif isinstance(message, BatchRing):
+                self._format.attach(functools.partial(Ring, *message[:3]))
                 ring = self._job.resources.map(message)
                 self._format.layout = pickle.loads(message.layout)
                 slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
@@ -123,28 +124,33 @@ class _Decoder:
         """Write each task's sample to its row, and return the report for the feeder."""
         self._started, disk, self._fetcher.cache_hits = self._clocks(), system.disk_bytes(), 0
         report = RowReport.empty()
-        fallbacks.take()  # a fork inherits the training process's count
+        decodes.take()  # a fork inherits the training process's count
         for number, task in enumerate(TASK.iter_unpack(run.tasks)):
-            task_id, epoch, place, index, read_slot, length, slot, row = task
-            self._status_table.begin(self._worker_id, task_id)
-            data = self._data(task_id, read_slot, length)
-            try:
-                sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
-                if not self._batch_slots:
-                    self._await_batch_ring(
-                        self._call_cancellably(self._found, sample, index), task_id
-                    )
-                if objects := self._write(sample, self._batch_slots[slot], row):
-                    report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
-            except _CannotRun:
-                raise
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
-                report.failures[number] = Failure.of(error)
+            with self._format.filling(task[6]):
+                self._do_task(task, number, report)
         self._status_table.clear(self._worker_id)
         wall, cpu, blocked = map(operator.sub, self._clocks(), self._started)
         disk, hits = system.disk_bytes() - disk, self._fetcher.cache_hits
+        native, pillow, full = decodes.take()
+        report.full_decodes.extend(full)
         report_packed = messages.dump_report(report)
-        return RunDone(wall, cpu, max(0, blocked), disk, fallbacks.take(), hits, report_packed)
+        return RunDone(wall, cpu, max(0, blocked), disk, native, pillow, hits, report_packed)
+
+    def _do_task(self, task: tuple[int, ...], number: int, report: RowReport) -> None:
+        """Do the task with this number in its run, and add to the run's report."""
+        task_id, epoch, place, index, read_slot, length, slot, row = task
+        self._status_table.begin(self._worker_id, task_id)
+        data = self._data(task_id, read_slot, length)
+        try:
+            sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
+            if not self._batch_slots:
+                self._await_batch_ring(self._call_cancellably(self._found, sample, index), task_id)
+            if objects := self._write(sample, self._batch_slots[slot], row):
+                report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
+        except _CannotRun:
+            raise
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            report.failures[number] = Failure.of(error)
 
     def _write(self, sample: object, columns: Columns, row: int) -> list[object]:
         if not self._may_be_abandoned:

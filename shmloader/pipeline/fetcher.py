@@ -10,7 +10,9 @@ from typing import Any
 from ..batch.formats import BatchFormat
 from ..datasets.caching import caching_for
 from ..datasets.source import SampleSource
+from ..imaging.lazy import hooks as lazy
 from ..memory.cache import Cache
+from ..options import Options
 from ..rng.generators import UserGenerators
 from ..rng.reseeding import warn_if_steps_miss_reseeding
 from ..rng.seeds import sample_seed, set_sample_seed
@@ -23,18 +25,19 @@ class Fetcher:
         self,
         source: SampleSource,
         batch_format: BatchFormat,
-        seed: int,
+        options: Options,
         cache: Cache | None = None,
-        *,
-        in_threads: bool = False,
     ) -> None:
         self.cache_hits = 0
-        self._source, self._seed = source, seed
+        self._source, self._seed = source, options.seed
+        self._is_lazy = options.native and source.runs_user_code
         # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache) if cache else None
         # Threads share a user's generators with each other and with the training loop.
-        seeds_user_code = source.runs_user_code and not in_threads and not source.is_stateful
+        seeds_user_code = (
+            source.runs_user_code and not options.in_threads and not source.is_stateful
+        )
         self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
         if source.runs_user_code:
             warn_if_steps_miss_reseeding(source.dataset)
@@ -58,12 +61,16 @@ class Fetcher:
             elif not self._source.is_stateful:
                 set_sample_seed(seed)
             try:
-                value = load(index, data)
+                value = lazy.call(load, index, data) if self._is_lazy else load(index, data)
             finally:
                 set_sample_seed(None)
             # A sample that made a generator or imported torch drew unseeded numbers, so redo it.
             if not (self._generators and self._generators.notice_new()):
                 return value
+
+    def hooks(self) -> AbstractContextManager[None]:
+        """Call `fetch` within this block, so that the user's Pillow images are lazy."""
+        return lazy.installed() if self._is_lazy else nullcontext()
 
     def generators_restored(self) -> AbstractContextManager[None]:
         """After this block, the user's generators have the states that they had before it."""

@@ -11,7 +11,7 @@ from ..batch.formats import BatchFormat
 from ..batch.layout import Columns, Layout
 from ..batch.records import BatchRequest, FailedSample, LoadedBatch
 from ..datasets.source import SampleSource
-from ..diagnostics import fallbacks
+from ..diagnostics import decodes
 from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
 from ..errors import Failure
@@ -29,7 +29,7 @@ class InlinePipeline:
         self.batch_format = batch_format
         self.pending: deque[BatchRequest] = deque()
         self._source, self._options = source, options
-        self._fetcher = Fetcher(source, batch_format, options.seed)
+        self._fetcher = Fetcher(source, batch_format, options)
         self._reading = self._bytes_read = 0
 
     def submit(self, *requests: BatchRequest) -> None:
@@ -40,8 +40,12 @@ class InlinePipeline:
         batch: LoadedBatch
         self._reading = self._bytes_read = 0
         started, from_disk = time.monotonic_ns(), system.disk_bytes()
-        fallbacks.take()
-        with self._source.connections_kept(), self._fetcher.generators_restored():
+        decodes.take()
+        with (
+            self._source.connections_kept(),
+            self._fetcher.hooks(),
+            self._fetcher.generators_restored(),
+        ):
             if self.batch_format.collates:
                 first = int(request.indices[0])
                 batch = self._fetcher.fetch(request.epoch, request.start, first, request.keys)
@@ -50,7 +54,7 @@ class InlinePipeline:
         decoding = time.monotonic_ns() - started - self._reading
         usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
         self._counters.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
-        self._counters.pillow_fallbacks += fallbacks.take()
+        self._counters.add_decodes(decodes.take())
         return batch
 
     def close(self) -> None:

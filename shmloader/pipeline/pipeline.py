@@ -15,6 +15,7 @@ from ..batch.formats import BatchFormat, WrittenRows
 from ..batch.records import BatchRequest, FailedSample, LoadedBatch
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
+from ..diagnostics.decodes import Decodes
 from ..diagnostics.usage import Usage
 from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit, warn
 from ..memory.cache import Cache
@@ -135,7 +136,8 @@ class Pipeline:
             self._report_sizes()
 
     def _assemble(self, request: BatchRequest, ready: BatchReady) -> LoadedBatch:
-        failures, replaced, pickled = messages.load_report(ready.report)
+        failures, replaced, pickled, full_decodes = messages.load_report(ready.report)
+        self._counters.add_decodes(Decodes(ready.native, ready.fallbacks, full_decodes))
         objects = {}
         for row, data in pickled.items():
             try:
@@ -163,7 +165,6 @@ class Pipeline:
         counters, must_copy = self._counters, self._leases.exhausted
         counters.copies += must_copy
         counters.side_path_samples += sum(map(bool, rows.values()))
-        counters.pillow_fallbacks += ready.fallbacks
         counters.cache_hits += ready.cache_hits
         counters.cache_bytes = max(counters.cache_bytes, ready.cache_bytes)
         columns = self.batch_format.columns(self._leases.lend(ready.slot))

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, default_collate
 from ..datasets.images import ImageFolder, ImageList
 from ..datasets.source import source_for
 from ..errors import OptionError
+from ..imaging.lazy import hooks
 from ..imaging.plan import Conversion
 from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
@@ -88,6 +89,10 @@ class Analysis:
             lines = ["Dataset: shmloader's own."]
         else:
             lines = [f"Dataset: runs as it is, since {self._why_not_native}."]
+        if not self._loader.extras.options.native:
+            lines.append("Pillow: runs as it is, since native=False.")
+        else:
+            lines += hooks.explain()
         if self.by_row:
             lines.append("Batches: all workers share each batch, which is made by row.")
         else:

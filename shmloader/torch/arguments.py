@@ -63,9 +63,9 @@ class Arguments(NamedTuple):
     @classmethod
     def of(cls, loader: Any, extras: Extras) -> Arguments:
         keys = loader._index_sampler  # subclasses override this and `_auto_collation`
-        samplers = (None, keys) if loader._auto_collation else (keys, None)
+        sampler, batch_sampler = (None, keys) if loader._auto_collation else (keys, None)
         others = (getattr(loader, name) for name in cls._fields[4:])
-        return cls(loader.dataset, *samplers, extras, *others)
+        return cls(loader.dataset, sampler, batch_sampler, extras, *others)
 
     @property
     def is_stream(self) -> bool:

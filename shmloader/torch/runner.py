@@ -117,7 +117,7 @@ class TorchRunner:
         iterator = TorchIterator(epoch, transfer, on_yield, by_row=analysis.by_row)
         if given.is_exact and given.persistent_workers:
             # These workers cannot serve two epochs at once. As in PyTorch, the iterator restarts.
-            if (earlier := self._iterator and self._iterator()) is not None:
+            if self._iterator and (earlier := self._iterator()) is not None:
                 vars(earlier).update(vars(iterator))
                 return earlier
             self._iterator = weakref.ref(iterator)

@@ -14,6 +14,7 @@ from torch.utils.data._utils import worker
 
 from ..datasets.source import PathOf, SampleSource
 from ..epoch.states import length_of
+from ..imaging.lazy import pending
 from ..rng.reseeding import warning_of_fixed_seed
 from .arguments import Arguments
 from .batches import tensor_parts
@@ -85,6 +86,7 @@ class TorchSource(SampleSource):
         return self._batched and not self._native and bool(getattr(self.dataset, "__getitems__", 0))
 
     def _sample(self, key: Any) -> Any:
-        if self._native and isinstance(key, numbers.Integral):
-            return self._native.sample(key)
-        return self.dataset[key]
+        is_native = self._native and isinstance(key, numbers.Integral)
+        sample = self._native.sample(key) if self._native and is_native else self.dataset[key]
+        pending.settle()
+        return sample

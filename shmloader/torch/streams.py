@@ -14,6 +14,7 @@ import numpy as np
 
 from ..batch.records import BatchRequest, LoadedBatch
 from ..epoch.sampler import BatchSampler
+from ..imaging.lazy import pending
 from .arguments import Arguments
 from .batches.formats import CollatedFormat
 from .source import TorchSource
@@ -70,6 +71,7 @@ class StreamSource(TorchSource):
         try:
             while len(samples) < self._batch_size:
                 samples.append(next(self._samples))
+                pending.settle()
         except StopIteration:
             self._samples = iter(())
         return samples if len(samples) >= self._least else []

@@ -29,7 +29,7 @@ _JOIN_TIMEOUT = 1.0  # seconds; a batch's own `pin_memory` method may never retu
 def transfer_for(
     loader: Arguments, owner: object, floats: Conversion | None, *, by_row: bool
 ) -> Transfer:
-    """Return the transfer for one epoch. It uses the current device. `owner` keeps its stream."""
+    """Return the transfer for one epoch, to the current device. `owner` keeps its stream."""
     if (device := loader.extras.device) is None:
         return PinTransfer() if loader.pin_memory and _can_pin() else Transfer()
     if device.type != "cuda":

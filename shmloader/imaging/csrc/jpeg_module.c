@@ -125,6 +125,29 @@ static PyObject *py_header(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+/* Damage within a single scan only causes warnings. So once libjpeg has accepted the tables, it can
+   fail only at a marker. */
+static bool cannot_fail(struct decoder *decoder, const Py_buffer *data) {
+    j_decompress_ptr info = &decoder->info;
+    if (setjmp(decoder->give_up)) return false;
+    if (!start(decoder, data, false) || jpeg_has_multiple_scans(info)) return false;
+    const JOCTET *at = info->src->next_input_byte, *end = at + info->src->bytes_in_buffer;
+    jpeg_start_decompress(info);
+    for (unsigned restarts = 0; (at = memchr(at, 0xFF, end - at)) && ++at < end;)
+        if (*at && (!info->restart_interval || *at != JPEG_RST0 + restarts++ % 8)) return *at == JPEG_EOI;
+    return false;
+}
+
+static PyObject *py_cannot_fail(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    struct decoder decoder = {0};
+    bool result = cannot_fail(&decoder, &data);
+    jpeg_destroy_decompress(&decoder.info);
+    PyBuffer_Release(&data);
+    return PyBool_FromLong(result);
+}
+
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer data, out;
     struct region r;
@@ -153,6 +176,7 @@ static int add_constants(PyObject *module) {
 
 static PyMethodDef methods[] = {
     {"header", py_header, METH_VARARGS, NULL},
+    {"cannot_fail", py_cannot_fail, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

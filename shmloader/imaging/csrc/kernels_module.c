@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "lookup.h"
 #include "render.h"
 #include "unfilter.h"
 
@@ -17,20 +18,23 @@ static int read_axis(PyObject *tuple, void *address) {
     return 0;
 }
 
-static bool is_rgb_rows(const Py_buffer *pixels) {
+static bool is_pixel_rows(const Py_buffer *pixels) {
     if (pixels->ndim != 3 || pixels->itemsize != 1) return false;
     const Py_ssize_t *shape = pixels->shape, *strides = pixels->strides;
     return shape[0] > 0 && shape[0] <= INT_MAX && shape[1] > 0 && shape[1] <= INT_MAX &&
-           shape[2] == 3 && strides[2] == 1 && (strides[1] == 3 || shape[1] == 1) &&
-           (strides[0] >= 3 * shape[1] || shape[0] == 1);
+           (shape[2] == 1 || (shape[2] == 3 && strides[2] == 1)) &&
+           (strides[1] == shape[2] || shape[1] == 1) &&
+           (strides[0] >= shape[2] * shape[1] || shape[0] == 1);
 }
 
 static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const Py_buffer *out) {
     size_t element = job->form == FLOATS ? sizeof(float) : 1;
     size_t area = (size_t)job->x.size * job->y.size;
-    if (!is_rgb_rows(pixels) || job->left < 0 || job->top < 0 || job->filter > HAMMING ||
-        job->form > FLOATS || out->len % (3 * element) || out->len / (3 * element) != area ||
-        (uintptr_t)out->buf % element)
+    job->channels = is_pixel_rows(pixels) ? (int)pixels->shape[2] : 0;
+    size_t pixel = job->channels * element;
+    if (!pixel || job->left < 0 || job->top < 0 || job->filter > HAMMING ||
+        job->form > (job->channels == 3 ? FLOATS : INTERLEAVED) || out->len % pixel ||
+        out->len / pixel != area || (uintptr_t)out->buf % element)
         return PyErr_Format(PyExc_ValueError, "the arrays do not fit the plan");
     job->pixels = pixels->buf;
     job->stride = pixels->strides[0];
@@ -70,10 +74,28 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer pixels, table, out;
+    int channels, planes;
+    if (!PyArg_ParseTuple(args, "y*iy*w*p", &pixels, &channels, &table, &out, &planes)) return NULL;
+    bool fits = (channels == 1 || channels == 3) && pixels.len % channels == 0;
+    Py_ssize_t bytes = fits ? table.len / (256 * channels) : 0;
+    if ((fits = (bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8) && out.len == bytes * pixels.len)) {
+        struct lookup job = {pixels.buf, table.buf, out.buf, pixels.len / channels, channels, bytes, planes};
+        Py_BEGIN_ALLOW_THREADS
+        look_up(&job);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&pixels);
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&out);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit each other");
+}
+
 static PyObject *py_unfilter(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer data;
-    int width, channels, rows, columns, avx2;
-    if (!PyArg_ParseTuple(args, "w*iiiip", &data, &width, &channels, &rows, &columns, &avx2))
+    int width, channels, rows, columns, keep_alpha, avx2;
+    if (!PyArg_ParseTuple(args, "w*iiiipp", &data, &width, &channels, &rows, &columns, &keep_alpha, &avx2))
         return NULL;
     bool fits = channels >= 1 && channels <= 4 && columns > 0 && columns <= width && rows > 0;
     size_t stride = fits ? 1 + (size_t)width * channels : 1;
@@ -81,7 +103,7 @@ static PyObject *py_unfilter(PyObject *Py_UNUSED(module), PyObject *args) {
     bool valid = false;
     if ((fits = fits && (size_t)rows <= image.height)) {
         Py_BEGIN_ALLOW_THREADS
-        valid = unfilter(image, rows, columns, avx2 && cpu_has_avx2());
+        valid = unfilter(image, rows, columns, keep_alpha, avx2 && cpu_has_avx2());
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&data);
@@ -94,6 +116,7 @@ static PyObject *py_has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 
 static PyMethodDef methods[] = {
     {"render", py_render, METH_VARARGS, NULL},
+    {"look_up", py_look_up, METH_VARARGS, NULL},
     {"unfilter", py_unfilter, METH_VARARGS, NULL},
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

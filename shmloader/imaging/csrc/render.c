@@ -20,7 +20,7 @@ static void emit(const struct work *work, int row, const uint8_t *pixels) {
     const struct job *job = work->job;
     size_t width = work->x.size, start = row * width, plane = width * work->y.size;
     if (job->form == INTERLEAVED)
-        memcpy((uint8_t *)job->out + 3 * start, pixels, 3 * width);
+        memcpy((uint8_t *)job->out + job->channels * start, pixels, work->out_bytes);
     else if (job->form == PLANES)
         work->kernels->to_planes(pixels, width, (uint8_t *)job->out + start, plane);
     else
@@ -42,15 +42,16 @@ static const uint8_t *blend(const struct work *work, int row, const uint8_t *row
 static const uint8_t *safe_to_overread(const struct work *work, const uint8_t *row, uint8_t *scratch) {
     if (row == scratch) return row;
     const struct job *job = work->job;
-    const uint8_t *end = job->pixels + (job->height - 1) * job->stride + 3 * (size_t)job->width;
+    const uint8_t *end = job->pixels + (job->height - 1) * job->stride + job->channels * (size_t)job->width;
     if ((size_t)(end - row) >= work->source_bytes + across_overread(&work->x)) return row;
     return memcpy(scratch, row, work->source_bytes);
 }
 
 static void resize_two(const struct work *work, const uint8_t *row0, const uint8_t *row1,
                        uint8_t *out0, uint8_t *out1) {
-    work->kernels->across(&work->x, safe_to_overread(work, row0, work->wide[0]),
-                          safe_to_overread(work, row1, work->wide[1]), out0, out1);
+    across_kernel *across = work->job->channels == 1 ? work->kernels->across_grey : work->kernels->across;
+    across(&work->x, safe_to_overread(work, row0, work->wide[0]),
+           safe_to_overread(work, row1, work->wide[1]), out0, out1);
 }
 
 static void vertical_then_horizontal(const struct work *work) {
@@ -87,9 +88,10 @@ static enum outcome run_passes(struct work *work) {
     if (x->low < job->left || x->high - job->left > job->width || y->low < job->top ||
         y->high - job->top > job->height)
         return OUTSIDE_REGION;
-    work->source = job->pixels + (y->low - job->top) * job->stride + 3 * (size_t)(x->low - job->left);
-    work->source_bytes = 3 * (size_t)(x->high - x->low);
-    work->out_bytes = 3 * (size_t)x->size;
+    size_t channels = job->channels;
+    work->source = job->pixels + (y->low - job->top) * job->stride + channels * (x->low - job->left);
+    work->source_bytes = channels * (x->high - x->low);
+    work->out_bytes = channels * x->size;
 
     size_t wide = work->source_bytes + across_overread(x), narrow = work->out_bytes + ROW_SLACK;
     for (int k = 0; k < 2; k++) {

@@ -1,4 +1,4 @@
-/* Carries out a plan: from a region of RGB pixels to the finished array. */
+/* Carries out a plan: from a region of RGB or grey pixels to the finished array. */
 #pragma once
 
 #include "taps.h"
@@ -9,6 +9,7 @@ struct job {
     const uint8_t *pixels; /* the part of the source that has been decoded */
     size_t stride;
     int left, top, width, height;
+    int channels; /* 3, or 1 with the INTERLEAVED form */
     struct axis x, y;
     enum filter filter;
     bool vertical_first, avx2;

@@ -1,4 +1,4 @@
-/* The inner loops of a resize, over rows of packed RGB: once in plain C and once in AVX2. */
+/* The inner loops of a resize, over rows of packed RGB or grey: once in plain C and once in AVX2. */
 #pragma once
 
 #include "taps.h"
@@ -9,10 +9,12 @@
 /* And read this many past the last source pixel that it needs. */
 static inline size_t across_overread(const struct taps *x) { return 6 * (size_t)x->pairs + 16; }
 
+/* Resizes two rows. The sources point at pixel x->low. */
+typedef void across_kernel(const struct taps *x, const uint8_t *source0, const uint8_t *source1,
+                           uint8_t *out0, uint8_t *out1);
+
 struct row_kernels {
-    /* Resize two rows. The sources point at pixel x->low. */
-    void (*across)(const struct taps *x, const uint8_t *source0, const uint8_t *source1,
-                   uint8_t *out0, uint8_t *out1);
+    across_kernel *across, *across_grey;
     /* Blend `count` rows, `stride` apart, into one of `bytes` bytes. */
     void (*down)(const struct tap_pair *weights, int count, const uint8_t *source, size_t stride,
                  uint8_t *out, size_t bytes);

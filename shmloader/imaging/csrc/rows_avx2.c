@@ -79,6 +79,46 @@ AVX2 static void across(const struct taps *x, const uint8_t *source0, const uint
     }
 }
 
+/* One grey output pixel of two rows, a row in each half, as four lanes that are to be added. */
+AVX2 INLINE __m256i across_grey_pixel(const uint8_t *source0, const uint8_t *source1,
+                                      const struct tap_pair *weights, int pairs) {
+    const __m256i twice = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, -1, 1, -1, 0, -1, 1, -1, 2, -1, 3, -1, 2, -1, 3, -1));
+    __m256i sums = _mm256_setzero_si256(); /* high, low, high, low: the order of the weights */
+    for (int pair = 0; pair < pairs; pair += 2) {
+        const __m128i *at = (const __m128i *)(weights + pair);
+        __m128i both = pair + 1 < pairs ? _mm_loadu_si128(at) : _mm_loadl_epi64(at);
+        __m256i pixels = load_halves(source0 + 2 * (size_t)pair, source1 + 2 * (size_t)pair);
+        __m256i levels = _mm256_shuffle_epi8(pixels, twice);
+        sums = _mm256_add_epi32(sums, _mm256_madd_epi16(levels, _mm256_broadcastsi128_si256(both)));
+    }
+    return _mm256_sllv_epi32(sums, _mm256_set1_epi64x(LOW_BITS));
+}
+
+AVX2 static void across_grey(const struct taps *x, const uint8_t *source0, const uint8_t *source1,
+                             uint8_t *out0, uint8_t *out1) {
+    const struct tap_pair *weights = x->weights;
+    const int *first = x->first, size = x->size, low = x->low, pairs = x->pairs;
+    if (x->picks) { /* as for a mask */
+        for (int i = 0; i < size; i++)
+            out0[i] = source0[first[i] - low], out1[i] = source1[first[i] - low];
+        return;
+    }
+    for (int i = 0; i < size; i += 4) {
+        __m256i parts[4];
+        for (int k = 0; k < 4; k++, weights += pairs)
+            parts[k] = across_grey_pixel(source0 + first[i + k] - low, source1 + first[i + k] - low,
+                                         weights, pairs);
+        __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32(parts[0], parts[1]),
+                                         _mm256_hadd_epi32(parts[2], parts[3]));
+        sums = _mm256_srai_epi32(_mm256_add_epi32(sums, start_sums().low), WEIGHT_BITS);
+        __m256i levels = clamp_to_bytes(sums, sums, sums, sums);
+        int32_t upper = _mm256_extract_epi32(levels, 0), lower = _mm256_extract_epi32(levels, 4);
+        memcpy(out0 + i, &upper, 4);
+        memcpy(out1 + i, &lower, 4);
+    }
+}
+
 AVX2 static void down(const struct tap_pair *weights, int count, const uint8_t *source,
                       size_t stride, uint8_t *out, size_t bytes) {
     if (bytes < 32) {
@@ -143,5 +183,5 @@ AVX2 static void to_floats(const uint8_t *row, int width, float *out, size_t pla
         PLAIN_ROWS.to_floats(row + 3 * (size_t)whole, width - whole, out + whole, plane, mean, std);
 }
 
-const struct row_kernels AVX2_ROWS = {across, down, to_planes, to_floats};
+const struct row_kernels AVX2_ROWS = {across, across_grey, down, to_planes, to_floats};
 #endif

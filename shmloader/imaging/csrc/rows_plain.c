@@ -26,6 +26,19 @@ static void across(const struct taps *x, const uint8_t *source0, const uint8_t *
     across_one(x, source1, out1);
 }
 
+static void across_grey(const struct taps *x, const uint8_t *source0, const uint8_t *source1,
+                        uint8_t *out0, uint8_t *out1) {
+    for (int i = 0; i < x->size; i++) {
+        const struct tap_pair *weights = x->weights + (size_t)i * x->pairs;
+        int32_t upper = HALF, lower = HALF;
+        for (int tap = 0, at = x->first[i] - x->low; tap < x->count[i]; tap++, at++) {
+            int32_t weight = tap_weight(weights, tap);
+            upper += source0[at] * weight, lower += source1[at] * weight;
+        }
+        out0[i] = to_level(upper), out1[i] = to_level(lower);
+    }
+}
+
 static void down(const struct tap_pair *weights, int count, const uint8_t *source, size_t stride,
                  uint8_t *out, size_t bytes) {
     enum { BLOCK = 256 }; /* sums in a small array, which compilers vectorise */
@@ -54,4 +67,4 @@ static void to_floats(const uint8_t *row, int width, float *restrict out, size_t
             out[i] = (row[3 * i + channel] / 255.0f - mean[channel]) / std[channel];
 }
 
-const struct row_kernels PLAIN_ROWS = {across, down, to_planes, to_floats};
+const struct row_kernels PLAIN_ROWS = {across, across_grey, down, to_planes, to_floats};

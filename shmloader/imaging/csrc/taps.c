@@ -107,7 +107,8 @@ bool make_taps(struct taps *taps, const struct axis *axis, enum filter filter) {
     *taps = (struct taps){.size = axis->size, .low = INT32_MAX};
     taps->copies = !resizes && axis->flip_before == axis->flip_after;
     double scale = resizes ? (double)(float)axis->length / axis->scaled : 1;
-    if (resizes && filter != NEAREST) {
+    taps->picks = !resizes || filter == NEAREST;
+    if (!taps->picks) {
         if (!weigh(taps, axis, filter, scale)) return false;
     } else {
         if (!allocate(taps, 1)) return false;

@@ -27,6 +27,7 @@ struct taps {
     int *count;    /* its taps in use */
     struct tap_pair *weights;
     int low, high; /* the span of the source that is used */
+    bool picks;    /* each output pixel is one source pixel */
     bool copies;   /* output pixel i is source pixel low + i */
 };
 

@@ -172,7 +172,7 @@ static void drop_alpha(uint8_t *row, size_t columns) {
     for (size_t x = 1; x < columns; x++) memmove(row + 3 * x, row + 4 * x, 4);
 }
 
-bool unfilter(struct scanlines image, size_t rows, size_t columns, bool avx2) {
+bool unfilter(struct scanlines image, size_t rows, size_t columns, bool keep_alpha, bool avx2) {
     /* All rows, so that whether a file is valid does not depend on the crop. */
     for (size_t y = 0; y < image.height; y++)
         if (image.bytes[y * image.stride] > FILTER_PAETH) return false;
@@ -192,7 +192,7 @@ bool unfilter(struct scanlines image, size_t rows, size_t columns, bool avx2) {
         y++;
     }
     free(zeros);
-    for (size_t y = 0; image.channels == 4 && y < rows; y++)
+    for (size_t y = 0; image.channels == 4 && !keep_alpha && y < rows; y++)
         drop_alpha(image.bytes + y * image.stride + 1, columns);
     return true;
 }

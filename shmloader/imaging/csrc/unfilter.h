@@ -12,6 +12,6 @@ struct scanlines {
     int channels;
 };
 
-/* Restores the first `columns` pixels of the first `rows` rows; RGBA is then packed as RGB.
-   False if any row of the image has an unknown filter, or memory ran out. */
-bool unfilter(struct scanlines image, size_t rows, size_t columns, bool avx2);
+/* Restores the first `columns` pixels of the first `rows` rows. Without `keep_alpha`, RGBA is then
+   packed as RGB. False if any row of the image has an unknown filter, or memory ran out. */
+bool unfilter(struct scanlines image, size_t rows, size_t columns, bool keep_alpha, bool avx2);

@@ -220,6 +220,7 @@ class DecoderPool:
 
     def _record_run(self, run: list[Task], done: RunDone) -> None:
         """Add a finished run to the statistics and to the estimates used for tuning."""
+        run[0].batch.native += done.native
         run[0].batch.fallbacks += done.fallbacks
         run[0].batch.cache_hits += done.cache_hits
         if self._has_own_processes:  # threads are included in the feeder's own disk count

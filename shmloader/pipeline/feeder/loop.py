@@ -141,7 +141,7 @@ class _Feeder:
             self._post_to_consumer(self._meter.take())
         for batch in finished:
             cache_bytes = self._job.cache.used if self._job.cache else 0
-            counts = batch.fallbacks, batch.cache_hits, cache_bytes
+            counts = batch.native, batch.fallbacks, batch.cache_hits, cache_bytes
             report = messages.dump_report(batch.report)
             self._post_to_consumer(messages.BatchReady(batch.batch_id, batch.slot, *counts, report))
 

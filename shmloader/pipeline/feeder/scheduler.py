@@ -32,6 +32,7 @@ class Batch:
     keys: bytes = b""  # if it is one task
     # Takes a failed sample's place in the epoch and its index. Yields the samples to try instead.
     substitutes: Callable[[int, int], Iterator[int]] = lambda place, failed: iter(())
+    native: int = 0
     fallbacks: int = 0
     cache_hits: int = 0
     slot: int = NO_SLOT
@@ -238,6 +239,7 @@ class Scheduler:
 
     def was_decoded(self, run: list[Task], report: RowReport) -> None:
         """Finish or fail each task of a run, according to the decoder's report."""
+        run[0].batch.report.full_decodes.extend(report.full_decodes)
         for number, task in enumerate(run):
             if number in report.failures:
                 self._fail(task, report.failures[number])

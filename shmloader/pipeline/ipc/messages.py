@@ -76,6 +76,7 @@ class BatchReady(NamedTuple):
 
     batch_id: int
     slot: int
+    native: int  # images that the native engine decoded
     fallbacks: int
     cache_hits: int
     cache_bytes: int
@@ -88,10 +89,11 @@ class RowReport(NamedTuple):
     failures: dict[int, Failure]
     replaced: set[int]  # failed rows that hold another sample
     pickled_objects: dict[int, bytes]  # a sample's strings, and all else that is not an array
+    full_decodes: list[str]  # as in Decodes
 
     @classmethod
     def empty(cls) -> RowReport:
-        return cls({}, set(), {})
+        return cls({}, set(), {}, [])
 
 
 class ReadRing(NamedTuple):
@@ -143,6 +145,7 @@ class RunDone(NamedTuple):
     cpu: int  # of those nanoseconds
     blocked: int  # of those nanoseconds
     disk_bytes: int
+    native: int  # images that the native engine decoded
     fallbacks: int
     cache_hits: int
     report: bytes  # empty, or a pickled RowReport whose rows count from the start of the run

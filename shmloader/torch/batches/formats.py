@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import pickle
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -19,11 +19,13 @@ from ...batch.parts import read_parts, write_parts
 from ...batch.records import FailedSample, LoadedBatch
 from ...errors import Failure
 from ...memory.leases import Bytes
+from ...memory.ring import Ring
 from ...rng.seeds import substitutes
 from ..arguments import Arguments
 from ..keys import members
 from ..source import TorchSource
 from . import tensor_parts
+from .placement import Placement
 
 
 class TensorRowFormat(RowFormat):
@@ -38,6 +40,7 @@ class CollatedFormat(BatchFormat):
     """One worker fetches and collates a whole batch, as in PyTorch. It may have any structure."""
 
     collates = True
+    _placement: Placement | None = None  # in a worker
 
     def __init__(self, loader: Arguments, *, never_empty: bool) -> None:
         """`never_empty` replaces one sample if all of a batch are skipped, as ranks need."""
@@ -57,11 +60,20 @@ class CollatedFormat(BatchFormat):
                 error=ExceptionWrapper(where=source.where) if source.where else error
             )
 
+    def attach(self, map_again: Callable[[], Ring]) -> None:
+        self._placement = Placement(map_again())
+
+    def filling(self, slot: int) -> AbstractContextManager[None]:
+        assert self._placement
+        return self._placement.filling(slot)
+
     def columns(self, slot: Bytes) -> Columns:
         return [slot]
 
     def write(self, value: Any, columns: Columns, row: int) -> list[object]:
-        memory = write_parts(tensor_parts.parts_of(value), columns[0])
+        assert self._placement
+        parts = tensor_parts.parts_of(value, self._placement.start_of)
+        memory = write_parts(parts, columns[0], self._placement.used)
         return [] if memory is columns[0] else [memory]
 
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -15,13 +16,16 @@ from torch.utils.data._utils import collate
 from ...batch.parts import Part, part_of
 from ...memory.leases import Bytes
 
+StartOf = Callable[[list[Any]], int | None]
 
-def parts_of(batch: Any) -> list[Part]:
+
+def parts_of(batch: Any, start_of: StartOf) -> list[Part]:
+    """`start_of` says where tensors that are to be stacked lie in the slot, if they do already."""
     # Classes are pickled by reference where that works, so that they arrive as themselves.
     try:
-        return _parts(batch, pickle.Pickler)
+        return _parts(batch, pickle.Pickler, start_of)
     except (pickle.PicklingError, AttributeError):
-        return _parts(batch, cloudpickle.Pickler)
+        return _parts(batch, cloudpickle.Pickler, start_of)
 
 
 class _Stack:
@@ -79,13 +83,13 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _parts(batch: Any, pickler: Any) -> list[Part]:
+def _parts(batch: Any, pickler: Any, start_of: StartOf) -> list[Part]:
     parts: list[Part] = []
     known: dict[int, tuple[Any, Any]] = {}  # the value is kept so that its id is not used again
 
     class Pickler(pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
-            if id(value) not in known and (found := _taken_apart(value)):
+            if id(value) not in known and (found := _taken_apart(value, start_of)):
                 parts.append(found[0])
                 known[id(value)] = value, (len(parts), *found[1:])
             return known[id(value)][1] if id(value) in known else None
@@ -96,13 +100,14 @@ def _parts(batch: Any, pickler: Any) -> list[Part]:
     return [part_of(stream.getvalue()), *found]
 
 
-def _taken_apart(value: Any) -> tuple[Any, ...] | None:
+def _taken_apart(value: Any, start_of: StartOf) -> tuple[Any, ...] | None:
     """Return an array's Part, a function that rebuilds the array, and that function's arguments."""
     if type(value) is _Stack:
         dtype, shape = value.tensors[0].dtype, (len(value.tensors), *value.tensors[0].shape)
         part = Part(
             math.prod(shape) * dtype.itemsize,
             lambda out: torch.stack(value.tensors, out=_tensor(out, dtype, shape)),
+            start_of(value.tensors),
         )
         return part, _tensor, dtype, shape
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.size:

@@ -14,11 +14,12 @@ from torch.utils.data import ConcatDataset, Subset
 from ...datasets.file_tables import LooseFiles
 from ...datasets.index import LazyList
 from ...datasets.source import ImageSource
-from ...diagnostics import fallbacks
+from ...diagnostics import decodes
 from ...imaging import engines, native, pillow
+from ...imaging.lazy.patches import is_patched
 from ...imaging.planned import PlannedImage
 from ...storage.filesystem import FileSystem
-from .rules import NotNative, is_patched
+from .rules import NotNative
 from .steps import Translation, torchvision_value
 
 
@@ -125,8 +126,11 @@ class FolderSource(ImageSource):
 
     def open_image(self, index: int, data: pillow.Data) -> PlannedImage:
         if not (file := native.recognise(data, exif_transpose=False)):
-            fallbacks.note()  # torchvision's loader clips 16-bit images, where ours scales them
-            return PlannedImage(locate(self.dataset, index)[0].loader(self.path(index)))
+            decodes.note_pillow()
+            with engines.using("pillow"):  # this loader clips 16-bit images, where ours scales them
+                image = locate(self.dataset, index)[0].loader(self.path(index))
+            return PlannedImage(image)
+        decodes.note_native()
         if not self.translations[self._folder_number(index)].needs_metadata:
             return PlannedImage(file)
         return PlannedImage(file, info=lambda: _info_in_rgb(file.info()))

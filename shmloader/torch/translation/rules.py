@@ -12,6 +12,7 @@ from PIL.Image import Resampling
 
 from ... import transforms as T
 from ...errors import OptionError
+from ...imaging.lazy.patches import is_patched
 from ...imaging.plan import Conversion
 from ...transforms.arguments import resampling
 from ...transforms.compose import Step
@@ -134,15 +135,6 @@ def stock_name(step: object) -> str | None:
     own = (base for base in kind.__mro__ if base.__module__.startswith("torchvision."))
     overridden = any(inspect.isroutine(getattr(kind, name, None)) for name in vars(step))
     return None if hooked or overridden or any(map(is_patched, own)) else kind.__name__
-
-
-def is_patched(kind: type) -> bool:
-    methods = (getattr(value, "__func__", value) for value in vars(kind).values())
-    # A wrapper copies its function's __module__, but not its globals.
-    homes = (
-        method.__globals__.get("__name__", "") for method in methods if inspect.isfunction(method)
-    )
-    return not all(home.partition(".")[0] in ("torch", "torchvision") for home in homes)
 
 
 def rule_for(step: object) -> Rule:

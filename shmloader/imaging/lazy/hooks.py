@@ -1,0 +1,84 @@
+"""Installs the hooks while any loader needs them, and enables them for one call in one thread."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from .. import engines
+from . import pending, pillow_hooks, torchvision_hooks
+from .patches import Patch
+from .torchvision_hooks import V1, V2
+
+_Result = TypeVar("_Result")
+
+_lock = threading.RLock()
+_users = 0
+_patches: dict[str, list[Patch]] = {}  # by library; it is empty if Pillow has no hooks
+
+
+def why_off() -> str | None:
+    """Return why images cannot be lazy in this process, or None if they can."""
+    return pillow_hooks.why_unfit() if engines.HAS_KERNELS else "the native engine is not built"
+
+
+def explain() -> list[str]:
+    """Return lines that say which hooks would act."""
+    if reason := why_off():
+        return [f"Pillow: runs as it is, since {reason}."]
+    lines = ["Pillow: images are lazy, so decoding, crops, flips and resizes run natively."]
+    if imported := list(filter(torchvision_hooks.is_imported, (V1, V2))):
+        reason = next(filter(None, map(torchvision_hooks.why_unfit, imported)), None)
+        how = (
+            f"runs as it is, since {reason}" if reason else "an image becomes a tensor in one pass"
+        )
+        lines.append(f"torchvision: {how}.")
+    return lines
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    """Keep the hooks in place within this block. They do nothing except within `call`."""
+    global _users
+    with _lock:
+        _users += 1
+    try:
+        with _lock:
+            if not _patches and not why_off():
+                _patches["PIL"] = pillow_hooks.install()
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while not _users and _patches:
+                for patch in _patches.popitem()[1]:
+                    patch.undo()
+
+
+def call(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call a user's code with lazy images, if the hooks are installed."""
+    if not _patches:
+        return function(*arguments)
+    for package in (V1, V2):  # a dataset may import torchvision when it loads its first sample
+        if package not in _patches and torchvision_hooks.is_imported(package):
+            with _lock:
+                _patches[package] = _patches.get(package) or torchvision_hooks.install(package)
+    token = pending.parts.set([])
+    try:
+        result = function(*arguments)
+        pending.settle()
+        return result
+    finally:
+        pending.parts.reset(token)
+
+
+def _renew_locks() -> None:
+    """Another thread may have held them at the fork."""
+    global _lock
+    _lock, pending.replacing_core = threading.RLock(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

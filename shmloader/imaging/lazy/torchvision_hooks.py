@@ -1,0 +1,145 @@
+"""The hooks in torchvision, which make one pass of the steps that turn an image into a tensor.
+
+Those steps draw no random numbers. All other steps run as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from . import tensors
+from .patches import Function, Patch, is_from, is_patched
+from .pending import is_enabled
+
+V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+
+# The steps that can be fused, each with the attributes that decide its result.
+_FIRST: dict[str, tuple[str, ...]] = {"ToTensor": (), "PILToTensor": (), "ToImage": ()}
+_FUSED = _FIRST | {
+    "ToPureTensor": (),
+    "ConvertImageDtype": ("dtype",),
+    "ToDtype": ("dtype", "scale"),
+    "Normalize": ("mean", "std"),
+}
+_CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
+
+
+def _targets(package: str) -> list[tuple[Any, str, Callable[[Function], Function]]]:
+    module = sys.modules[package]
+    steps = {
+        kind: name
+        for name in _FUSED
+        if isinstance(kind := vars(module).get(name), type) and _is_stock(kind)
+    }
+    compose = functools.partial(_compose, steps)
+    if package == V2:
+        return [(module.Compose, "forward", compose)]
+    return [
+        (module.Compose, "__call__", compose),
+        (module.functional, "to_tensor", _to_tensor),
+        (module._functional_tensor, "normalize", _normalize),
+    ]
+
+
+def is_imported(package: str) -> bool:
+    """Return whether V1 or V2 has been imported, also if another thread is at it."""
+    module = sys.modules.get(package)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def why_unfit(package: str) -> str | None:
+    """Return why the hooks do not fit V1 or V2, or None if they do."""
+    version = sys.modules["torchvision"].__version__
+    if not version.startswith("0.") or int(version.split(".")[1]) < 21:
+        return f"the hooks are not made for torchvision {version}"
+    try:
+        targets = _targets(package)
+    except AttributeError as error:
+        return f"torchvision has changed ({error})"
+    for owner, name, _ in targets:
+        if not is_from(vars(owner).get(name), "torchvision"):
+            return f"torchvision's {owner.__name__.rpartition('.')[2]}.{name} has been replaced"
+    return None
+
+
+def install(package: str) -> list[Patch]:
+    return [] if why_unfit(package) else [Patch(*target) for target in _targets(package)]
+
+
+def _is_stock(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if base.__module__.startswith("torchvision.")]
+    return own[:1] == [kind] and not any(map(is_patched, own))
+
+
+def _compose(stock: dict[type, str], original: Function) -> Function:
+    def run(steps: list[Any], *inputs: Any) -> Any:
+        return original(SimpleNamespace(transforms=steps), *inputs)
+
+    def fused(steps: list[Any], key: list[object], *inputs: Any) -> Any:
+        if len(inputs) != 1:
+            return run(steps, *inputs)
+        return tensors.convert(inputs[0], tuple(key), functools.partial(run, steps))
+
+    def compose(self: Any, *inputs: Any, **keywords: Any) -> Any:
+        if keywords or not is_enabled() or type(self.transforms) not in (list, tuple):
+            return original(self, *inputs, **keywords)
+        steps: list[Any] = []
+        group: functools.partial[Any] | None = None
+        for step in self.transforms:
+            name = stock.get(type(step))
+            key = _key(step, name) if name and (group or name in _FIRST) else None
+            if not key:
+                group = None
+                steps.append(step)
+                continue
+            if not group:
+                steps.append(group := functools.partial(fused, [], []))
+            group.args[0].append(step)
+            group.args[1].append(key)
+        return run(steps, *inputs)
+
+    return compose
+
+
+def _key(step: Any, name: str) -> object:
+    """Return a value that identifies what a step does, or None if it must run as it is."""
+    attributes = vars(step)
+    if any(map(attributes.get, _CHANGES)):
+        return None
+    try:
+        key = type(step), *(_frozen(attributes[each]) for each in _FUSED[name])
+        hash(key)
+    except (KeyError, TypeError):
+        return None
+    return key
+
+
+def _frozen(value: Any) -> object:
+    if hasattr(value, "tolist"):  # a tensor or an array, which would be hashed by its identity
+        if value.ndim > 1:
+            raise TypeError("it may differ from pixel to pixel")
+        value = value.tolist()
+    if isinstance(value, dict):
+        return tuple(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(float, value))
+    return value
+
+
+def _to_tensor(original: Function) -> Function:
+    def to_tensor(pic: Any) -> Any:
+        return tensors.convert(pic, original, original) if is_enabled() else original(pic)
+
+    return to_tensor
+
+
+def _normalize(original: Function) -> Function:
+    def normalize(tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+        result = tensors.normalize(tensor, mean, std) if not inplace and is_enabled() else None
+        return original(tensor, mean, std, inplace) if result is None else result
+
+    return normalize
