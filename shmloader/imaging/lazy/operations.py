@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from PIL.Image import Resampling, Transpose
 
 from ..plan import SUPPORT
-from .pending import Pending, pixels_of_core
+from .pending import Pending, image_of, pixels_of_core
 from .sources import Source
 
 # For fewer pixels than this, in an image and its result together, Pillow's own resize is quicker.
 LEAST_PIXELS = 8192
+
+_own = object.__getattribute__
 
 
 class Recorder:
     """Pillow's methods are given this as `self`. It is the image, but for its core."""
 
     def __init__(self, image: Image.Image) -> None:
-        self._image, self.im = image, _RecordingCore(image)
+        _own(self, "__dict__")["core"] = _RecordingCore(image)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._image, name)
+    def __getattribute__(self, name: str) -> Any:  # `__getattr__` would cost an exception each time
+        core = _own(self, "core")
+        return core if name == "im" else getattr(core._image, name)
 
 
 class _RecordingCore:
@@ -82,6 +86,17 @@ class _RecordingCore:
                 source, plan = pending.recipe()
                 return pending.derived(source, plan.resized(*result, Resampling(resample)))
         return image.im.resize(size, resample, box)
+
+
+def image_of_bytes(size: Any, data: Any) -> Image.Image | None:
+    """Return a lazy RGB image of a copy of `data`, or None if Pillow must make the image."""
+    is_bytes = type(data) is bytes or (type(data) is np.ndarray and data.flags.c_contiguous)
+    if type(size) is not tuple or not (checked := _checked(size)) or not is_bytes:
+        return None
+    width, height = checked
+    if width * height < LEAST_PIXELS or memoryview(data).nbytes != 3 * width * height:
+        return None
+    return image_of(np.frombuffer(bytes(data), np.uint8).reshape(height, width, 3))
 
 
 def _checked(size: Any) -> tuple[int, int] | None:

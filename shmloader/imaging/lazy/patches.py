@@ -15,11 +15,11 @@ class Patch:
 
     def __init__(self, owner: Any, name: str, make_hook: Callable[[Function], Function]) -> None:
         self._owner, self._name, self._original = owner, name, vars(owner)[name]
-        self._hook = functools.wraps(self._original)(make_hook(self._original))
+        original = getattr(owner, name)
+        hook = functools.wraps(original)(make_hook(original))
         # The second is for TorchScript, which then compiles the original.
-        vars(self._hook).update(
-            _unhooked=self._original, __prepare_scriptable__=lambda: self._original
-        )
+        vars(hook).update(_unhooked=original, __prepare_scriptable__=lambda: original)
+        self._hook = staticmethod(hook) if isinstance(self._original, staticmethod) else hook
         setattr(owner, name, self._hook)
 
     def undo(self) -> None:

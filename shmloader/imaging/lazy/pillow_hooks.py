@@ -10,7 +10,7 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from ...diagnostics import decodes
 from .. import native
 from . import files
-from .operations import Recorder
+from .operations import Recorder, image_of_bytes
 from .patches import Function, Patch, is_from
 from .pending import CORE, Pending, is_enabled
 
@@ -40,6 +40,7 @@ def install() -> list[Patch]:
         Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
     return [
         Patch(ImageFile.ImageFile, "load", _load_file),
+        Patch(Image, "frombytes", _frombytes),
         Patch(Image.Image, "load", _load),
         Patch(Image.Image, "tobytes", _tobytes),
         *(Patch(Image.Image, name, _recorded) for name in _RECORDED),
@@ -105,6 +106,18 @@ def _load(original: Function) -> Function:
         return original(self)
 
     return load
+
+
+def _frombytes(original: Function) -> Function:
+    def frombytes(*arguments: Any, **keywords: Any) -> Any:
+        # These are the arguments that `fromarray` gives it for an RGB array.
+        if len(arguments) == 5 and not keywords and is_enabled():
+            mode, size, data, decoder, layout = arguments
+            if (mode, decoder, layout) == ("RGB", "raw", ("RGB", 0, 1)):
+                return image_of_bytes(size, data) or original(*arguments)
+        return original(*arguments, **keywords)
+
+    return frombytes
 
 
 def _tobytes(original: Function) -> Function:

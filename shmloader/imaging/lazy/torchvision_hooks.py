@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from . import tensors
+from . import crop_draws, tensors
 from .patches import Function, Patch, is_from, is_patched
 from .pending import is_enabled
 
@@ -40,6 +40,7 @@ def _targets(package: str) -> list[tuple[Any, str, Callable[[Function], Function
         return [(module.Compose, "forward", compose)]
     return [
         (module.Compose, "__call__", compose),
+        (module.RandomResizedCrop, "get_params", crop_draws.hook),
         (module.functional, "to_tensor", _to_tensor),
         (module._functional_tensor, "normalize", _normalize),
     ]
@@ -61,7 +62,7 @@ def why_unfit(package: str) -> str | None:
     except AttributeError as error:
         return f"torchvision has changed ({error})"
     for owner, name, _ in targets:
-        if not is_from(vars(owner).get(name), "torchvision"):
+        if not is_from(getattr(owner, name, None), "torchvision"):
             return f"torchvision's {owner.__name__.rpartition('.')[2]}.{name} has been replaced"
     return None
 

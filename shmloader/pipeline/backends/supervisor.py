@@ -141,7 +141,7 @@ class _Supervisor:
     def run(self, consumer: Channel) -> None:
         """Fork the feeder and serve it. All children have ended when this returns."""
         _use_one_thread(self._job)
-        if self._job.source.runs_user_code and not os.environ.get("NOMALLOPT"):
+        if self._job.source.runs_user_code:
             system.keep_freed_memory()
         multiprocessing.current_process().daemon = False  # a daemon may have no children
         system.adopt_orphans()

@@ -6,7 +6,7 @@ import operator
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ...batch.layout import Columns
 from ...batch.parts import read_parts, write_parts
 from ...batch.records import FailedSample, LoadedBatch
 from ...errors import Failure
+from ...imaging.lazy.pending import is_enabled
 from ...memory.leases import Bytes
 from ...memory.ring import Ring
 from ...rng.seeds import substitutes
@@ -99,10 +100,11 @@ class CollatedFormat(BatchFormat):
         return LoadedBatch(self._collate(source, samples), count, failed)
 
     def _collate(self, source: TorchSource, samples: Any) -> Any:
-        collate = self._collate_fn
-        if source.where and collate is default_collate:
-            collate = tensor_parts.collate_lazily
-        return collate(samples if self._batched else samples[0])
+        samples = samples if self._batched else samples[0]
+        if source.where and self._collate_fn is default_collate:
+            return tensor_parts.collate_lazily(samples)
+        with tensor_parts.stacking_in_slot() if source.where and is_enabled() else nullcontext():
+            return self._collate_fn(samples)
 
     def _fetch_what_loads(
         self, source: TorchSource, keys: Any, spares: list[Any], failed: list[FailedSample]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cloudpickle
@@ -14,6 +15,8 @@ import torch
 from torch.utils.data._utils import collate
 
 from ...batch.parts import Part, part_of
+from ...imaging.lazy.patches import Function, Patch
+from ...imaging.lazy.tensors import allocator
 from ...memory.leases import Bytes
 
 StartOf = Callable[[list[Any]], int | None]
@@ -66,10 +69,41 @@ def stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     return torch.stack(tensors).contiguous()
 
 
-def _stack_later(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+@contextmanager
+def stacking_in_slot() -> Iterator[None]:
+    """Within this block, `torch.stack` may put its result straight into the batch slot."""
+    patch = Patch(torch, "stack", _stack_hook)
+    try:
+        yield
+    finally:
+        patch.undo()
+
+
+def _stack_hook(original: Function) -> Function:
+    def stack(tensors: Any, dim: Any = 0, **keywords: Any) -> Any:
+        allocate = allocator.get()
+        if keywords or not allocate or dim != 0 or not _are_contiguous_rows(tensors):
+            return original(tensors, **keywords) if dim == 0 else original(tensors, dim, **keywords)
+        return original(tensors, out=allocate((len(tensors), *tensors[0].shape), tensors[0].dtype))
+
+    return stack
+
+
+def _are_contiguous_rows(tensors: Any) -> bool:
+    if type(tensors) not in (list, tuple) or {type(each) for each in tensors} != {torch.Tensor}:
+        return False
+    return _are_alike(tensors) and all(each.is_contiguous() for each in tensors)
+
+
+def _are_alike(tensors: Any) -> bool:
+    """Return whether these are plain tensors of one shape and dtype, and not empty."""
     first = tensors[0]
     alike = all(_is_plain(t) and (t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors)
-    return _Stack(tensors) if alike and first.numel() else stack_privately(tensors)
+    return alike and first.numel() > 0
+
+
+def _stack_later(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+    return _Stack(tensors) if _are_alike(tensors) else stack_privately(tensors)
 
 
 def _is_plain(value: Any) -> bool:
@@ -121,7 +155,7 @@ def _taken_apart(value: Any, start_of: StartOf) -> tuple[Any, ...] | None:
         # Keep its order in memory, such as channels last.
         order = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
         form = value.dtype, tuple(value.shape), None if value.is_contiguous() else order
-        part = Part(value.nbytes, lambda out: _tensor(out, *form).copy_(value))
+        part = Part(value.nbytes, lambda out: _tensor(out, *form).copy_(value), start_of([value]))
         return part, _tagged, type(value), vars(value), *form
     if isinstance(value, torch.Tensor) and value.layout != torch.strided:
         torch.save(value, saved := io.BytesIO())  # plain unpickling keeps these alive for good

@@ -1,0 +1,46 @@
+"""Saves the calls to torch that `RandomResizedCrop.get_params` repeats for every image.
+
+It takes the logarithm of its `ratio` each time, and makes a new tensor for each draw. Between two
+decodes such calls run from cold caches, and take a twentieth of a sample's time. So the function's
+own code is run with a stand-in for the `torch` module. The draws themselves are still torch's.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import types
+from typing import Any
+
+from .patches import Function
+from .pending import is_enabled
+
+# All the global names and attributes of the versions that the stand-in fits.
+_NAMES = {
+    *("F", "get_dimensions", "torch", "log", "tensor", "range", "empty", "uniform_", "item", "exp"),
+    *("int", "round", "math", "sqrt", "randint", "float", "min", "max"),
+}
+
+
+class _Torch(threading.local):
+    """What `get_params` uses of torch, in one thread."""
+
+    def __init__(self) -> None:
+        torch = sys.modules["torch"]
+        self.exp, self.randint, self.tensor = torch.exp, torch.randint, tuple
+        self.log = functools.lru_cache(lambda ratio: torch.log(torch.tensor(ratio)).tolist())
+        self.empty = functools.cache(torch.empty)  # each draw is read before the next is made
+
+
+def hook(original: Function) -> Function:
+    torch, fits = sys.modules["torch"], set(original.__code__.co_names) == _NAMES
+    quick = types.FunctionType(original.__code__, original.__globals__ | {"torch": _Torch()})
+
+    def get_params(img: Any, scale: Any, ratio: Any) -> Any:
+        is_usual = type(ratio) in (list, tuple) and set(map(type, ratio)) == {float}
+        if fits and is_usual and is_enabled() and torch.get_default_dtype() is torch.float32:
+            return quick(img, scale, ratio)
+        return original(img, scale, ratio)
+
+    return get_params
