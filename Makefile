@@ -2,6 +2,8 @@ SHELL := bash
 PYTHON ?= python3
 VENV := .venv
 PEER_VENV ?= .venv-peers
+SCRIPTS_VENV ?= .venv-scripts
+SCRIPTS_PYTHON ?= $(SCRIPTS_VENV)/bin/python
 RUN := $(VENV)/bin/python
 PYTHONS ?= 3.10 3.13 3.14t oldest
 TEST_EXTRA ?= test-core
@@ -15,7 +17,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-cold profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-scripts bench-cold profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -83,6 +85,10 @@ bench-scale: $(VENV)/.installed-bench ## Measure folders of up to a million file
 bench-peers: $(PEER_VENV)/.installed ## Measure against other loaders
 	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in $(BENCH_OPTIONS)
 
+# SCRIPTS_PYTHON=path names an interpreter that has the libraries already, and then nothing is installed.
+bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.installed) ## Measure the drop-in on eleven training pipelines
+	$(SCRIPTS_PYTHON) -m tools.benchmark.scripts $(BENCH_OPTIONS)
+
 bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
 
@@ -127,4 +133,9 @@ OLDEST = $(shell sed -n 's/^ \+\([a-z0-9_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg
 $(PEER_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/peers/requirements.txt
 	$(PYTHON) -m venv $(PEER_VENV)
 	$(PEER_VENV)/bin/python -m pip install --quiet --editable ".[bench,test]" -r tools/benchmark/peers/requirements.txt
+	touch $@
+
+$(SCRIPTS_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/scripts/requirements.txt
+	$(PYTHON) -m venv $(SCRIPTS_VENV)
+	$(SCRIPTS_VENV)/bin/python -m pip install --quiet --editable ".[bench]" -r tools/benchmark/scripts/requirements.txt
 	touch $@

@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
 from support import REPO
 
+from tools.benchmark.jobs import JOBS, list_images, stage
 
-def benchmark(*arguments):
-    command = [sys.executable, "-m", "tools.benchmark", *map(str, arguments)]
+
+def benchmark(*arguments, module="tools.benchmark"):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=REPO, capture_output=True, text=True, timeout=110)
 
 
@@ -45,3 +48,43 @@ def test_the_backends_are_compared_on_each_python(folder, tmp_path):
 def test_a_folder_with_nothing_to_run_on_is_explained(tmp_path):
     done = benchmark("loaders", "--data", tmp_path, "--out", tmp_path)
     assert done.returncode == 1 and "Found no jpeg or png files" in done.stderr
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=list(JOBS))
+def test_copies_of_a_file_have_its_pixels_and_bytes_of_their_own(folder, tmp_path, job):
+    def pixels(path):
+        with Image.open(path) as image:
+            image.verify()  # a PNG's checksums
+        with Image.open(path) as image:
+            return image.tobytes()
+
+    stage(folder, job, tmp_path, 60)
+    originals, copies = list_images(folder, job)[0], list_images(tmp_path, job)[0]
+    assert len({Path(path).read_bytes() for path in copies}) == 60
+    assert set(map(pixels, copies)) == set(map(pixels, originals))
+    # A JPEG's JFIF segment and a PNG's IHDR chunk must come first.
+    starts = [{Path(path).read_bytes()[:20] for path in paths} for paths in (copies, originals)]
+    assert starts[0] == starts[1]
+
+
+@pytest.mark.slow
+def test_the_report_on_scripts_is_made_again_from_its_json(tmp_path):
+    def workload(*speeds):
+        rest = dict(cpu_ms_per_image=1, peak_pss_mb=500, peak_memory_mb=600, native_share=None)
+        runs = [[dict(images_per_second=speed, **rest) for speed in each] for each in speeds]
+        kinds = "PyTorch", "Drop-in", "Drop-in, exact=True"
+        return dict(files="9 files", runs=dict(zip(kinds, runs, strict=True)))
+
+    workloads = dict(
+        csv=workload([10, 20, 40], [40, 100, 120], [20, 40, 80]),
+        dino=workload([10, 10, 10], [10, 10, 10], [5, 5, 5]),
+    )
+    figures = dict(machine="", libraries="", workers=2, rounds=3, failed=["clip"])
+    (saved := tmp_path / "saved.json").write_text(json.dumps(figures | dict(workloads=workloads)))
+    done = benchmark("--redraw", saved, "--out", tmp_path, module="tools.benchmark.scripts")
+    assert done.returncode == 0, done.stderr
+    text = (tmp_path / "scripts.md").read_text()
+    assert "| csv | 4.00 (3.00-5.00) | 2.00 (2.00-2.00) |" in text  # each round has its own ratio
+    assert "| Geometric mean | 2.00 | 1.00 |" in text and "left out: clip" in text
+    with Image.open(tmp_path / "scripts.png") as chart:
+        assert chart.width > 300

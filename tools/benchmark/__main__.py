@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from ..synthetic import make_folder
 from . import backends, cold, comparisons, overheads, tables
 from .comparisons import Setting
-from .harness import REPO
-from .jobs import JOBS, list_images, stage
+from .harness import compile_sources
+from .jobs import JOBS, REPO, SAMPLE_FOLDER, list_images, source_of, stage
 from .trial import Trial
 
 EXPERIMENTS = {
@@ -31,11 +29,6 @@ EXPERIMENTS = {
     "s3": cold.s3,
     "cache": cold.cache,
 }
-DOWNLOADS = {
-    "jpeg": ("imagenette2*/train", "tools/download_imagenette.sh"),
-    "png": ("ffhq", "tools/download_ffhq_dataset.sh"),
-}
-SAMPLES = {"jpeg": "imagenet-sample", "png": "ffhq-sample"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -45,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--job", choices=list(JOBS), help="default: both, or those that --data has files for")
     add("--data", type=Path, help="a folder of images to use")
     add("--downloaded", choices=["require", "prefer"], help="use the sets in data/")
-    add("--samples", type=Path, default=REPO.parent / "shared" / "data", help="small real sets")
+    add("--samples", type=Path, default=SAMPLE_FOLDER, help="small real sets")
     add("--limit", type=int, help="files in an epoch")
     add("--rounds", type=int, default=3)
     add("--free-threaded", metavar="PYTHON", help="for backends: one with shmloader installed")
@@ -57,28 +50,14 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def source_of(name: str, arguments: argparse.Namespace) -> Path:
-    if arguments.data:
-        return Path(arguments.data).expanduser()
-    pattern, script = DOWNLOADS[name]
-    downloaded = sorted((REPO / "data").glob(pattern)) if arguments.downloaded else []
-    if downloaded:
-        return downloaded[0]
-    if arguments.downloaded == "require":
-        raise SystemExit(f"Run {script} first, or give a folder with DATA=path.")
-    if (sample := Path(arguments.samples) / SAMPLES[name]).is_dir():
-        return sample
-    count, size = (250, (500, 375)) if name == "jpeg" else (10, (1024, 1024))
-    return make_folder(REPO / "data" / f"synthetic-{name}", count, size, JOBS[name].suffixes[0])
-
-
 def prepare(
     arguments: argparse.Namespace, scratch: Path
 ) -> tuple[dict[str, Trial], dict[str, str]]:
     trials, files = {}, {}
     for name in [arguments.job] if arguments.job else JOBS:
         job, root = JOBS[name], scratch / name
-        if described := stage(source_of(name, arguments), job, root, arguments.limit):
+        source = source_of(name, arguments.data, arguments.samples, arguments.downloaded)
+        if described := stage(source, job, root, arguments.limit):
             count = len(list_images(root, job)[0])
             options = {"persistent_workers": True}
             trials[job.title] = Trial("ours.concurrent", options, str(root), job, count)
@@ -92,9 +71,8 @@ def main() -> None:
     arguments = parse_arguments()
     stem = arguments.out / (arguments.name or arguments.experiments[0])
     arguments.out.mkdir(parents=True, exist_ok=True)
-    # As pip does for an installed package, and has done for the peers.
     for python in filter(None, [sys.executable, arguments.free_threaded]):
-        subprocess.run([python, "-m", "compileall", "-q", REPO / "shmloader", REPO / "tools"])
+        compile_sources(python)
     parts = [
         f"# Benchmark\n\n{tables.machine()}. Median (range) of {arguments.rounds} alternating "
         "rounds; docs/performance.md has the method."

@@ -19,8 +19,8 @@ from shmloader import DataLoader, ImageFolder
 from ..s3_server import serving
 from . import simulated
 from .comparisons import Outcome, Setting
-from .harness import REPO, Runs, alternate
-from .jobs import JOBS, stage
+from .harness import Runs, alternate
+from .jobs import JOBS, REPO, stage
 from .ours import steps
 from .tables import SPEED, ratio, spread, table, values
 from .trial import Trial

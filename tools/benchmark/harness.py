@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,23 +20,32 @@ from tqdm import tqdm
 from shmloader import system
 
 from . import memory
+from .jobs import REPO
 from .trial import PREFIX, Trial
-
-REPO = Path(__file__).parent.parent.parent
 
 Runs = list[dict[str, Any]]
 
 
+def compile_sources(python: str) -> None:
+    """As pip does for an installed package, and has done for the peers."""
+    subprocess.run([python, "-m", "compileall", "-q", REPO / "shmloader", REPO / "tools"])
+
+
+def environment() -> dict[str, str]:
+    """The environment of a measured process."""
+    # Some machines pin these for old builds of OpenBLAS, which slows a current NumPy.
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    return kept | {"BENCH_CPUS": str(system.cpu_share())}
+
+
 def run_trial(trial: Trial, *, profile_memory: bool = False) -> dict[str, Any]:
     """Reading PSS takes CPU, so only a memory profile does it in the epochs that are timed."""
-    # Some machines pin these for old builds of OpenBLAS, which slows a current NumPy.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     with (
         tempfile.TemporaryFile("w+") as stderr,
         subprocess.Popen(
             [trial.python or sys.executable, "-m", f"{__package__}.trial", json.dumps(trial)],
             cwd=REPO,
-            env=environment | {"BENCH_CPUS": str(system.cpu_share())},
+            env=environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -98,10 +106,13 @@ def _end(process: subprocess.Popen[str]) -> None:
             survivor.kill()
 
 
-def alternate(trials: dict[str, Trial], rounds: int) -> dict[str, Runs]:
+def running_order(names: list[str], rounds: int) -> list[str]:
     """Each round runs every trial once, so that a slow spell of the machine hits them all."""
+    return [name for turn in range(rounds) for name in names[:: -1 if turn % 2 else 1]]
+
+
+def alternate(trials: dict[str, Trial], rounds: int) -> dict[str, Runs]:
     results: dict[str, Runs] = {name: [] for name in trials}
-    order = [name for turn in range(rounds) for name in list(trials)[:: -1 if turn % 2 else 1]]
-    for name in tqdm(order, unit="run", leave=False, disable=None):
+    for name in tqdm(running_order(list(trials), rounds), unit="run", leave=False, disable=None):
         results[name].append(run_trial(trials[name]))
     return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from .harness import Runs
 from .tables import SPEED, median, values
 
-_OURS, _OTHERS = "#0b6e99", "#a6adb4"
+_OURS, _OURS_LIGHT, _OTHERS = "#0b6e99", "#7dbfdb", "#a6adb4"
 
 
 def speeds(panels: dict[str, dict[str, Runs]], highlight: str, path: Path) -> None:
@@ -30,6 +31,39 @@ def speeds(panels: dict[str, dict[str, Runs]], highlight: str, path: Path) -> No
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def gains(series: dict[str, dict[str, list[float]]], title: str, label: str, path: Path) -> None:
+    """Two series of ratios as pairs of bars: the median, with whiskers for the range."""
+    names = list(next(iter(series.values())))
+    figure = Figure((8.6, 1.5 + 0.47 * len(names)), layout="constrained")
+    axes = figure.add_subplot()
+    styles = (-0.2, _OURS), (0.2, _OURS_LIGHT)
+    for (legend, ratios), (shift, colour) in zip(series.items(), styles, strict=True):
+        for row, name in enumerate(names):
+            middle, y = statistics.median(ratios[name]), row + shift
+            low, high = min(ratios[name]), max(ratios[name])
+            axes.barh(y, middle, 0.38, color=colour, label=None if row else legend)
+            axes.plot([low, high], [y, y], color="black", linewidth=0.8)
+            backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # hides the line at 1x
+            axes.annotate(
+                f"{middle:.2f}x",
+                (high, y),
+                (4, 0),
+                textcoords="offset points",
+                va="center",
+                fontsize=8,
+                bbox=backing,
+            )
+    axes.axvline(1, color="black", linestyle="--", linewidth=1, label="PyTorch's loader")
+    axes.set_yticks(range(len(names)), names, fontsize=9)
+    axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=130)
 
 
 def memory(panels: dict[str, list[list[float]]], path: Path) -> None:

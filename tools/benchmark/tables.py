@@ -37,9 +37,13 @@ def spread(numbers: Iterable[float], digits: int) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
-def ratio(runs: Runs, baseline: Runs, key: str = SPEED) -> str:
+def ratios(runs: Runs, baseline: Runs, key: str = SPEED) -> list[float]:
     """Each run against the baseline's in the same round."""
-    return spread((a[key] / b[key] for a, b in zip(runs, baseline, strict=True)), 2)
+    return [a[key] / b[key] for a, b in zip(runs, baseline, strict=True)]
+
+
+def ratio(runs: Runs, baseline: Runs, key: str = SPEED) -> str:
+    return spread(ratios(runs, baseline, key), 2)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
