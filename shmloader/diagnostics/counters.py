@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ..imaging import engines
 from ..memory.ring import RingSize
 from ..stats import Parameters, RingStats, StageStats, Stats
 from . import advice
@@ -45,6 +46,8 @@ class EpochCounters:
         self._native += decodes.native
         self._fallbacks += decodes.pillow
         self._full_decodes.update(decodes.full)
+        if decodes.pillow:
+            engines.warn_if_missing()
 
     def add_batch(self, asked: float, samples: int) -> None:
         """Count a wait that began at `asked` and ends now, and the samples that it brought."""

@@ -33,6 +33,12 @@ def note_pillow() -> None:
     _counts.pillow += 1
 
 
+def note_declined() -> None:
+    """Count for Pillow a file that was counted as native, but has turned out to be damaged."""
+    _counts.native = max(0, _counts.native - 1)
+    note_pillow()
+
+
 def note_full(call: str) -> None:
     _counts.full.append(call)
 

@@ -56,6 +56,8 @@ class PlannedImage:
             return cls(file, info=lambda: pillow.info_for_steps(file.info(), exif_transpose))
         decode = _fall_back if natively else pillow.decode
         image = decode(data, exif_transpose, mode, background)
+        if natively:
+            decodes.note_pillow()
         return cls(image, info=lambda: pillow.info_for_steps(image.info, exif_transpose))
 
     @classmethod
@@ -135,6 +137,7 @@ class PlannedImage:
             if native.write_encoded(source, self._plan, out, conversion):
                 return
             image = _fall_back(source.data, exif_transpose=source.orientation != 1)
+            decodes.note_declined()
             if image.size != source.size:
                 raise ImageError("damaged image: its header gives two different sizes")
             source = self._source = image  # the same pixels, kept so as to decode only once
@@ -149,6 +152,4 @@ def _fall_back(
     data: pillow.Data, exif_transpose: bool, mode: str = "RGB", background: Colour | None = None
 ) -> Image.Image:
     with engines.using("pillow"):
-        image = pillow.decode(data, exif_transpose, mode, background)
-    decodes.note_pillow()
-    return image
+        return pillow.decode(data, exif_transpose, mode, background)

@@ -30,7 +30,7 @@ class Fetcher:
     ) -> None:
         self.cache_hits = 0
         self._source, self._seed = source, options.seed
-        self._is_lazy = options.native and source.runs_user_code
+        self._is_lazy = options.native and source.runs_user_code and source.engine != "pillow"
         # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache) if cache else None

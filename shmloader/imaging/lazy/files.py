@@ -21,6 +21,8 @@ _PNG_CHANNELS = {"L": 1, "P": 1, "RGB": 3, "RGBA": 4}
 
 def load(image: Any) -> bool:
     """Load a file that is not loaded yet. Returns False if Pillow must do it."""
+    if type(image) not in (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile):
+        return False
     if len(image.tile) != 1 or image.decoderconfig or not image.fp:  # `draft` sets the config
         return False
     decoder, box, _, arguments = image.tile[0]

@@ -47,7 +47,7 @@ def installed() -> Iterator[None]:
         _users += 1
     try:
         with _lock:
-            if not _patches and not why_off():
+            if not _patches and not pillow_hooks.why_unfit():
                 _patches["PIL"] = pillow_hooks.install()
         yield
     finally:

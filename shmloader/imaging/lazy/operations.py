@@ -78,6 +78,8 @@ class _RecordingCore:
     def resize(self, size: Any, resample: Any, box: Any) -> Any:
         image = self._image
         is_usual = isinstance(resample, int) and resample in SUPPORT and type(box) is tuple
+        # Pillow 12.2 resizes a very tall image in two calls, and needs a real core between them.
+        is_usual = is_usual and image.height <= 100 * image.width
         if is_usual and box == (0, 0, *image.size) and (result := _checked(size)):
             pending = Pending.of(image) or _copied(image.im, result, resample)
             if pending:

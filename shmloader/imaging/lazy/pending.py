@@ -26,20 +26,34 @@ parts: ContextVar[list[weakref.ref[Pending]] | None] = ContextVar("parts", defau
 
 replacing_core = threading.Lock()
 
+# One sample may make thousands of parts, as when a stream fills its shuffle buffer.
+_MOST_PARTS = 16
+# What the user's code did, for the functions whose names do not say it.
+_CALLS = {
+    "__array_interface__": "numpy.array",
+    "__getstate__": "pickle",
+    "__getitem__": "pixel access",
+    "__setitem__": "pixel access",
+    "_get_core": "im",
+    "fused": "ToTensor",
+    "to_tensor": "ToTensor",
+}
+
 
 def is_enabled() -> bool:
     """Return whether this thread may make lazy images."""
     return parts.get() is not None and engines.native.get()
 
 
-def settle() -> None:
+def settle(keep: int = 0) -> None:
     """Compute the parts of images that have outlived their sample, so that they free their sources.
 
-    Otherwise each thumbnail that a dataset keeps would hold a whole decoded photo.
+    Otherwise each thumbnail that a dataset keeps would hold a whole decoded photo. The newest
+    `keep` parts stay lazy.
     """
     made = parts.get()
-    while made:
-        if part := made.pop()():
+    while made and len(made) > keep:
+        if (part := made.pop(0)()) and part._recipe:
             part.settle()
 
 
@@ -72,6 +86,8 @@ class Pending:
         part = Pending(source, plan, mode or self.mode, self._palette)
         if (made := parts.get()) is not None and plan != source.whole:
             made.append(weakref.ref(part))
+            if len(made) > _MOST_PARTS:
+                settle(keep=_MOST_PARTS)
         return part
 
     def settle(self) -> Pixels:
@@ -129,4 +145,4 @@ def _users_call() -> str:
         names[module[:3]] = frame.f_code.co_name
         frame = frame.f_back
     name: str = names.get("PIL") or names["shm"]
-    return {"__array_interface__": "numpy.array", "__getstate__": "pickle"}.get(name, name)
+    return _CALLS.get(name, name)

@@ -8,11 +8,11 @@ import PIL
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from ...diagnostics import decodes
-from .. import native
+from .. import engines, native
 from . import files
 from .operations import Recorder, image_of_bytes
 from .patches import Function, Patch, is_from
-from .pending import CORE, Pending, is_enabled
+from .pending import CORE, Pending, is_enabled, parts
 
 _RECORDED = ("convert", "copy", "crop", "resize", "transpose")
 # The hooks skip these methods, or rely on what they do.
@@ -36,6 +36,8 @@ def why_unfit() -> str | None:
 
 
 def install() -> list[Patch]:
+    if not engines.HAS_KERNELS:
+        return [Patch(ImageFile.ImageFile, "load", _count_file)]
     if not isinstance(vars(Image.Image).get("im"), _CoreProperty):
         Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
     return [
@@ -93,6 +95,17 @@ def _load_file(original: Function) -> Function:
                 decodes.note_pillow()
                 return access
             decodes.note_native()
+        return original(self)
+
+    return load
+
+
+def _count_file(original: Function) -> Function:
+    """With no native engine, only count the files. The loader warns if there are any."""
+
+    def load(self: Any) -> Any:
+        if self.tile and parts.get() is not None:
+            decodes.note_pillow()
         return original(self)
 
     return load

@@ -7,6 +7,7 @@ import io
 import numpy as np
 from PIL import JpegImagePlugin
 
+from ...diagnostics import decodes
 from .. import engines
 from ..encoded import Pixels
 from ..jpeg import Jpeg
@@ -56,6 +57,7 @@ class JpegSource(Source):
         return decoded
 
     def _from_pillow(self) -> Pixels:
+        decodes.note_declined()
         # Not `Image.open`, which would give its warnings a second time.
         with engines.using("pillow"):
             return np.asarray(
