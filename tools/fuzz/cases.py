@@ -17,6 +17,7 @@ from shmloader.imaging import engines, native
 from shmloader.imaging.plan import SUPPORT
 from shmloader.transforms.compose import Transform
 
+from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
 
 
@@ -54,6 +55,10 @@ def run_case(number: int) -> str:
     ours, expected = (result(data, steps, number, natively=n) for n in (True, False))
     # Damage below a JPEG's crop may pass unnoticed.
     assert ours == expected or (expected is None and data[0] == 0xFF), "a crop differs"
+    postponed = check_lazy(data, rng)
+    check_look_up(rng)
+    if postponed:
+        return "postponed"
     if expected is None:
         return "refused"
     file = native.recognise(data, False)

@@ -41,6 +41,12 @@ def damaged_jpeg(rng: random.Random) -> bytes:
     elif choice < 0.35:  # what a Huffman code means
         table = data.index(b"\xff\xc4", data.index(b"\xff\xc4") + rng.randint(0, 1))
         data[table + 21 + rng.randrange(8)] = rng.randrange(rng.choice([16, 256]))
+    elif choice < 0.5:  # a marker within the scan, or in place of a restart marker
+        at = rng.randrange(data.rindex(b"\xff\xda"), len(data))
+        if rng.random() < 0.5:
+            at = data.index(0xFF, min(at, len(data) - 2))
+        marker = rng.choice([rng.randrange(256), rng.randint(0xD0, 0xDD), 0xC0, 0xC4, 0xFF])
+        data[at : at + rng.choice([0, 2])] = 0xFF, marker
     else:
         data = _damage(data, rng)
     # Without the end marker a file goes straight to Pillow, and tests nothing of ours.
@@ -53,13 +59,13 @@ def damaged_jpeg(rng: random.Random) -> bytes:
 def damaged_png(rng: random.Random) -> bytes:
     """Mostly damaged beneath the checksums, which would otherwise stop nearly every case."""
     width, height = _side(rng), _side(rng)
-    colour, channels = rng.choice([(0, 1), (2, 3), (2, 3), (6, 4)])
+    colour, channels = rng.choice([(0, 1), (2, 3), (2, 3), (3, 1), (6, 4)])
     filters = rng.choice([[4], [0, 1, 2, 3, 4]])
     lines = bytearray().join(
         bytes([rng.choice(filters)]) + rng.randbytes(width * channels) for _ in range(height)
     )
     header = bytearray(struct.pack(">IIBB3x", width, height, 8, colour))
-    layer = rng.choice(["header", "lines", "lines", "lines", "stream", "file"])
+    layer = rng.choice(["header", "lines", "lines", "lines", "stream", "file", "file", "chunks"])
     if layer == "header":
         header[rng.randrange(13)] = rng.choice([0, 1, 2, 4, 6, 16, 255, _side(rng)])
     stream = bytearray(zlib.compress(_damage(lines, rng) if layer == "lines" else lines, 1))
@@ -72,6 +78,11 @@ def damaged_png(rng: random.Random) -> bytes:
         (b"IDAT", stream[cut:]),
         (b"IEND", b""),
     ]
+    if colour == 3:
+        chunks.insert(1, (b"PLTE", rng.randbytes(3 * rng.randint(1, 256))))
+    if layer == "chunks":
+        kind = rng.choice([b"IDAT", b"IHDR", b"PLTE", b"tRNS", b"tEXt", b"zTXt", b"fdAT", b"prIv"])
+        chunks.insert(rng.randint(1, len(chunks)), (kind, rng.randbytes(rng.choice([0, 2, 6, 13]))))
     data = bytearray(b"\x89PNG\r\n\x1a\n")
     for kind, body in chunks:
         data += (
