@@ -73,7 +73,7 @@ def _make_table(mode: str, steps: Callable[[Any], Any]) -> _Table | None:
         entries = plain[:, 0].contiguous().view(torch.uint8).numpy().tobytes()
     except Exception:
         return None
-    planes = plain.is_contiguous()
+    planes = _has_planes(plain)
     is_dense = planes or plain.permute(1, 2, 0).is_contiguous()
     if plain.shape != (len(mode), 2, 256) or not is_dense or plain.itemsize > 8 or vars(result):
         return None
@@ -92,7 +92,7 @@ def normalize(tensor: Any, mean: Any, std: Any) -> Any:
     if not all(_fits(each, len(tensor)) for each in values) or min(map(abs, values[1])) < 1e-30:
         return None
     mean, std = (np.array(each * (len(tensor) // len(each)), np.float32) for each in values)
-    if planes := tensor.is_contiguous():
+    if planes := _has_planes(tensor):
         rows, mean, std = tensor, mean[:, None, None], std[:, None, None]
     elif (interleaved := tensor.permute(1, 2, 0)).is_contiguous():
         # torch is slow with an innermost axis of three, so repeat the values along a whole row.
@@ -103,6 +103,11 @@ def normalize(tensor: Any, mean: Any, std: Any) -> Any:
     out = empty(tuple(rows.shape if planes else interleaved.shape), tensor.dtype)
     torch.sub(rows, torch.from_numpy(mean), out=out.view(rows.shape)).div_(torch.from_numpy(std))
     return out if planes else out.permute(2, 0, 1)
+
+
+def _has_planes(tensor: Any) -> bool:
+    """With one channel, both orders are contiguous, and only the stride shows which it has."""
+    return bool(tensor.is_contiguous() and tensor.stride(0) != 1)
 
 
 def _fits(values: Any, channels: int) -> bool:

@@ -25,6 +25,11 @@ _FUSED = _FIRST | {
     "ToDtype": ("dtype", "scale"),
     "Normalize": ("mean", "std"),
 }
+# The functions that those steps call, in the `functional` module of V1 and of V2.
+_FUNCTIONS = {
+    V1: ("pil_to_tensor", "convert_image_dtype", "normalize"),
+    V2: ("pil_to_tensor", "to_image", "to_dtype", "normalize"),
+}
 _CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
 
 
@@ -61,7 +66,8 @@ def why_unfit(package: str) -> str | None:
         targets = _targets(package)
     except AttributeError as error:
         return f"torchvision has changed ({error})"
-    for owner, name, _ in targets:
+    called = [(sys.modules[package].functional, name, None) for name in _FUNCTIONS[package]]
+    for owner, name, _ in (*targets, *called):
         if not is_from(getattr(owner, name, None), "torchvision"):
             return f"torchvision's {owner.__name__.rpartition('.')[2]}.{name} has been replaced"
     return None
@@ -77,6 +83,8 @@ def _is_stock(kind: type) -> bool:
 
 
 def _compose(stock: dict[type, str], original: Function) -> Function:
+    modules = sys.modules["torch"].nn.modules.module
+
     def run(steps: list[Any], *inputs: Any) -> Any:
         return original(SimpleNamespace(transforms=steps), *inputs)
 
@@ -88,6 +96,8 @@ def _compose(stock: dict[type, str], original: Function) -> Function:
     def compose(self: Any, *inputs: Any, **keywords: Any) -> Any:
         if keywords or not is_enabled() or type(self.transforms) not in (list, tuple):
             return original(self, *inputs, **keywords)
+        if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+            return original(self, *inputs)
         steps: list[Any] = []
         group: functools.partial[Any] | None = None
         for step in self.transforms:
@@ -114,7 +124,7 @@ def _key(step: Any, name: str) -> object:
     try:
         key = type(step), *(_frozen(attributes[each]) for each in _FUSED[name])
         hash(key)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         return None
     return key
 
