@@ -1,5 +1,6 @@
 """The drop-in for PyTorch's DataLoader. It needs the `torch` extra."""
 
 from .loader import DataLoader
+from .verify import verify
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "verify"]

@@ -1,0 +1,204 @@
+"""Loads a dataset's samples with and without the native engine, and compares them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import itertools
+import numbers
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset
+
+from ..datasets.images import ImageList
+from ..diagnostics import decodes
+from ..imaging import engines
+from ..imaging.lazy import hooks
+from ..options import whole_number
+from ..rng.generators import UserGenerators
+from ..rng.seeds import mix
+
+_MOST_PRINTED = 10
+_END = object()
+
+# A sample's parts, by their place in it, such as "['image']". Each is an array or a text.
+_Parts = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification:
+    """What `verify` found. It is true if samples loaded, and none of them differs."""
+
+    samples: int
+    differences: list[str]
+    errors: list[str]
+    gain: float
+    native_share: float | None
+    notes: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.differences and len(self.errors) < self.samples
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self.differences)} of {self.samples} samples differ."]
+        lines += (f"  {line}" for line in self.differences[:_MOST_PRINTED])
+        if self.errors:
+            lines.append(f"{len(self.errors)} raised an error without the native engine:")
+            lines += (f"  {line}" for line in self.errors[:_MOST_PRINTED])
+        lines.append(f"With the native engine, a sample loads {self.gain:.1f} times as fast.")
+        if self.native_share is not None:
+            lines.append(f"It decoded {self.native_share:.0%} of the images.")
+        return "\n".join(lines + self.notes)
+
+
+def verify(dataset: Any, samples: int = 64) -> Verification:
+    """Load samples with and without the native engine, from the same seeds, and compare them.
+
+    It runs in this thread, and restores all random generators, the dataset's own included.
+
+    Args:
+        dataset: A dataset with `__getitem__` and `__len__`, or an `IterableDataset`.
+        samples: How many to load. They are spread over the dataset, or are a stream's first.
+
+    Returns:
+        A result to print. It is true if the samples are the same. Its `differences` and `errors`
+        are lists of sentences, and `gain` is the CPU time without the engine over that with it.
+
+    Raises:
+        OptionError: If `samples` is not a positive integer.
+
+    Example:
+        >>> from torchvision import datasets, transforms
+        >>> from shmloader.torch import verify
+        >>> verify(datasets.ImageFolder("data/train", transforms.RandomResizedCrop(32))).differences
+        []
+    """
+    count, threads = whole_number("samples", samples), torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a worker
+    try:
+        with UserGenerators(dataset).preserved():
+            for natively in (False, True):  # a first sample imports modules, and makes generators
+                _load(dataset, 1, UserGenerators(dataset), natively)
+            generators = UserGenerators(dataset)
+            with generators.preserved():
+                return _compare(functools.partial(_load, dataset, count, generators))
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Run(NamedTuple):
+    samples: dict[int, _Parts]
+    seconds: float
+    decodes: decodes.Decodes
+
+
+def _compare(load: Callable[[bool], _Run]) -> Verification:
+    plain, native = load(False), load(True)
+    differences, notes = _differences(plain, native), hooks.explain()
+    if differences and _differences(plain, load(False)):
+        notes.append(
+            "The samples also differ between two runs without the native engine. So the dataset "
+            "keeps a state or has a generator that cannot be seeded, and cannot be compared."
+        )
+    errors = [
+        f"Sample {index}: {parts[' error']}"
+        for index, parts in plain.samples.items()
+        if " error" in parts
+    ]
+    decoded = native.decodes.native + native.decodes.pillow
+    share = native.decodes.native / decoded if decoded else None
+    gain = plain.seconds / native.seconds if native.seconds else 1.0
+    return Verification(len(plain.samples), differences, errors, gain, share, notes)
+
+
+def _load(dataset: Any, count: int, generators: UserGenerators, natively: bool) -> _Run:
+    if isinstance(dataset, ImageList) and not natively:
+        dataset = copy.copy(dataset)
+        dataset._engine = "pillow"
+    samples, seconds = {}, 0.0
+    decodes.take()
+    with hooks.installed() if natively else engines.using("pillow"):
+        for index, load in _loaders(dataset, count):
+            generators.seed(mix(index))
+            started = time.thread_time()
+            parts = hooks.call(_parts_from, load) if natively else _parts_from(load)
+            seconds += time.thread_time() - started
+            if parts is None:
+                break
+            samples[index] = copy.deepcopy(parts)  # the dataset may use its arrays again
+    return _Run(samples, seconds, decodes.take())
+
+
+def _loaders(dataset: Any, count: int) -> Iterator[tuple[int, Callable[[], Any]]]:
+    """Yield the number of each sample, and a function that returns the sample."""
+    if isinstance(dataset, IterableDataset):
+        stream = (sample for source in [dataset] for sample in source)  # `next` calls `__iter__`
+        yield from enumerate(itertools.repeat(functools.partial(next, stream, _END), count))
+        return
+    size = len(dataset)
+    for number in range(count := min(count, size)):
+        index = number * size // count
+        yield index, functools.partial(dataset.__getitem__, index)
+
+
+def _parts_from(load: Callable[[], Any]) -> _Parts | None:
+    """Return a sample's parts, or its error as the only part. Returns None at a stream's end."""
+    try:
+        return None if (sample := load()) is _END else dict(_parts(sample, ""))
+    except Exception as error:
+        return {" error": f"{type(error).__name__}: {str(error).partition(' at 0x')[0]}"}
+
+
+def _parts(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    yield f"{place} type", type(value).__name__
+    if isinstance(value, torch.Tensor):
+        yield f"{place} dtype", str(value.dtype)
+        value = value.detach().cpu().to_dense()
+        yield place, (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    elif isinstance(value, Image.Image):
+        yield f"{place} mode", value.mode
+        yield f"{place} palette", str(value.getpalette() if value.palette else None)
+        yield place, np.asarray(value)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield f"{place} dtype", str(value.dtype)
+        yield place, value
+    elif isinstance(value, Mapping | list | tuple | np.ndarray):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _parts(item, f"{place}[{key!r}]")
+    elif isinstance(value, str | bytes | numbers.Number | np.generic):
+        yield place, repr(value)
+    elif place.count(".") < 3:  # objects may refer to each other
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        for name in [field.name for field in fields] or list(getattr(value, "__dict__", ())):
+            yield from _parts(getattr(value, name), f"{place}.{name}")
+
+
+def _differences(plain: _Run, native: _Run) -> list[str]:
+    """Return a sentence about the first difference in each sample that has any."""
+    found = []
+    for index in plain.samples | native.samples:
+        theirs, ours = plain.samples.get(index, {}), native.samples.get(index, {})
+        for place in sorted(theirs | ours, key=lambda place: place != " error"):
+            if how := _difference(theirs.get(place, "none"), ours.get(place, "none")):
+                found.append(f"Sample {index}{place}: {how}.")
+                break
+    return found
+
+
+def _difference(theirs: Any, ours: Any) -> str | None:
+    if isinstance(theirs, np.ndarray) and isinstance(ours, np.ndarray):
+        if theirs.shape != ours.shape:
+            return f"the shape {theirs.shape} became {ours.shape}"
+        if theirs.tobytes() == ours.tobytes():
+            return None
+        if theirs.dtype.kind in "biuf":
+            return f"the values differ by up to {np.abs(theirs.astype(float) - ours).max():.3g}"
+    elif type(theirs) is type(ours) and theirs == ours:
+        return None
+    return f"{theirs!s:.100} became {ours!s:.100}"

@@ -1,0 +1,38 @@
+"""Runs code with lazy images and without, and describes what it gives."""
+
+import io
+import warnings
+
+from PIL import Image
+
+from shmloader.imaging.lazy import hooks
+from shmloader.imaging.lazy.pending import Pending
+
+
+def lazily(function, *arguments):
+    """Call it as a worker calls a dataset."""
+    with hooks.installed():
+        return hooks.call(function, *arguments)
+
+
+def plainly(function, *arguments):
+    return function(*arguments)
+
+
+def is_lazy(image):
+    return Pending.of(image) is not None
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+def outcome(function, *arguments):
+    """What it returns or raises, and its warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            result = type(error), str(error).partition(" at 0x")[0]
+    return result, [(each.category, str(each.message), each.filename) for each in caught]
