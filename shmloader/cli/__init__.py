@@ -9,10 +9,10 @@ import warnings
 from typing import NoReturn
 
 from ..errors import ShmLoaderError, hide_secrets
-from . import check, doctor, pack, preview
+from . import check, doctor, pack, preview, run
 
 # The docstring of each module is its --help text.
-_COMMANDS = {"check": check, "preview": preview, "pack": pack, "doctor": doctor}
+_COMMANDS = {"run": run, "check": check, "preview": preview, "pack": pack, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
-    parser = _Parser(prog="shmloader", description="Tools for image datasets.")
+    parser = _Parser(prog="shmloader", description="Faster loading, and tools for image datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

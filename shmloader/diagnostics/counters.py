@@ -49,6 +49,10 @@ class EpochCounters:
         if decodes.pillow:
             engines.warn_if_missing()
 
+    def decodes(self) -> tuple[int, int]:
+        """Return how many images the native engine decoded, and how many Pillow decoded."""
+        return self._native, self._fallbacks
+
     def add_batch(self, asked: float, samples: int) -> None:
         """Count a wait that began at `asked` and ends now, and the samples that it brought."""
         self._latest = time.perf_counter()

@@ -20,7 +20,7 @@ class EpochRunner:
     def __init__(self, parameters: dict[str, Any]) -> None:
         self.loop = EventLoop()  # for an async `read`, whose session is tied to one loop
         self.errors: list[SampleError] = []
-        self._counters = EpochCounters(0, parameters)
+        self.counters = EpochCounters(0, parameters)
         self._cache = CacheOwner()
         self.persistent = Prefetcher(self._cache)
         self._closes = 0
@@ -44,13 +44,13 @@ class EpochRunner:
             raise
         alive = [ref for ref in self._iterators if ref() is not None]
         self._iterators = [*alive, weakref.ref(iterator)]
-        self.errors, self._counters = iterator.failures.errors, counters
+        self.errors, self.counters = iterator.failures.errors, counters
         if self._closes != closes:
             iterator.abort()
         return iterator
 
     def stats(self) -> Stats:
-        return self._counters.stats(len(self.errors))
+        return self.counters.stats(len(self.errors))
 
     def close(self) -> None:
         """End all unfinished epochs, stop the workers and free the cache."""

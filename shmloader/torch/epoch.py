@@ -21,7 +21,7 @@ from .batches.formats import CollatedFormat, TensorRowFormat
 from .keys import SparePool
 from .sampler import Entry, TorchSampler, collated_entry, row_entry
 from .source import TorchSource
-from .state import EpochState, SamplerSetup
+from .state import EpochState, SamplerSetup, unwrapped
 from .streams import StreamFormat, StreamSampler, StreamSource
 
 _BATCHES_READ_AHEAD = 16
@@ -66,7 +66,7 @@ def _source_and_format(
     if not analysis.by_row:
         source = TorchSource(loader, seed, analysis.native, loader.extras.path_of)
         return source, CollatedFormat(loader, never_empty=_world_size() > 1)
-    rows = loader.batch_sampler.batch_size
+    rows = unwrapped(loader.batch_sampler).batch_size
     batch_format = TensorRowFormat(min(rows, setup.inner_length or rows))
     return analysis.native or source_for(loader.dataset), batch_format
 

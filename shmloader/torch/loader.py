@@ -11,6 +11,7 @@ from ..datasets.source import PathOf
 from ..errors import OptionError
 from ..stats import Stats
 from .arguments import Extras
+from .patching.records import record_of
 from .runner import NeedsPyTorch, TorchRunner
 
 _Sample = TypeVar("_Sample", covariant=True)
@@ -111,9 +112,11 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         """Start an epoch, and return an iterator over its batches."""
         try:
-            return self._torch_runner.start(self)
+            batches = self._torch_runner.start(self)
         except NeedsPyTorch:
             return super().__iter__()  # type: ignore[no-any-return]
+        record_of(self).note_epoch(self._torch_runner.epochs.counters)
+        return batches
 
     def explain(self) -> str:
         """Return a text that says which steps run natively, and why the others do not."""

@@ -22,9 +22,25 @@ _STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler, list, tuple
 
 
 def unwrapped(sampler: Any) -> Any:
-    """Return the batch sampler within the wrapper that Lightning's `predict` adds."""
+    """Return the batch sampler within the wrappers that Lightning and Accelerate add."""
+    while _is_accelerates(sampler):
+        sampler = sampler.batch_sampler
     is_wrapper = type(sampler).__name__ == "_IndexBatchSamplerWrapper"
     return sampler._batch_sampler if is_wrapper else sampler
+
+
+def _share(sampler: Any) -> str:
+    """Describe which of the inner sampler's batches Accelerate's wrappers pass on."""
+    if not _is_accelerates(sampler):
+        return ""
+    names = ("skip_batches", "num_processes", "split_batches")
+    own = "".join(f", {name}={vars(sampler)[name]}" for name in names if vars(sampler).get(name))
+    return _share(sampler.batch_sampler) + own
+
+
+def _is_accelerates(sampler: Any) -> bool:
+    is_theirs = type(sampler).__module__ == "accelerate.data_loader"
+    return is_theirs and type(sampler).__name__ in ("BatchSamplerShard", "SkipBatchSampler")
 
 
 class SamplerSetup:
@@ -45,6 +61,7 @@ class SamplerSetup:
         self.shape = f"{type(self._inner).__name__}, batches of {sizes}, {ranks} ranks"
         if type(self._inner) is data.DistributedSampler:
             self.shape += f", seed {self._inner.seed}"
+        self.shape += _share(self.sampler)
         own = getattr(self._inner, "generator", None) if self.is_stock else None
         self._generators = {"loader": loader.generator, "sampler": own}
         if type(self._inner) in _RANDOM and own is None:
@@ -53,6 +70,8 @@ class SamplerSetup:
     @property
     def inner_length(self) -> int | None:
         """The number of keys that stock BatchSamplers group, if it is known."""
+        if _is_accelerates(self.sampler):  # it may repeat keys, or pass some over
+            return None
         return None if self._inner is unwrapped(self.sampler) else length_of(self._inner)
 
     @property

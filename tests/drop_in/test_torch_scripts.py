@@ -244,5 +244,4 @@ def test_an_accelerate_loop_with_the_loader_kept_out_of_prepare():
             seen += indices.tolist()
         assert sorted(seen) == list(range(23))
         assert loader.stats().images == 23 and loader.stats().decoders.busy > 0
-        assert not isinstance(accelerator.prepare(loader), Ours)  # why it must stay out
     """)

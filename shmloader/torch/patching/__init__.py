@@ -1,0 +1,1 @@
+"""Changes PyTorch and Accelerate in place, so that their loaders run on our pipeline."""

@@ -1,0 +1,72 @@
+"""Keeps the drop-in through Accelerate, which builds a stock loader from any that it is given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from typing import Any, NoReturn
+
+from torch.utils import data
+
+from ...errors import ShmLoaderError, warn
+from ...imaging.lazy.patches import Function
+from ...startup.sitecustomize import after_import
+from ..loader import DataLoader
+from ..runner import TorchRunner
+from .installation import OPTION_NAMES
+
+
+def patch_when_imported() -> None:
+    after_import("accelerate.data_loader", _patch)
+
+
+def _patch(module: Any) -> None:
+    for name in ("prepare_data_loader", "skip_first_batches"):
+        if function := getattr(module, name, None):
+            _wrap_in_place(inspect.unwrap(function), _keeping_the_drop_in)
+
+
+def _wrap_in_place(function: Any, wrapper: Function) -> None:
+    """Make `function(...)` call `wrapper(original, ...)`, under whatever name it was imported."""
+
+    def forward(*arguments: Any, _wrapper: Function, **keywords: Any) -> Any:
+        return _wrapper(*arguments, **keywords)  # it uses no global, as it gets Accelerate's
+
+    original = types.FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__wrapped__ = original  # for `inspect.signature`
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
+
+
+def _keeping_the_drop_in(rebuild: Function, dataloader: Any, *others: Any, **keywords: Any) -> Any:
+    result = rebuild(dataloader, *others, **keywords)
+    if not isinstance(dataloader, DataLoader):  # Accelerate's wrappers claim their loader's class
+        return result
+    built = getattr(result, "base_dataloader", result)
+    if type(built) is not data.DataLoader:  # as with use_stateful_dataloader=True
+        warn(
+            f"Accelerate has replaced the drop-in with a {type(built).__name__}, which is no "
+            "faster than PyTorch's loader and has none of shmloader's options."
+        )
+        return result
+    built.__class__ = DataLoader
+    given = getattr(dataloader, "base_dataloader", dataloader)
+    vars(built).update({name: getattr(given, name) for name in OPTION_NAMES})
+    built._torch_runner = TorchRunner(given._torch_runner.extras)
+    built._torch_runner.check(built)
+    if type(result).__name__ == "DataLoaderDispatcher":
+        result.state_dict = _refuse_state
+    elif built is not result:
+        result.dl_state_dict = built.state_dict()  # Accelerate renews this for each batch
+    return result
+
+
+def _refuse_state() -> NoReturn:
+    raise ShmLoaderError(
+        "This loader has no state, because Accelerate dispatches its batches from one rank. "
+        "Resume with Accelerate's skip_first_batches."
+    )

@@ -1,0 +1,98 @@
+"""`shmloader run` starts a program as `python` does. None of this needs PyTorch."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import REPO, script
+
+pytestmark = pytest.mark.slow
+
+RUN = ["-m", "shmloader", "run"]
+PROGRAM = """
+import sys
+print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, repr(sys.stdin.read()))
+print(sys.flags, sys.stdout.write_through, sys.warnoptions)
+print({"shmloader", "torch", "numpy", "PIL"} & sys.modules.keys())
+def fail():
+    raise ValueError("on purpose")
+fail() if "fail" in sys.argv else sys.exit(7)
+"""
+
+
+def python(*arguments, cwd, path=(REPO,)):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
+        cwd=cwd,
+        input="typed",
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "program", "status"),
+    [
+        ([], ["code/train.py", "--report", "-h", "-m", "--", "a b", "", "--=", "--no"], 7),
+        (["-u", "-W", "ignore"], ["-m", "code_.train", "--no-exact", "--", "-m", "x"], 7),
+        ([], ["code/train.py", "fail"], 1),
+        ([], ["missing.py"], 2),
+    ],
+)
+def test_a_program_sees_and_does_what_it_would_under_python(tmp_path, flags, program, status):
+    for name in ("code", "code_"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.py").write_text(PROGRAM)
+    expected = python(*flags, *program, cwd=tmp_path)
+    assert expected[0] == status
+    assert python(*flags, *RUN, "--report", "--no-exact", *program, cwd=tmp_path) == expected
+
+
+def test_a_flag_that_is_joined_to_m_is_kept(tmp_path):
+    (tmp_path / "a.py").write_text("import sys; print(sys.flags.optimize)")
+    assert python("-Om", "shmloader", "run", "a.py", cwd=tmp_path) == (0, "1\n", "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_reaches_the_program_itself(tmp_path, number):
+    (tmp_path / "a.py").write_text("import os, time; print(os.getpid(), flush=1); time.sleep(60)")
+    start = """
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+    """
+    with script(start, *RUN, tmp_path / "a.py") as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.send_signal(number)
+        process.communicate(timeout=20)
+    assert process.returncode == -number
+
+
+def test_the_users_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1")
+    (tmp_path / "a.py").write_text("import sys, sitecustomize as s; print(sys.runs, s.__file__)")
+    done = python(*RUN, "a.py", cwd=tmp_path, path=[REPO, tmp_path])
+    assert done == (0, f"1 {tmp_path / 'sitecustomize.py'}\n", "")
+
+
+def test_a_python_without_shmloader_is_left_alone(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (tmp_path / "torch.py").write_text("print('imported')")
+    (tmp_path / "a.py").write_text(
+        "import os\n"
+        "os.environ['PYTHONPATH'] = os.environ['PYTHONPATH'].split(os.pathsep)[0]\n"
+        "code = 'import torch; print(type(torch.__loader__).__name__)'\n"
+        "os.execv('bare/bin/python', ['bare/bin/python', '-c', code])"
+    )
+    assert python(*RUN, "a.py", cwd=tmp_path) == (0, "imported\nSourceFileLoader\n", "")
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    status, _, error = python(*RUN, "--report", cwd=tmp_path)
+    assert status == 2 and "Name a script" in error
+    status, _, error = python("-E", *RUN, "a.py", cwd=REPO)
+    assert status == 2 and "-E" in error
