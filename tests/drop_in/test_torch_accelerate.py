@@ -51,7 +51,7 @@ def test_the_batches_are_accelerates_and_the_route_and_the_cache_stay(folder, op
 def test_options_outlast_a_loader_that_is_only_skipped():
     loader = Ours(Computed(6, lambda i: 12 // (i - 3)), 2, on_error="skip", max_errors=1)
     skipped = accelerate.skip_first_batches(dataloader=loader, num_batches=1)
-    with pytest.warns(UserWarning, match="1 sample"):
+    with pytest.warns(UserWarning, match="1 of 4 samples"):
         assert torch.cat(list(skipped)).tolist() == [-12, 12, 6]
     assert type(skipped) is Ours and skipped.on_error == "skip" and len(skipped.errors) == 1
 

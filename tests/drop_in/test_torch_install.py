@@ -40,14 +40,14 @@ def test_it_covers_subclasses_and_earlier_loaders_until_it_is_undone():
             yield from self.inner
 
     loader, subclassed, environment = Stock(range(5), 2), Unhashable(range(5), 2), dict(os.environ)
-    before = dict(vars(Stock)), pickle.dumps(loader)
+    before = pickle.dumps(loader), dict(vars(Stock))
     install(), install()
     assert is_ours(batches := iter(loader)) and len(batches) == 3
     assert_same(list(subclassed), list(batches))
     assert is_ours(subclassed.inner) and not hasattr(loader, "state_dict")
     uninstall(), uninstall()
     assert not is_ours(iter(loader)) and os.environ == environment
-    assert (dict(vars(Stock)), pickle.dumps(loader)) == before
+    assert (pickle.dumps(loader), dict(vars(Stock))) == before
 
 
 def test_it_is_exact_unless_told_otherwise():
@@ -81,7 +81,7 @@ def test_persistent_workers_live_as_long_as_pytorchs(exact):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_a_cache_outlives_the_iterator_but_not_the_loader(tmp_path, folder, persistent):
+def test_a_cache_lasts_for_all_epochs_and_ends_with_the_loader(tmp_path, folder, persistent):
     (root := tmp_path / "set" / "cat").mkdir(parents=True)
     for path in folder.glob("class0/*"):
         (root / path.name).write_bytes(path.read_bytes())
@@ -90,8 +90,6 @@ def test_a_cache_outlives_the_iterator_but_not_the_loader(tmp_path, folder, pers
     install(exact=False, cache="8MB")
     loader = Stock(dataset, 4, num_workers=1, persistent_workers=persistent)
     first = list(loader)
-    loader._iterator = None
-    assert not workers()
     for path in root.iterdir():
         path.unlink()
     assert_same(list(loader), first)

@@ -131,10 +131,11 @@ def _runner_for(loader: Any) -> TorchRunner:
     """Return a new runner, unless an earlier one holds this loader's cache or CUDA stream."""
     record, extras = record_of(loader), Extras.of(**_applicable_options(loader))
     if record.runner and record.runner.extras == extras:
-        record.runner.epochs.persistent.close()  # PyTorch gives each new iterator new workers
         return record.runner
     runner = TorchRunner(extras)
-    record.runner = runner if extras.options.cache or extras.device is not None else None
+    # A persistent iterator lasts for all epochs anyway, and its workers must end with it.
+    is_kept = (extras.options.cache or extras.device is not None) and not loader.persistent_workers
+    record.runner = runner if is_kept else None
     return runner
 
 
