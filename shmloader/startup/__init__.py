@@ -1,6 +1,6 @@
 """Makes each Python that this process starts call `shmloader.torch.install()`.
 
-This folder goes on PYTHONPATH, where Python finds its `sitecustomize`. So keep no other module here.
+This folder goes on PYTHONPATH, where Python finds its `sitecustomize`. Keep no other module here.
 """
 
 from __future__ import annotations

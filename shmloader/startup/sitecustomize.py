@@ -82,12 +82,22 @@ def _install_after_torch(text: str) -> None:
     def install(module: Any) -> None:
         import json
 
-        if hasattr(module, "install"):  # another Python may have an earlier release
-            module.install(**json.loads(text)["options"])
+        module.install(**json.loads(text)["options"])
 
     # These are two steps, because it may be shmloader.torch that is importing torch.
-    after_import("shmloader.torch", install)
-    after_import("torch", import_shmloader)
+    after_import("shmloader.torch", lambda module: _or_warn(install, module))
+    after_import("torch", lambda module: _or_warn(import_shmloader, module))
+
+
+def _or_warn(step: Callable[[Any], None], module: ModuleType) -> None:
+    """The program's own `import torch` must not fail, even if this Python's shmloader is unfit."""
+    try:
+        step(module)
+    except Exception as error:
+        import warnings
+
+        message = f"shmloader cannot start in {sys.executable}, so PyTorch's own workers are used"
+        warnings.warn(f"{message}: {error!r}", stacklevel=1)
 
 
 def _run_shadowed() -> None:

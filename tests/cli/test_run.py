@@ -91,6 +91,13 @@ def test_a_python_without_shmloader_is_left_alone(tmp_path):
     assert python(*RUN, "a.py", cwd=tmp_path) == (0, "imported\nSourceFileLoader\n", "")
 
 
+def test_a_torch_that_shmloader_does_not_fit_is_still_imported(tmp_path):
+    (tmp_path / "torch.py").write_text("")
+    (tmp_path / "a.py").write_text("import torch; print('imported')")
+    status, out, error = python(*RUN, "a.py", cwd=tmp_path)
+    assert (status, out) == (0, "imported\n") and error.count("shmloader cannot start") == 1
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     status, _, error = python(*RUN, "--report", cwd=tmp_path)
     assert status == 2 and "Name a script" in error

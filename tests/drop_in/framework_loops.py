@@ -69,7 +69,9 @@ def with_timm(network):
     optimizer = torch.optim.SGD(network.parameters(), 0.01)
     options = dict(auto_augment="rand-m9", re_prob=0.5, device=torch.device("cpu"), num_workers=2)
     dataset = timm.data.create_dataset("", ROOT)
-    loader = timm.data.create_loader(dataset, (3, 16, 16), 4, True, distributed=RANKS > 1, **options)
+    loader = timm.data.create_loader(
+        dataset, (3, 16, 16), 4, True, distributed=RANKS > 1, **options
+    )
     for epoch in range(2):
         if RANKS > 1:
             loader.sampler.set_epoch(epoch)

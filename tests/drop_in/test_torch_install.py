@@ -42,7 +42,8 @@ def test_it_covers_subclasses_and_earlier_loaders_until_it_is_undone():
     loader, subclassed, environment = Stock(range(5), 2), Unhashable(range(5), 2), dict(os.environ)
     before = pickle.dumps(loader), dict(vars(Stock))
     install(), install()
-    assert is_ours(batches := iter(loader)) and len(batches) == 3
+    batches = iter(loader)
+    assert is_ours(batches) and len(batches) == 3
     assert_same(list(subclassed), list(batches))
     assert is_ours(subclassed.inner) and not hasattr(loader, "state_dict")
     uninstall(), uninstall()
@@ -109,7 +110,9 @@ def test_an_option_that_does_not_fit_a_loader_is_left_out_with_one_warning():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert [[int(batch) for batch in loader] for _ in range(2)] == [values] * 2
-        said = [str(each.message).partition("runs without ")[2].partition(":")[0] for each in caught]
+        said = [
+            str(each.message).partition("runs without ")[2].partition(":")[0] for each in caught
+        ]
         assert list(filter(None, said)) == left_out
 
 

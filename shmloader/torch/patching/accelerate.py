@@ -31,7 +31,8 @@ def _wrap_in_place(function: Any, wrapper: Function) -> None:
     """Make `function(...)` call `wrapper(original, ...)`, under whatever name it was imported."""
 
     def forward(*arguments: Any, _wrapper: Function, **keywords: Any) -> Any:
-        return _wrapper(*arguments, **keywords)  # it uses no global, as it gets Accelerate's
+        # This code will run with Accelerate's globals, so it may use none of ours.
+        return _wrapper(*arguments, **keywords)
 
     original = types.FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__
@@ -43,10 +44,10 @@ def _wrap_in_place(function: Any, wrapper: Function) -> None:
 
 
 def _keeping_the_drop_in(rebuild: Function, dataloader: Any, *others: Any, **keywords: Any) -> Any:
-    result = rebuild(dataloader, *others, **keywords)
+    result: Any = rebuild(dataloader, *others, **keywords)
     if not isinstance(dataloader, DataLoader):  # Accelerate's wrappers claim their loader's class
         return result
-    built = getattr(result, "base_dataloader", result)
+    built: Any = getattr(result, "base_dataloader", result)
     if type(built) is not data.DataLoader:  # as with use_stateful_dataloader=True
         warn(
             f"Accelerate has replaced the drop-in with a {type(built).__name__}, which is no "
@@ -54,7 +55,7 @@ def _keeping_the_drop_in(rebuild: Function, dataloader: Any, *others: Any, **key
         )
         return result
     built.__class__ = DataLoader
-    given = getattr(dataloader, "base_dataloader", dataloader)
+    given: Any = getattr(dataloader, "base_dataloader", dataloader)
     vars(built).update({name: getattr(given, name) for name in OPTION_NAMES})
     built._torch_runner = TorchRunner(given._torch_runner.extras)
     built._torch_runner.check(built)

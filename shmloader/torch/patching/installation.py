@@ -10,6 +10,7 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -129,6 +130,8 @@ def _warning_of_own_iterator(original: Function) -> Function:
 
 def _runner_for(loader: Any) -> TorchRunner:
     """Return a new runner, unless an earlier one holds this loader's cache or CUDA stream."""
+    if not hasattr(torch, "accelerator"):  # by version, previews of 2.6 would be refused too
+        raise NeedsPyTorch(f"shmloader needs torch 2.6 or later, and this is {torch.__version__}")
     record, extras = record_of(loader), Extras.of(**_applicable_options(loader))
     if record.runner and record.runner.extras == extras:
         return record.runner
