@@ -64,6 +64,9 @@ class SampleSource:
     def start_worker(self, worker_id: int) -> None:
         """Prepare a decoder, before it loads anything."""
 
+    def stop_worker(self) -> None:
+        """Clean up in a decoder that ends without being killed."""
+
     def read(self, index: int) -> memoryview:
         """Return the bytes of a sample, if `reads_separately`. Many threads call it at once."""
         if self.direct_files:

@@ -63,7 +63,7 @@ class EpochIterator(Iterator[Any]):
         self._epoch = config.progress.epoch
         self._first = self._load_position = config.progress.position  # of the next batch to load
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
-        self._aborted = self._finished = False
+        self._aborted = self._finished = self._timed_out = False
         self._last_error: Exception | None = None  # to be raised after the last batch
         # Stateful workers start before the sampler is read, which might change the dataset.
         self._has_stateful_workers = config.source.is_stateful and not config.inline
@@ -85,7 +85,8 @@ class EpochIterator(Iterator[Any]):
             try:
                 batch = self._next_batch()
             except BaseException as error:
-                self.prefetcher.close()  # it may have been interrupted at any point
+                if not self._keeps_workers():
+                    self.prefetcher.close()  # it may have been interrupted at any point
                 if isinstance(error, Exception):
                     self._raise_if_aborted()  # then close() is the real cause
                 raise
@@ -105,6 +106,14 @@ class EpochIterator(Iterator[Any]):
         self._aborted = True
         self._release()
         self.failures.warn_once()
+
+    def _keeps_workers(self) -> bool:
+        """Return whether workers that cannot be replaced are only being waited for."""
+        pipeline, timed_out, self._timed_out = self.prefetcher.pipeline, self._timed_out, False
+        if not (self._has_stateful_workers and isinstance(pipeline, Pipeline)):
+            return False
+        was_waiting, pipeline.is_waiting = pipeline.is_waiting, False
+        return timed_out or was_waiting
 
     def _next_batch(self) -> LoadedBatch | None:
         while not self._finished:
@@ -138,14 +147,8 @@ class EpochIterator(Iterator[Any]):
         if self._has_stateful_workers and not self.prefetcher.pipeline:
             raise WorkerError(_STATE_LOST)
         asked, config = time.perf_counter(), self._config
-        deadline = time.monotonic() + (config.timeout or math.inf)
         pipeline = self.prefetcher.seek(config, self._epoch, self._load_position, self.counters)
-        batch = None
-        while batch is None:
-            if (seconds := deadline - time.monotonic()) <= 0:
-                raise WorkerError(f"DataLoader timed out after {config.timeout} seconds")
-            self.prefetcher.submit(at_least=1)
-            batch = pipeline.get(seconds)
+        batch = self._sampler.note_result(self._wait_for_batch(pipeline))
         self.prefetcher.submit()
         # Persistent workers have the format of an earlier epoch, and new ones will get this one.
         config.batch_format.layout = pipeline.batch_format.layout or config.batch_format.layout
@@ -154,12 +157,22 @@ class EpochIterator(Iterator[Any]):
                 interrupts.Finalizer(self, self.failures.warn_once, at_exit=True)
             if error := self.failures.record(batch.failed, config.source, self._sampler.samples):
                 batch = LoadedBatch(error=error)
-        self._sampler.note_result(batch)
         self.counters.add_batch(asked, batch.samples)
         if config.on_startup:
             config.on_startup(pipeline.startup_seconds)
         self._raise_if_aborted()  # close() may have emptied the slot
         return batch
+
+    def _wait_for_batch(self, pipeline: Pipeline | InlinePipeline) -> LoadedBatch:
+        timeout, since = self._config.timeout, time.monotonic()
+        while (seconds := since + (timeout or math.inf) - time.monotonic()) > 0:
+            self.prefetcher.submit(at_least=1)
+            if (batch := pipeline.get(seconds)) is not None:
+                return batch
+            if self._has_stateful_workers:  # in PyTorch, any worker's batch restarts the clock
+                since = max(since, pipeline.last_arrival)
+        self._timed_out = True
+        raise WorkerError(f"DataLoader timed out after {timeout} seconds")
 
     def _take(self) -> LoadedBatch | None:
         """Return the oldest loaded batch, or None if there is none or it is to be left out."""
@@ -181,6 +194,7 @@ class EpochIterator(Iterator[Any]):
         with self.prefetcher.lock():
             try:
                 self.prefetcher.seek(self._config, self._epoch, self._load_position, self.counters)
+                self._sampler.note_start()
                 self.prefetcher.submit()
             except BaseException:
                 self.prefetcher.close()
@@ -256,10 +270,10 @@ class Prefetcher:
     def submit(self, at_least: int = 0) -> None:
         """Submit requests until the pipeline has as many as it can use."""
         if (pipeline := self.pipeline) and (sampler := self._sampler):
-            depth = max(at_least, sampler.depth or pipeline.prefetch_depth(sampler.lookahead))
-            pipeline.submit(
-                *itertools.islice(self._upcoming, max(0, depth - len(pipeline.pending)))
-            )
+            if (depth := sampler.depth) is None:
+                depth = pipeline.prefetch_depth(sampler.lookahead)
+            missing = max(at_least, depth) - len(pipeline.pending)
+            pipeline.submit(*itertools.islice(self._upcoming, max(0, missing)))
 
     def close(self) -> None:
         with interrupts.postponed():

@@ -19,7 +19,7 @@ class BatchSampler(ABC):
 
     # Ranks must get equally many batches. So with several, a batch is yielded even if it is empty.
     world_size: int
-    depth: int | None = None  # how many batches to request ahead, if the pipeline must not choose
+    depth: int | None = None  # how many requests to keep pending, if the pipeline must not choose
 
     @property
     @abstractmethod
@@ -39,8 +39,12 @@ class BatchSampler(ABC):
         """Yield the batches of later epochs, if they are known, for persistent workers."""
         return iter(())
 
-    def note_result(self, batch: LoadedBatch) -> None:  # noqa: B027
-        """Receive each batch, in order. Only a stream's sampler learns of the epoch's end so."""
+    def note_start(self) -> None:  # noqa: B027
+        """Learn that the workers are running, and have been asked for nothing of this epoch yet."""
+
+    def note_result(self, batch: LoadedBatch) -> LoadedBatch:
+        """Receive each batch, in order. Returns that batch, or an error that takes its place."""
+        return batch
 
     @abstractmethod
     def batches_left(self, position: int) -> int:

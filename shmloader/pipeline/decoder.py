@@ -94,11 +94,14 @@ class _Decoder:
         self._started = self._clocks()
 
     def serve(self) -> None:
-        with self._fetcher.hooks():
-            while True:
-                while not self._runs:
-                    self._receive()
-                self._feeder.send(self._decode_run(self._runs.popleft()))
+        try:
+            with self._fetcher.hooks():
+                while True:
+                    while not self._runs:
+                        self._receive()
+                    self._feeder.send(self._decode_run(self._runs.popleft()))
+        finally:
+            self._job.source.stop_worker()
 
     def _receive(self) -> None:
         """Wait for messages from the feeder, and store what they carry."""

@@ -23,7 +23,7 @@ from .fetcher import Fetcher
 class InlinePipeline:
     """Has the methods of `Pipeline`, but `get` loads the batch in the calling thread."""
 
-    startup_seconds = 0.0
+    startup_seconds = last_arrival = 0.0
 
     def __init__(self, source: SampleSource, batch_format: BatchFormat, options: Options) -> None:
         self.batch_format = batch_format

@@ -49,6 +49,8 @@ class Pipeline:
         self.batch_format = copy.copy(batch_format)  # it gets the layout that the workers find
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet returned by `get`
         self.startup_seconds = 0.0
+        self.last_arrival = 0.0  # when `get` last learned of a finished batch, in monotonic time
+        self.is_waiting = False  # while it is, an exception from a signal leaves all intact
         self.ring: Ring | None = None  # the batch ring, once the workers have made it
         self._job = job = Job.of(source, batch_format, options, cache)
         self._launched = time.monotonic_ns()
@@ -126,7 +128,8 @@ class Pipeline:
 
     def can_serve(self, source: SampleSource, options: Options) -> bool:
         """Return whether these workers can be kept for an epoch with this source and options."""
-        return (self._job.size, self._job.options) == (source.size, options)
+        job = self._job
+        return job.source.is_stateful or (job.size, job.options) == (source.size, options)
 
     def report_to(self, counters: EpochCounters) -> None:
         """Add all statistics to `counters` from now on."""
@@ -172,7 +175,9 @@ class Pipeline:
 
     def _listen(self, seconds: float) -> None:
         workers = self._workers
+        self.is_waiting = True
         readable = wait_for([workers.control, workers.feeder], seconds)
+        self.is_waiting = False
         with suppress(EOFError):
             for channel in readable:
                 for message in channel.receive(wait=False):
@@ -189,6 +194,7 @@ class Pipeline:
 
     def _handle(self, message: messages.Message) -> None:
         if isinstance(message, BatchReady):
+            self.last_arrival = time.monotonic()
             if message.batch_id >= self._oldest_id:
                 self._ready[message.batch_id] = message
             else:  # it was cancelled meanwhile

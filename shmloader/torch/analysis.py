@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import pickle
 from typing import Any
 
-from torch.utils.data import BatchSampler, default_collate
+import cloudpickle
+import torch
+from torch.utils.data import BatchSampler, IterDataPipe, MapDataPipe, default_collate
 
 from ..datasets.images import ImageFolder, ImageList
 from ..datasets.source import source_for
@@ -100,6 +104,37 @@ class Analysis:
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
         return "\n".join(lines)
+
+
+def why_pytorch(loader: Arguments) -> str | None:
+    """Return why our pipeline cannot serve this loader, or None if it can."""
+    if not loader.is_exact:
+        return None
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return "it is a DataPipe, which PyTorch shards itself"
+    if loader.is_stream and loader.num_workers > 1 and not loader.in_order:
+        return "it is a stream with in_order=False"  # a replica may have nothing to give for long
+    context = loader.multiprocessing_context
+    if context is None or not loader.num_workers or context.get_start_method() == "fork":
+        return None
+    # PyTorch's spawned workers can be given shared tensors, and the objects of multiprocessing.
+    with open(os.devnull, "wb") as nowhere:
+        try:
+            _Trial(nowhere, 5).dump((loader.dataset, loader.collate_fn, loader.worker_init_fn))
+        except Exception as error:
+            return f"it cannot be copied to spawned workers ({error})"
+    return None
+
+
+class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
+    """Fails for whatever our workers could not get, or would get only as a copy."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return None
+        if value.is_shared():  # a tensor on a GPU always is
+            raise pickle.PicklingError("it has a tensor in shared memory or on a GPU")
+        return 0
 
 
 def _native_source(dataset: Any) -> FolderSource:

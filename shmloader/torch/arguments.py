@@ -49,6 +49,7 @@ class Arguments(NamedTuple):
     sampler: Any  # it is used only if there is no `batch_sampler`
     batch_sampler: Any
     extras: Extras
+    reported_length: int | None  # of an IterableDataset, once `len(loader)` has been called
     num_workers: int
     collate_fn: Callable[[Any], Any]
     pin_memory: bool
@@ -59,13 +60,15 @@ class Arguments(NamedTuple):
     generator: Any
     prefetch_factor: int | None
     persistent_workers: bool
+    in_order: bool
 
     @classmethod
     def of(cls, loader: Any, extras: Extras) -> Arguments:
         keys = loader._index_sampler  # subclasses override this and `_auto_collation`
         sampler, batch_sampler = (None, keys) if loader._auto_collation else (keys, None)
-        others = (getattr(loader, name) for name in cls._fields[4:])
-        return cls(loader.dataset, sampler, batch_sampler, extras, *others)
+        others = (getattr(loader, name) for name in cls._fields[5:])
+        length = loader._IterableDataset_len_called
+        return cls(loader.dataset, sampler, batch_sampler, extras, length, *others)
 
     @property
     def is_stream(self) -> bool:

@@ -15,11 +15,12 @@ from ..epoch.iterator import EpochConfig
 from ..epoch.progress import Progress
 from ..epoch.sampler import BatchSampler
 from ..options import Options
+from ..rng.seeds import mix
 from .analysis import Analysis
 from .arguments import Arguments
 from .batches.formats import CollatedFormat, TensorRowFormat
 from .keys import SparePool
-from .sampler import Entry, TorchSampler, collated_entry, row_entry
+from .sampler import Entry, ExactSampler, TorchSampler, collated_entry, row_entry
 from .source import TorchSource
 from .state import EpochState, SamplerSetup, unwrapped
 from .streams import StreamFormat, StreamSampler, StreamSource
@@ -34,21 +35,24 @@ def epoch_config(
     position, earlier = state.batches or 0, state.generators
     with setup.rewound(earlier):
         keys, seed = _start_sampler(loader, setup, state)
-        source, batch_format = _source_and_format(loader, analysis, setup, seed)
-        # PyTorch reads its sampler exactly this far ahead, and a sampler may draw as it is read.
-        depth = (loader.prefetch_factor or 0) * loader.num_workers if loader.is_exact else None
+        # Workers that are seeded once would repeat the augmentation of their first batches.
+        is_later = loader.is_exact and (position or state.epoch)
+        worker_seed = mix(seed, state.epoch, position) % 2**62 if is_later else seed
+        source, batch_format = _source_and_format(loader, analysis, setup, worker_seed)
+        describe = _describer(loader, source, batch_format)
+        ahead = (loader.prefetch_factor or 0) * loader.num_workers
+        spares = SparePool(seed) if _may_replace(loader) and not setup.covers_dataset else None
         sampler: BatchSampler
         if loader.is_stream:
-            sampler = StreamSampler(loader, depth)
+            sampler = StreamSampler(loader, ahead)
+        elif loader.is_exact and state.batches is None and not spares:
+            sampler = ExactSampler(setup, keys, describe, ahead)
         else:
             sampler = TorchSampler(
-                *(setup, keys, _describer(loader, source, batch_format)),
-                spares=SparePool(seed)
-                if _may_replace(loader) and not setup.covers_dataset
-                else None,
+                *(setup, keys, describe, spares),
                 rows=batch_format.rows,
                 world_size=_world_size() if analysis.by_row else 1,
-                depth=depth,
+                depth=ahead if loader.is_exact else None,
             )
             if position or "global" in earlier:
                 sampler.skip(position)
@@ -89,11 +93,11 @@ def _start_sampler(
     loader: Arguments, setup: SamplerSetup, state: EpochState
 ) -> tuple[Iterator[Any], int]:
     """Return the sampler's iterator and the epoch's seed, drawn in the same sequence as PyTorch."""
-    keys: Any = iter(setup.sampler)
+    keys: Iterator[Any] | None = iter(setup.sampler)
     if state.seed is None:
         state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
         if loader.num_workers:  # PyTorch starts the sampler again, once its workers have started
-            keys = setup.sampler if loader.is_exact else iter(setup.sampler)
+            keys = None if loader.is_exact else iter(setup.sampler)
     setup.note(state)
     return setup.noting_first_draw(keys, state), state.seed
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from .. import interrupts
 from ..epoch.iterator import EpochIterator
-from ..errors import SampleError
+from ..errors import SampleError, warn
 from ..pipeline.pipeline import Pipeline
+from .arguments import Arguments
 from .transfer import Arrival, Transfer, join_transfers
 
 
@@ -42,15 +43,12 @@ class TorchIterator(Iterator[Any]):
         epoch: EpochIterator,
         transfer: Transfer,
         on_yield: Callable[[int | None], None],
+        loader: Arguments,
         *,
         by_row: bool,
     ) -> None:
-        self._epoch, self._transfer, self._on_yield, self._by_row = (
-            epoch,
-            transfer,
-            on_yield,
-            by_row,
-        )
+        self._epoch, self._transfer, self._on_yield = epoch, transfer, on_yield
+        self._loader, self._by_row, self._yielded = loader, by_row, 0
         self._taken: list[Any] = []  # the batch to yield next; it stays here after a Ctrl-C
         self._started: _Started | None = None
         if self._transfer.works_ahead:
@@ -73,18 +71,35 @@ class TorchIterator(Iterator[Any]):
                 self._start_next()
             self._taken = []
             self._on_yield(self._epoch.position)
+            self._yielded += 1
+            self._warn_if_too_long()
             return batch
+
+    def _warn_if_too_long(self) -> None:
+        """The warning has PyTorch's words, which scripts may filter."""
+        length = self._loader.reported_length
+        if length is not None and self._yielded > length:
+            warn(
+                f"Length of IterableDataset {self._loader.dataset} was reported to be {length}, "
+                f"but {self._yielded} samples have been fetched. For multiprocessing data-loading, "
+                "this often means that each worker's replica yields all the samples. Use "
+                "get_worker_info() to give each its share."
+            )
 
     def _take(self) -> Any:
         """Return the epoch's next batch. An error gets the base classes that scripts catch."""
         try:
             return next(self._epoch)
         except SampleError as error:
+            if not self._by_row and not self._loader.num_workers:
+                raise
             kind: type[SampleError]
             if type(error) is SampleError and error.__cause__ is None:  # no code raised anything
                 kind = WorkerFileError if self._by_row else WorkerSampleError
             elif self._by_row:
                 kind = FileError
+            elif type(error) is SampleError and self._loader.extras.options.on_error == "raise":
+                kind = WorkerSampleError  # such as from sys.exit(), which ends PyTorch's worker
             else:
                 raise
             raise kind(str(error), error.index, error.path) from error.__cause__

@@ -14,8 +14,8 @@ from ..datasets.images import ImageList
 from ..datasets.source import source_for
 from ..epoch import states
 from ..epoch.runner import EpochRunner
-from ..errors import DatasetError, OptionError, warn
-from .analysis import Analysis
+from ..errors import OptionError, warn
+from .analysis import Analysis, why_pytorch
 from .arguments import Arguments, Extras
 from .epoch import epoch_config
 from .iterator import TorchIterator
@@ -40,9 +40,10 @@ class TorchRunner:
         self._floats_on_device: object = None
         self._description: tuple[int, str] | None = None
         self._iterator: weakref.ref[TorchIterator] | None = None
+        self._started_with: Arguments | None = None  # of persistent workers that take turns
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None}
+        return vars(self) | {"_iterator": None, "_started_with": None}
 
     def check(self, loader: Any) -> None:
         """Raise OptionError if our options do not apply to this loader."""
@@ -58,23 +59,21 @@ class TorchRunner:
     def start(self, loader: Any) -> TorchIterator:
         """Start an epoch. If it raises NeedsPyTorch, the generators are as they were."""
         given = Arguments.of(loader, self.extras)
-        if reason := _why_pytorch(given):
+        if self._started_with and self.epochs.persistent.pipeline:
+            # As in PyTorch, these workers ignore later changes of the loader's attributes.
+            given = self._started_with._replace(reported_length=given.reported_length)
+        elif reason := why_pytorch(given):
+            if self.extras.device is not None or self.extras.options.on_error != "raise":
+                raise OptionError(
+                    f"device= and on_error= do not apply to this loader. It goes to PyTorch's own "
+                    f"iterator, since {reason}."
+                )
             raise NeedsPyTorch(reason)
-        setup = SamplerSetup(given)
-        before = setup.snapshot()
-        try:
-            return self._start(given, setup)
-        except DatasetError as error:
-            if not (given.is_exact and given.multiprocessing_context):
-                raise
-            # PyTorch's spawned workers can be given the locks and values of multiprocessing.
-            for generator, state in before:
-                generator.set_state(state)
-            raise NeedsPyTorch("its dataset cannot be pickled with cloudpickle") from error
+        return self._start(given)
 
     def explain(self, loader: Any) -> str:
         given = Arguments.of(loader, self.extras)
-        if reason := _why_pytorch(given):
+        if reason := why_pytorch(given):
             return f"Dataset: it goes to PyTorch's own iterator, since {reason}."
         return Analysis(given).explain()
 
@@ -99,11 +98,17 @@ class TorchRunner:
         if loaded.batches is not None:
             setup.set_epoch(loaded.sampler_epoch)
 
-    def _start(self, given: Arguments, setup: SamplerSetup) -> TorchIterator:
-        analysis = Analysis(given)
+    def _start(self, given: Arguments) -> TorchIterator:
+        analysis, setup = Analysis(given), SamplerSetup(given)
         analysis.check_cache()
         if self._is_loaded and self._state.can_resume(setup):
             state = dataclasses.replace(self._state)
+            if given.is_exact and given.num_workers and (state.batches or state.epoch):
+                warn(
+                    "The loader's state restores the order of the samples, but not the workers' "
+                    "random generators, so the augmentation differs from an uninterrupted run. "
+                    "With exact=False it is restored too."
+                )
         else:
             state, self._is_loaded = self._next_epoch(given), False
         config = epoch_config(given, analysis, setup, state)
@@ -114,8 +119,9 @@ class TorchRunner:
         self._state, state.batches = state, config.progress.position
         transfer = transfer_for(given, self, analysis.floats_on_device, by_row=analysis.by_row)
         on_yield = functools.partial(self._note_position, state)
-        iterator = TorchIterator(epoch, transfer, on_yield, by_row=analysis.by_row)
+        iterator = TorchIterator(epoch, transfer, on_yield, given, by_row=analysis.by_row)
         if given.is_exact and given.persistent_workers:
+            self._started_with = given
             # These workers cannot serve two epochs at once. As in PyTorch, the iterator restarts.
             if self._iterator and (earlier := self._iterator()) is not None:
                 vars(earlier).update(vars(iterator))
@@ -142,11 +148,6 @@ class TorchRunner:
         if not self._description or self._description[0] != size:
             self._description = size, _describe(given.dataset)
         return self._description[1]
-
-
-def _why_pytorch(given: Arguments) -> str | None:
-    is_pipe = isinstance(given.dataset, data.IterDataPipe | data.MapDataPipe)
-    return "it is a DataPipe, which PyTorch shards itself" if is_pipe and given.is_exact else None
 
 
 def _describe(dataset: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..batch.records import BatchRequest
+from ..batch.records import BatchRequest, LoadedBatch
 from ..epoch.sampler import BatchSampler
 from ..errors import OptionError
 from ..pipeline.ipc.messages import dumps
@@ -131,3 +131,56 @@ class TorchSampler(BatchSampler):
         if self._spares:
             self._spares.add(samples)
         return keys
+
+
+class ExactSampler(TorchSampler):
+    """Reads the user's sampler at the very moments at which PyTorch does.
+
+    A sampler may draw from the training loop's generators. Its error, too, is raised as in PyTorch:
+    at once, and in place of the batch that was due.
+    """
+
+    def __init__(
+        self,
+        setup: SamplerSetup,
+        keys: Iterator[Any],
+        describe: Callable[[Any, list[Any]], Entry],
+        ahead: int,
+    ) -> None:
+        """`ahead` is the number of batches to read at the start. It is 0 with no workers."""
+        super().__init__(setup, keys, describe, None, rows=1, world_size=1, depth=0)
+        self._ahead = ahead
+
+    def note_start(self) -> None:
+        for _ in range(self._ahead):
+            self._read_one()
+        self.depth = self._read
+
+    def note_result(self, batch: LoadedBatch) -> LoadedBatch:
+        if self.depth:
+            self.depth -= 1
+            try:
+                self.depth += self._read_one()
+            except Exception as error:
+                return LoadedBatch(error=error)
+        return batch
+
+    def read_to(self, position: int) -> bool:
+        return position < self._read or (not self._ahead and self._read_one())
+
+    def is_known_to_end(self, position: int) -> bool:
+        return position >= self._read and (self._ahead > 0 or self._ended)
+
+    def _read_one(self) -> bool:
+        """Return whether the sampler gave another batch. PyTorch asks again even after its end."""
+        at = self._read
+        try:
+            self._undelivered[at] = self._describe(self._next_keys(), [])
+        except StopIteration:
+            self._ended = True
+            return False
+        except BaseException:
+            self._read = at
+            raise
+        self._ended = False
+        return True

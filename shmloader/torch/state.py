@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,30 +107,37 @@ class SamplerSetup:
 
     def states(self, *, with_global: bool) -> dict[str, str]:
         return {
-            name: base64.b64encode(zlib.compress(generator.get_state().numpy().tobytes())).decode()
+            name: _saved(generator)
             for name, generator in self._generators.items()
             if generator is not None and (with_global or name != "global")
         }
-
-    def snapshot(self) -> list[tuple[Any, Any]]:
-        """Return each generator that starting an epoch may draw from, with its state."""
-        generators = filter(None, [*self._generators.values(), torch.default_generator])
-        return [(generator, generator.get_state()) for generator in generators]
 
     def note(self, state: EpochState) -> None:
         state.sampler, state.sampler_epoch = self.shape, self.epoch
         state.generators = self.states(with_global=True)
 
-    def noting_first_draw(self, keys: Iterable[Any], state: EpochState) -> Iterator[Any]:
-        """Yield `keys`, and note the generators at the first one: the order is fixed only then."""
-        self.note(state)
-        for key in keys:  # noqa: UP028 (`yield from` would close a user's generator with this one)
-            yield key
+    def noting_first_draw(self, keys: Iterator[Any] | None, state: EpochState) -> Iterator[Any]:
+        """Give `keys`, and note the generators at the first one: the order is fixed only then.
+
+        With no `keys`, the sampler is started at that moment.
+        """
+
+        def next_key(number: int) -> Any:
+            nonlocal keys
+            if not number:
+                self.note(state)
+            keys = iter(self.sampler) if keys is None else keys
+            return next(keys)
+
+        # A generator would end at the sampler's first error, and `for` would call `__iter__` again.
+        return map(next_key, itertools.count())
 
     @contextmanager
     def rewound(self, states: Mapping[str, str]) -> Iterator[None]:
         """Set the generators to saved states. The global one is restored after the block."""
-        with torch.random.fork_rng(devices=[], enabled="global" in states):
+        # If it has the saved state already, the program restored it, and the draws are still due.
+        must_restore = "global" in states and states["global"] != _saved(torch.default_generator)
+        with torch.random.fork_rng(devices=[], enabled=must_restore):
             for name, text in states.items():
                 if (generator := self._generators.get(name)) is not None:
                     _restore(generator, text)
@@ -155,6 +163,10 @@ class SamplerSetup:
             raise OptionError(
                 f"The state is after batch {state.batches}, but an epoch has {len(self.sampler)}"
             )
+
+
+def _saved(generator: Any) -> str:
+    return base64.b64encode(zlib.compress(generator.get_state().numpy().tobytes())).decode()
 
 
 def _restore(generator: Any, text: str) -> None:

@@ -25,7 +25,7 @@ class StreamSampler(BatchSampler):
 
     world_size = samples = 1
 
-    def __init__(self, loader: Arguments, depth: int | None) -> None:
+    def __init__(self, loader: Arguments, depth: int) -> None:
         self.depth = depth
         self._workers, self._ended = max(1, loader.num_workers), 0
 
@@ -33,8 +33,10 @@ class StreamSampler(BatchSampler):
         for at in itertools.count(position):
             yield BatchRequest(epoch, at, at, np.array([at], np.int64))
 
-    def note_result(self, batch: LoadedBatch) -> None:
-        self._ended = 0 if batch.samples or batch.error else self._ended + 1
+    def note_result(self, batch: LoadedBatch) -> LoadedBatch:
+        has_ended = not batch.samples and batch.error is None and not batch.failed
+        self._ended = self._ended + 1 if has_ended else 0
+        return batch
 
     def batches_left(self, position: int) -> int:
         raise TypeError("The iterator of an IterableDataset has no length")
@@ -62,10 +64,17 @@ class StreamSource(TorchSource):
     def name(self, index: int) -> str:
         return f"batch {index} of the stream"
 
+    def stop_worker(self) -> None:
+        self.end()  # this runs the `finally` blocks of an unfinished generator
+
+    def end(self) -> None:
+        """Give no more samples in this epoch."""
+        self._samples = iter(())
+
     def take(self, position: int) -> list[Any]:
         """Return the samples of this replica's next batch, or none if it has ended."""
         if position < self._num_workers:  # it is this worker's first turn in an epoch
-            self._samples = iter(())  # in case the next line raises
+            self.end()  # in case the next line raises
             self._samples = iter(self.dataset)
         samples: list[Any] = []
         try:
@@ -73,7 +82,7 @@ class StreamSource(TorchSource):
                 samples.append(next(self._samples))
                 pending.settle()
         except StopIteration:
-            self._samples = iter(())
+            self.end()
         return samples if len(samples) >= self._least else []
 
 
@@ -81,7 +90,9 @@ class StreamFormat(CollatedFormat):
     """A collated batch whose samples the source chooses."""
 
     def _batch(self, source: Any, index: int, data: Any) -> LoadedBatch:
-        samples = source.take(index)
-        return (
-            LoadedBatch(self._collate(source, samples), len(samples)) if samples else LoadedBatch()
-        )
+        if samples := source.take(index):
+            try:
+                return LoadedBatch(self._collate(source, samples), len(samples))
+            except StopIteration:  # in PyTorch, collate_fn can end a replica too
+                source.end()
+        return LoadedBatch()

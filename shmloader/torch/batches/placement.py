@@ -8,6 +8,7 @@ batch, the same calls get their rows of the slot. A wrong guess only costs the u
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,13 +31,31 @@ class _Made(NamedTuple):
     start: int | None  # in the slot, or None if it has memory of its own
 
 
+class _Row(NamedTuple):
+    """Where a call's tensor went in an earlier batch."""
+
+    stack: int
+    row: int
+    rows: int  # of that stack
+
+
+class _Region(NamedTuple):
+    """The part of the slot that is set aside for a stack."""
+
+    start: int
+    end: int
+    row_bytes: int
+
+
 class Placement:
     """One worker's allocator for the tensors that the hooks in torchvision make."""
 
     def __init__(self, ring: Ring) -> None:
         """`ring` must be a mapping of the batch ring that nothing else uses."""
         self._slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
-        self._rows: dict[int, tuple[int, int, int]] = {}  # by call: its stack, row and row count
+        self._rows: dict[int, _Row] = {}  # by call
+        self._calls_made = 0  # in the batch from which `_rows` was learned
+        self._thread: int | None = None  # the one that is filling a slot
         self._begin(0)
 
     @contextmanager
@@ -46,59 +65,85 @@ class Placement:
             yield
             return
         self._begin(slot)
+        self._thread = threading.get_native_id()
         token = tensors.allocator.set(self._allocate)
         try:
             yield
         finally:
             tensors.allocator.reset(token)
+            self._thread = None
             self._end()
 
     def start_of(self, stacked: list[Any]) -> int | None:
-        """Note that these tensors are stacked. Returns their start, if they lie in the slot so."""
-        calls = [self._calls.pop(each.data_ptr(), -1) for each in stacked]
-        if -1 in calls:
+        """Note that these tensors are stacked. Returns their start, if they now lie in the slot so.
+
+        If only some do, and the other rows are unused, the rest are copied there.
+        """
+        calls = [self._call_of(each) for each in stacked]
+        if self._thread:
+            self._stacks.append(calls)
+        starts = [None if call is None else self._made[call].start for call in calls]
+        first = next((row for row, start in enumerate(starts) if start), None)
+        if first is None:
             return None
-        made, nbytes = [self._made[call] for call in calls], stacked[0].nbytes
-        if any(each.nbytes != nbytes or each.storage.expired() for each in made):
+        nbytes, region = stacked[0].nbytes, self._regions[self._rows[calls[first] or 0].stack]
+        wanted = range(region.start, region.end, nbytes)[: len(stacked)]
+        missing = [row for row, start in enumerate(wanted) if starts[row] != start]
+        if len(wanted) < len(stacked) or any(wanted[row] in self._taken for row in missing):
             return None
-        if not all(each.is_contiguous() for each in stacked):
+        self._taken.update(wanted)
+        for row in missing:
+            self._view(wanted[row], stacked[row].shape, stacked[row].dtype).copy_(stacked[row])
+        return region.start
+
+    def _call_of(self, tensor: Any) -> int | None:
+        """Return the call whose memory holds exactly this tensor's values. Each is found once."""
+        call = self._calls.get(address := tensor.data_ptr())
+        if call is None or (made := self._made[call]).nbytes != tensor.nbytes:
             return None
-        self._stacks.append(calls)
-        first = made[0].start
-        in_rows = first and all(each.start == first + row * nbytes for row, each in enumerate(made))
-        return first if in_rows else None
+        if made.storage.expired() or not tensor.is_contiguous() or tensor.is_conj():
+            return None
+        return self._calls.pop(address)
 
     def _begin(self, slot: int) -> None:
         self.used = HEADER_BYTES  # of the slot
         self._memory = self._slots[slot]
         self._made: list[_Made] = []
         self._calls: dict[int, int] = {}  # by a tensor's address: its index in `_made`
-        self._regions: dict[int, tuple[int, int]] = {}  # by stack: its start, and a row's bytes
-        self._stacks: list[list[int]] = []
+        self._regions: dict[int, _Region] = {}  # by stack
+        self._taken: set[int] = set()  # the starts of the rows that are in use
+        self._stacks: list[list[int | None]] = []
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        # A dataset's own threads and forks may inherit the allocator, but must not use the slot.
+        if threading.get_native_id() != self._thread:
+            return torch.empty(shape, dtype=dtype, device="cpu")
         nbytes = math.prod(shape) * dtype.itemsize
         if (start := self._choose_start(nbytes)) is None:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        else:  # an array of its own, so that the tensor is no view of another
-            tensor = torch.frombuffer(self._memory[start : start + nbytes], dtype=dtype).resize_(
-                shape
-            )
+        else:
+            tensor = self._view(start, shape, dtype)
+            self._taken.add(start)
         self._calls[tensor.data_ptr()] = len(self._made)
         self._made.append(_Made(StorageWeakRef(tensor.untyped_storage()), nbytes, start))
         return tensor
 
+    def _view(self, start: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return a tensor in the slot. It has a storage of its own, and is no view of another."""
+        memory = self._memory[start : start + math.prod(shape) * dtype.itemsize]
+        return torch.frombuffer(memory, dtype=dtype).resize_(shape)
+
     def _choose_start(self, nbytes: int) -> int | None:
-        if len(self._made) not in self._rows:
+        if len(self._made) not in self._rows or not nbytes:
             return None
         stack, row, rows = self._rows[len(self._made)]
         if stack not in self._regions:
             if self.used + rows * nbytes > len(self._memory):
                 return None
-            self._regions[stack] = self.used, nbytes
+            self._regions[stack] = _Region(self.used, self.used + rows * nbytes, nbytes)
             self.used += aligned(rows * nbytes)
-        start, row_bytes = self._regions[stack]
-        return start + row * nbytes if nbytes == row_bytes else None
+        region = self._regions[stack]
+        return region.start + row * nbytes if nbytes == region.row_bytes else None
 
     def _end(self) -> None:
         kept = {call for call, made in enumerate(self._made) if not made.storage.expired()}
@@ -107,12 +152,14 @@ class Placement:
             system.make_private(self._memory.ctypes.data, self.used)
             self._slots, self._calls, self.used = [], {}, HEADER_BYTES
             return
+        # A stream's generator still holds the last sample, so that one gets no row.
         rows = {
-            call: (stack, row, len(calls))
+            call: _Row(stack, row, len(calls))
             for stack, calls in enumerate(self._stacks)
-            if kept.isdisjoint(calls)
             for row, call in enumerate(calls)
+            if call is not None and call not in kept
         }
         # An epoch's last batch is often short, and must not shorten the next one's stacks.
-        is_shorter = bool(rows) and rows.keys() < self._rows.keys()
-        self._rows = self._rows if is_shorter else rows
+        is_shorter = rows.keys() <= self._rows.keys() and len(self._made) < self._calls_made
+        if not is_shorter:
+            self._rows, self._calls_made = rows, len(self._made)

@@ -16,7 +16,7 @@ from torch.utils.data._utils import collate
 
 from ...batch.parts import Part, part_of
 from ...imaging.lazy.patches import Function, Patch
-from ...imaging.lazy.tensors import allocator
+from ...imaging.lazy.tensors import allocator, empty
 from ...memory.leases import Bytes
 
 StartOf = Callable[[list[Any]], int | None]
@@ -66,7 +66,12 @@ def keep_out_of_dev_shm() -> None:
 def stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     if tensors[0].is_nested or tensors[0].layout != torch.strided:
         return collate.collate_tensor_fn(tensors)  # it raises the error that explains this
-    return torch.stack(tensors).contiguous()
+    if not _are_alike(tensors):
+        return torch.stack(tensors).contiguous()
+    first = tensors[0]  # if collate_fn returns this stack, the next one is made in the slot
+    out = empty((len(tensors), *first.shape), first.dtype)
+    torch.stack(tensors, out=out)
+    return out
 
 
 @contextmanager
@@ -128,10 +133,12 @@ def _parts(batch: Any, pickler: Any, start_of: StartOf) -> list[Part]:
                 known[id(value)] = value, (len(parts), *found[1:])
             return known[id(value)][1] if id(value) in known else None
 
-    Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
-    known.clear()  # the class above is garbage only to the cycle collector
-    found, parts = parts, []
-    return [part_of(stream.getvalue()), *found]
+    try:
+        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
+        return [part_of(stream.getvalue()), *parts]
+    finally:  # the class above is garbage only to the cycle collector, and must keep no tensor
+        known.clear()
+        parts.clear()
 
 
 def _taken_apart(value: Any, start_of: StartOf) -> tuple[Any, ...] | None:

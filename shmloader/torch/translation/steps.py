@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from ... import transforms as T
+from ...imaging.lazy.tensors import empty
 from ...imaging.plan import Conversion, Form
 from ...imaging.planned import PlannedImage
 from ...transforms.compose import Step, StepOutput, Transform
@@ -27,7 +28,8 @@ def torchvision_value(value: Any) -> Any:
     """Return the value as torchvision's own steps would have made it."""
     if not isinstance(value, PlannedArray):
         return plain(value)
-    tensor = torch.from_numpy(value.compute())
+    tensor = empty(value.shape, getattr(torch, value.dtype.name))  # it may lie in the batch slot
+    value.write(tensor.numpy())
     if type(value) is _PlannedTvImage:
         from torchvision import tv_tensors
 
