@@ -125,6 +125,9 @@ class Stats:
     native_share: float | None = None
     full_decodes: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"full_decodes": {}} | state)  # a pickle from release 1 lacks it
+
     def to_dict(self) -> dict[str, Any]:
         """Return all fields as a dict. Stages, rings and parameters become dicts too.
 

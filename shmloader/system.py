@@ -298,3 +298,9 @@ def keep_freed_memory() -> None:
     if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def return_freed_memory() -> None:
+    """Have glibc give its free blocks back to the system."""
+    if LINUX and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)

@@ -112,8 +112,8 @@ def _options(loader: Arguments, batch_format: BatchFormat, seed: int) -> Options
         "multiprocessing_context": loader.multiprocessing_context,
     }
     if batch_format.collates:
-        # A loop holds two batches while it asks for the next.
-        slots = 2 + max(1, (loader.prefetch_factor or 0) * loader.num_workers)
+        # A loop holds one batch, and for a moment two. The workers need a slot each beside those.
+        slots = max(2 + loader.num_workers, 1 + (loader.prefetch_factor or 0) * loader.num_workers)
         changes["batch_slots"] = given.batch_slots or slots
         changes["read_slots"] = given.read_slots or _BATCHES_READ_AHEAD
     return dataclasses.replace(given, **changes)

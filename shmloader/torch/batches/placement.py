@@ -161,5 +161,7 @@ class Placement:
         }
         # An epoch's last batch is often short, and must not shorten the next one's stacks.
         is_shorter = rows.keys() <= self._rows.keys() and len(self._made) < self._calls_made
+        if rows and not self._rows:  # the memory of this batch's tensors is not needed again
+            system.return_freed_memory()
         if not is_shorter:
             self._rows, self._calls_made = rows, len(self._made)
