@@ -33,6 +33,7 @@ def extension(name: str, files: list[str], library: str, prefixes: list[Path]) -
 
 
 KERNELS = ["kernels_module", "render", "taps", "rows_plain", "rows_avx2", "unfilter", "lookup"]
+KERNELS += ["augment_module", "colour", "filters", "affine"]
 
 setup(
     ext_modules=[

@@ -122,7 +122,12 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
+extern PyMethodDef AUGMENT_METHODS[];
+
+static int add_augment_methods(PyObject *module) { return PyModule_AddFunctions(module, AUGMENT_METHODS); }
+
 static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, add_augment_methods},
 #ifdef Py_GIL_DISABLED
     {Py_mod_gil, Py_MOD_GIL_NOT_USED}, /* no kernel keeps anything between calls */
 #endif
