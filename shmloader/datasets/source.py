@@ -41,6 +41,7 @@ class SampleSource:
     # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
     # workers take the batches in turn, no task is dropped, and no worker can be replaced.
     is_stateful = False
+    is_exact = False  # whether no hook may change a level, not even by one
     engine: str | None = None  # "native" or "pillow", if one of them decodes
     file_table: FileTable | None = None  # the samples' files, if they are known
     direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called

@@ -38,3 +38,29 @@ def unfilter(
     /,
 ) -> bool:
     """Undo the PNG filters in place. Returns False if that fails."""
+
+# The kernels below take contiguous uint8 arrays of shape (H, W, 1) or (H, W, 3), and fill `out`.
+# They return False, with nothing done, if the shapes do not fit or a number is out of their range.
+
+def convert(out: Any, pixels: Any, conversion: int, avx2: bool, /) -> bool:
+    """Convert RGB to grey (0), RGB to HSV (1), or HSV to RGB (2)."""
+
+def blend(out: Any, first: Any, second: Any, alpha: float, avx2: bool, /) -> bool: ...
+def split(out: Any, pixels: Any, avx2: bool, /) -> bool:
+    """Write the three channels one below the other."""
+
+def merge(out: Any, first: Any, second: Any, third: Any, avx2: bool, /) -> bool: ...
+def histogram(pixels: Any, /) -> bytes:
+    """Return 256 counts for each channel, as uint64."""
+
+def filter_3x3(
+    out: Any, pixels: Any, divisor: float, offset: float, weights: Any, avx2: bool, /
+) -> bool: ...
+def box_blurs(out: Any, pixels: Any, sigma_x: float, sigma_y: float, avx2: bool, /) -> bool:
+    """Apply Pillow's GaussianBlur."""
+
+def convolve(out: Any, pixels: Any, weights_x: Any, weights_y: Any, avx2: bool, /) -> bool:
+    """Apply a symmetric kernel along each axis. The float32 weights go from the centre outwards."""
+
+def affine(out: Any, pixels: Any, matrix: Any, resample: int, avx2: bool, /) -> bool:
+    """Apply Pillow's affine transform. Where it gives no pixel, `out` stays as it is."""

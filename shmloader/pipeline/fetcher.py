@@ -70,7 +70,7 @@ class Fetcher:
 
     def hooks(self) -> AbstractContextManager[None]:
         """Call `fetch` within this block, so that the user's Pillow images are lazy."""
-        return lazy.installed() if self._is_lazy else nullcontext()
+        return lazy.installed(exact=self._source.is_exact) if self._is_lazy else nullcontext()
 
     def generators_restored(self) -> AbstractContextManager[None]:
         """After this block, the user's generators have the states that they had before it."""

@@ -31,7 +31,7 @@ class TorchSource(SampleSource):
     ) -> None:
         """`native` loads the same samples as `loader.dataset`, but faster."""
         super().__init__(loader.dataset, path_of or (native.path if native else None))
-        self.is_stateful = loader.is_exact
+        self.is_stateful, self.is_exact = loader.is_exact, loader.extras.exact
         self.where = ""  # names the worker in errors
         self.init_error: Any = None  # if worker_init_fn raised, it is every batch's error
         self._native, self._seed = native, seed

@@ -40,7 +40,8 @@ INLINE uint32_t *padded_copy(const struct image *in) {
     INLINE type name(const uint8_t *at, ptrdiff_t stride, double dx, double dy, int filter) {      \
         if (filter == BILINEAR) {                                                                  \
             type upper = LINEAR(LOAD(at), LOAD(at + 4), dx);                                       \
-            return dy == 0 ? upper : LINEAR(upper, LINEAR(LOAD(at + stride), LOAD(at + stride + 4), dx), dy); \
+            if (dy == 0) return upper;                                                             \
+            return LINEAR(upper, LINEAR(LOAD(at + stride), LOAD(at + stride + 4), dx), dy);        \
         }                                                                                          \
         if (dy == 0) return CUBIC_AT(LOAD, at, 4, dx);                                             \
         if (dx == 0) return CUBIC_AT(LOAD, at, stride, dy);                                        \

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from .. import engines
-from . import pending, pillow_hooks, torchvision_hooks
+from . import gaussian_blur, pending, pillow_hooks, torchvision_hooks
 from .patches import Patch
 from .torchvision_hooks import V1, V2
 
@@ -40,9 +40,13 @@ def explain() -> list[str]:
 
 
 @contextmanager
-def installed() -> Iterator[None]:
-    """Keep the hooks in place within this block. They do nothing except within `call`."""
+def installed(*, exact: bool = True) -> Iterator[None]:
+    """Keep the hooks in place within this block. They do nothing except within `call`.
+
+    Without `exact`, torchvision's Gaussian blur may be off by one level in this thread.
+    """
     global _users
+    token = gaussian_blur.allowed.set(not exact)
     with _lock:
         _users += 1
     try:
@@ -51,6 +55,7 @@ def installed() -> Iterator[None]:
                 _patches["PIL"] = pillow_hooks.install()
         yield
     finally:
+        gaussian_blur.allowed.reset(token)
         with _lock:
             _users -= 1
             while not _users and _patches:

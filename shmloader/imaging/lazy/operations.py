@@ -15,21 +15,8 @@ from .sources import Source
 # For fewer pixels than this, in an image and its result together, Pillow's own resize is quicker.
 LEAST_PIXELS = 8192
 
-_own = object.__getattribute__
 
-
-class Recorder:
-    """Pillow's methods are given this as `self`. It is the image, but for its core."""
-
-    def __init__(self, image: Image.Image) -> None:
-        _own(self, "__dict__")["core"] = _RecordingCore(image)
-
-    def __getattribute__(self, name: str) -> Any:  # `__getattr__` would cost an exception each time
-        core = _own(self, "core")
-        return core if name == "im" else getattr(core._image, name)
-
-
-class _RecordingCore:
+class GeometryCore:
     """Has a core's methods. Those that can be planned return a Pending. The rest are Pillow's."""
 
     def __init__(self, image: Image.Image) -> None:
@@ -78,9 +65,7 @@ class _RecordingCore:
     def resize(self, size: Any, resample: Any, box: Any) -> Any:
         image = self._image
         is_usual = isinstance(resample, int) and resample in SUPPORT and type(box) is tuple
-        # Pillow 12.2 resizes a very tall image in two calls, and needs a real core between them.
-        is_usual = is_usual and image.height <= 100 * image.width
-        if is_usual and box == (0, 0, *image.size) and (result := _checked(size)):
+        if is_usual and box == (0, 0, *image.size) and (result := checked_size(size)):
             pending = Pending.of(image) or _copied(image.im, result, resample)
             if pending:
                 if pending.recipe()[1].resample is not None:
@@ -93,7 +78,7 @@ class _RecordingCore:
 def image_of_bytes(size: Any, data: Any) -> Image.Image | None:
     """Return a lazy RGB image of a copy of `data`, or None if Pillow must make the image."""
     is_bytes = type(data) is bytes or (type(data) is np.ndarray and data.flags.c_contiguous)
-    if type(size) is not tuple or not (checked := _checked(size)) or not is_bytes:
+    if type(size) is not tuple or not (checked := checked_size(size)) or not is_bytes:
         return None
     width, height = checked
     if width * height < LEAST_PIXELS or memoryview(data).nbytes != 3 * width * height:
@@ -101,7 +86,7 @@ def image_of_bytes(size: Any, data: Any) -> Image.Image | None:
     return image_of(np.frombuffer(bytes(data), np.uint8).reshape(height, width, 3))
 
 
-def _checked(size: Any) -> tuple[int, int] | None:
+def checked_size(size: Any) -> tuple[int, int] | None:
     """Return the size as integers, or None if it is not one that Pillow surely accepts."""
     if len(size) == 2 and all(hasattr(side, "__index__") for side in size):
         width, height = (side.__index__() for side in size)

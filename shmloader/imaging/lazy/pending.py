@@ -16,7 +16,7 @@ from ...diagnostics import decodes
 from .. import engines, native
 from ..encoded import Pixels
 from ..plan import Plan
-from .sources import Source
+from .sources import Fill, Source
 
 # The key of the core in an image's `__dict__`. Since Pillow 11, `im` is a property.
 CORE = "_im" if native.PILLOW >= (11, 0) else "im"
@@ -64,10 +64,16 @@ class Pending:
     readonly = 0
 
     def __init__(self, source: Source, plan: Plan, mode: str, palette: Any = None) -> None:
-        """`mode` is RGB, L or P. For P, `palette` is a small core that has the image's palette."""
+        """`mode` is RGB, HSV, L or P. For P, `palette` is a small core that has the image's palette."""
         self.mode, self.size, self._palette = mode, plan.size, palette
         self._recipe: tuple[Source, Plan] | None = source, plan  # one value, for other threads
         self._core: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        """Pillow's code may go on with a core that it got, as when it converts in two steps."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.core(), name)
 
     @classmethod
     def of(cls, image: Image.Image) -> Pending | None:
@@ -106,31 +112,53 @@ class Pending:
 
     def pixels(self) -> Pixels:
         """Return a contiguous array with this mode's channels. It must not be changed."""
-        pixels, channels = self.settle(), 3 if self.mode == "RGB" else 1
+        pixels, channels = self.settle(), 1 if self.mode in ("L", "P") else 3
         if pixels.shape[2] == channels:
             return pixels
-        return np.dstack([pixels[..., 0]] * channels)  # the source is grey, in either form
+        if channels == 1:  # the source is grey, in either form
+            return np.ascontiguousarray(pixels[..., :1])
+        out = np.empty((*pixels.shape[:2], 3), np.uint8)
+        engines.kernels.merge(out, pixels, pixels, pixels, engines.avx2)
+        return out
+
+    def colour(self) -> tuple[int, ...] | None:
+        """Return the colour of all pixels, if the image is still as `Image.new` made it."""
+        source, plan = self.recipe()
+        return source.colour if isinstance(source, Fill) and plan.resample is None else None
 
     def core(self) -> Any:
         """Return a real core with these pixels. It then belongs to the image, and may change."""
         if self._core is None:
-            image = Image.new(self.mode, self.size, None)
-            if self._palette is not None:
-                image.im = self._palette.crop((0, 0, *self.size))
-            image.frombytes(self.pixels().data)
+            core = self._make_core()
             with replacing_core:
                 if self._core is None:
-                    self._core, self._recipe = image.im, None
+                    self._core, self._recipe = core, None
         return self._core
+
+    def _make_core(self) -> Any:
+        if colour := self.colour():
+            ink = colour[0] if self.mode == "L" else colour
+            return Image.core.fill(self.mode, self.size, ink)  # type: ignore[attr-defined]
+        image = Image.new(self.mode, self.size, None)
+        if self._palette is not None:
+            image.im = self._palette.crop((0, 0, *self.size))
+        image.frombytes(self.pixels().data)
+        return image.im
+
+
+def pending_of(pixels: Pixels, mode: str) -> Pending:
+    """Return a Pending for pixels that nothing else will change."""
+    source = Source(pixels)
+    return Pending(source, source.whole, mode)
 
 
 def image_of(pixels: Pixels) -> Image.Image:
-    """Return a lazy image of RGB pixels that nothing else will change."""
-    return Pending(Source(pixels), Plan.whole(pixels.shape[1], pixels.shape[0]), "RGB").to_image()
+    """Return a lazy image of RGB or grey pixels that nothing else will change."""
+    return pending_of(pixels, "RGB" if pixels.shape[2] == 3 else "L").to_image()
 
 
 def pixels_of_core(core: Any) -> Pixels:
-    """Return a copy of the pixels of a real core in mode RGB, L or P."""
+    """Return a copy of the pixels of a real core with 1 or 3 bytes in a pixel."""
     width, height = core.size
     return np.frombuffer(Image.Image()._new(core).tobytes(), np.uint8).reshape(height, width, -1)
 

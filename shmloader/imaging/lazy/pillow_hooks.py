@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import PIL
@@ -9,15 +10,22 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from ...diagnostics import decodes
 from .. import engines, native
-from . import files
-from .operations import Recorder, image_of_bytes
+from . import augmentation, files
+from .augmentation import RecordingCore
+from .operations import image_of_bytes
 from .patches import Function, Patch, is_from
 from .pending import CORE, Pending, is_enabled, parts
 
-_RECORDED = ("convert", "copy", "crop", "resize", "transpose")
+# These methods are given a Recorder if the image is lazy. The second group gains on any image.
+_FOR_LAZY = ("copy", "crop", "transpose", "point", "histogram", "split")
+_FOR_ANY = ("resize", "convert", "filter")
+_RECORDED = (*_FOR_LAZY, *_FOR_ANY)
+_TRANSFORMER = "_Image__transformer"
+_STOCK_FILTERS = ("BuiltinFilter.filter", "GaussianBlur.filter")
+_PLAIN = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 # The hooks skip these methods, or rely on what they do.
 _RELIED_ON = {
-    Image.Image: (*_RECORDED, "load", "tobytes", "frombytes", "_crop", "_new"),
+    Image.Image: (*_RECORDED, _TRANSFORMER, "load", "tobytes", "frombytes", "_crop", "_new"),
     ImageFile.ImageFile: ("load", "load_prepare"),
     JpegImagePlugin.JpegImageFile: ("load", "load_read", "load_prepare"),
     PngImagePlugin.PngImageFile: ("load", "load_read", "load_prepare", "load_end"),
@@ -43,6 +51,10 @@ def install() -> list[Patch]:
     return [
         Patch(ImageFile.ImageFile, "load", _load_file),
         Patch(Image, "frombytes", _frombytes),
+        Patch(Image, "new", _new),
+        Patch(Image, "blend", _blend),
+        Patch(Image, "merge", _merge),
+        Patch(Image.Image, _TRANSFORMER, _transformer),
         Patch(Image.Image, "load", _load),
         Patch(Image.Image, "tobytes", _tobytes),
         *(Patch(Image.Image, name, _recorded) for name in _RECORDED),
@@ -53,6 +65,7 @@ class _CoreProperty(property):
     """`Image.im`, through which all else reaches the pixels. It stays, as lazy images may too."""
 
 
+_own = object.__getattribute__
 _stock_core = vars(Image.Image).get("im")
 
 
@@ -65,6 +78,17 @@ def _get_core(image: Image.Image) -> Any:
 
 def _set_core(image: Image.Image, core: Any) -> None:
     vars(image)[CORE] = core
+
+
+class Recorder:
+    """Pillow's methods are given this as `self`. It is the image, but for its core."""
+
+    def __init__(self, image: Image.Image) -> None:
+        _own(self, "__dict__")["core"] = RecordingCore(image)
+
+    def __getattribute__(self, name: str) -> Any:  # `__getattr__` would cost an exception each time
+        core = _own(self, "core")
+        return core if name == "im" else getattr(core._image, name)
 
 
 class _PixelAccess:
@@ -145,16 +169,72 @@ def _tobytes(original: Function) -> Function:
 
 
 def _recorded(original: Function) -> Function:
-    is_resize = original.__name__ == "resize"
+    name = original.__name__
+    is_for_any, may_call_user = name in _FOR_ANY, name in ("point", "filter")
 
     def recorded(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if is_enabled() and _is_pillows(self):
             core = vars(self).get(CORE)
-            if is_resize or core is None or type(core) is Pending:
+            gains = is_for_any or core is None or type(core) is Pending
+            if gains and (not may_call_user or _is_stock_argument(name, *arguments, **keywords)):
                 self = Recorder(self)
         return original(self, *arguments, **keywords)
 
     return recorded
+
+
+def _is_stock_argument(name: str, given: Any = None, /, *_: Any, **keywords: Any) -> bool:
+    """Return False if `point` or `filter` would pass the image or its core to a user's code."""
+    if name == "point":
+        table = keywords.get("lut", given)
+        return type(table) in (list, tuple) or inspect.isfunction(table)
+    method = getattr(keywords.get("filter", given), "filter", None)
+    method = getattr(method, "__func__", method)
+    return is_from(method, "PIL") and method.__qualname__ in _STOCK_FILTERS  # type: ignore[union-attr]
+
+
+def _transformer(original: Function) -> Function:
+    def transform(self: Any, box: Any, image: Any, *arguments: Any, **keywords: Any) -> Any:
+        if is_enabled() and _is_pillows(self) and _is_pillows(image):
+            self, image = Recorder(self), Recorder(image)
+        return original(self, box, image, *arguments, **keywords)
+
+    return transform
+
+
+def _new(original: Function) -> Function:
+    def new(mode: Any, size: Any, color: Any = 0) -> Any:
+        pending = augmentation.new(mode, size, color) if is_enabled() else None
+        return pending.to_image() if pending else original(mode, size, color)
+
+    return new
+
+
+def _blend(original: Function) -> Function:
+    def blend(im1: Any, im2: Any, alpha: Any) -> Any:
+        pending = augmentation.blend(im1, im2, alpha) if _are_loaded([im1, im2]) else None
+        return im1._new(pending) if pending else original(im1, im2, alpha)
+
+    return blend
+
+
+def _merge(original: Function) -> Function:
+    def merge(mode: Any, bands: Any) -> Any:
+        is_three = type(bands) in (list, tuple) and len(bands) == 3
+        pending = augmentation.merge(mode, bands) if is_three and _are_loaded(bands) else None
+        return bands[0]._new(pending) if pending else original(mode, bands)
+
+    return merge
+
+
+def _are_loaded(images: Any) -> bool:
+    """Return whether kernels may run on these images as they are, with no call of `load`."""
+    return is_enabled() and all(
+        type(image) in _PLAIN
+        and vars(image).get(CORE) is not None
+        and not getattr(image, "tile", 0)
+        for image in images
+    )
 
 
 def _is_pillows(image: object) -> bool:

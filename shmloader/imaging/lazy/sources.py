@@ -32,6 +32,29 @@ class Source:
         return self._decoded
 
 
+class Fill(Source):
+    """Pixels of one colour. They are made only if a kernel reads them."""
+
+    def __init__(self, size: tuple[int, int], colour: tuple[int, ...]) -> None:
+        self.colour, self.whole = colour, Plan.whole(*size)
+
+    @property
+    def is_decoded(self) -> bool:
+        return True
+
+    def region(self, box: Box) -> tuple[Pixels, Box]:
+        colour = self.colour[:1] if len(set(self.colour)) == 1 else self.colour
+        return filled(self.whole.size, colour), (0, 0, *self.whole.size)
+
+
+def filled(size: tuple[int, int], colour: tuple[int, ...]) -> Pixels:
+    """Return a new array with one channel for each level in `colour`."""
+    width, height = size
+    pixels = np.empty((height, width * len(colour)), np.uint8)
+    pixels[:] = np.frombuffer(bytes(colour) * width, np.uint8)
+    return pixels.reshape(height, width, len(colour))
+
+
 class JpegSource(Source):
     """A JPEG that Pillow is sure to decode without an error, so that decoding can be postponed."""
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from . import crop_draws, tensors
+from . import crop_draws, gaussian_blur, tensors
 from .patches import Function, Patch, is_from, is_patched
 from .pending import is_enabled
 
@@ -42,10 +42,14 @@ def _targets(package: str) -> list[tuple[Any, str, Callable[[Function], Function
     }
     compose = functools.partial(_compose, steps)
     if package == V2:
-        return [(module.Compose, "forward", compose)]
+        return [
+            (module.Compose, "forward", compose),
+            (module.GaussianBlur, "transform", gaussian_blur.step_hook),
+        ]
     return [
         (module.Compose, "__call__", compose),
         (module.RandomResizedCrop, "get_params", crop_draws.hook),
+        (module.functional, "gaussian_blur", gaussian_blur.function_hook),
         (module.functional, "to_tensor", _to_tensor),
         (module._functional_tensor, "normalize", _normalize),
     ]

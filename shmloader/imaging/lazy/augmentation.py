@@ -1,0 +1,174 @@
+"""Runs Pillow's colour operations, filters and affine transforms in the native kernels.
+
+They run at once, and their result is the source of a new lazy image. So a series of them never
+converts its pixels to Pillow's own format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .. import engines, native
+from ..encoded import Pixels
+from . import operations
+from .operations import GeometryCore, checked_size
+from .pending import Pending, pending_of, pixels_of_core
+from .sources import Fill, filled
+
+_CONVERSIONS = {("RGB", "L"): 0, ("RGB", "HSV"): 1, ("HSV", "RGB"): 2}
+_PAIRS_OF_SIGMAS = native.PILLOW >= (10, 1)
+_NUMBERS = (int, float, np.float64)
+
+
+class RecordingCore(GeometryCore):
+    """Has a core's methods. Those with a kernel return a Pending, and the rest are Pillow's."""
+
+    @property
+    def mode(self) -> str:
+        return (Pending.of(self._image) or self._image.im).mode
+
+    @property
+    def bands(self) -> int:
+        return Image.getmodebands(self.mode)
+
+    def convert(self, mode: str, *dither: Any) -> Any:
+        conversion = _CONVERSIONS.get((self.mode, mode))
+        if conversion is not None and all(isinstance(each, int) for each in dither):
+            pixels = pixels_of(self._image, may_copy=mode != "L")
+            if result := _run(engines.kernels.convert, mode, pixels, conversion):
+                return result
+        return super().convert(mode, *dither)
+
+    def point(self, table: Any, mode: Any) -> Any:
+        if mode is None and type(table) is list and (pixels := pixels_of(self._image)) is not None:
+            with suppress(TypeError, ValueError):  # Pillow clips an entry that is out of range
+                if len(entries := bytes(table)) == 256 * pixels.shape[2]:
+                    out = np.empty_like(pixels)
+                    engines.kernels.look_up(pixels, pixels.shape[2], entries, out, False)
+                    return pending_of(out, self.mode)
+        return self._image.im.point(table, mode)
+
+    def histogram(self, *mask: Any) -> Any:
+        if mask or (pixels := pixels_of(self._image)) is None:
+            return self._image.im.histogram(*mask)
+        return memoryview(engines.kernels.histogram(pixels)).cast("Q").tolist()
+
+    def split(self) -> Any:
+        if (pixels := pixels_of(self._image)) is None:
+            return self._image.im.split()
+        height, width, _ = pixels.shape
+        planes = np.empty((3, height, width, 1), np.uint8)
+        engines.kernels.split(planes.reshape(-1, width, 1), pixels, engines.avx2)
+        return tuple(pending_of(plane, "L") for plane in planes)
+
+    def filter(self, size: Any, *arguments: Any) -> Any:
+        is_3x3 = size == (3, 3) and len(arguments) == 3 and _are_numbers(arguments[2], 9)
+        if is_3x3 and _are_numbers(arguments[:2], 2):
+            pixels = pixels_of(self._image, may_copy=True)
+            if result := _run(engines.kernels.filter_3x3, self.mode, pixels, *arguments):
+                return result
+        return self._image.im.filter(size, *arguments)
+
+    def gaussian_blur(self, sigma: Any) -> Any:
+        pair = sigma if type(sigma) is tuple and _PAIRS_OF_SIGMAS else (sigma, sigma)
+        if self.mode != "HSV" and _are_numbers(pair, 2):
+            pixels = pixels_of(self._image, may_copy=True)
+            if result := _run(engines.kernels.box_blurs, self.mode, pixels, *pair):
+                return result
+        return self._image.im.gaussian_blur(sigma)
+
+    def transform(self, box: Any, source: RecordingCore, *arguments: Any) -> None:
+        """Draw `source` into this image, which Pillow has just made."""
+        if (out := self._transformed(box, source._image, *arguments)) is not None:
+            self._image.im = pending_of(out, self.mode)  # type: ignore[assignment]
+        else:
+            core = self._image.im
+            (getattr(core, "transform2", None) or core.transform)(box, source._image.im, *arguments)
+
+    transform2 = transform  # its name before Pillow 10.4
+
+    def _transformed(
+        self, box: Any, source: Image.Image, method: Any, matrix: Any, resample: Any, clears: Any
+    ) -> Pixels | None:
+        pending, size = Pending.of(self._image), self._image.size
+        colour = (0, 0, 0) if clears else pending and pending.colour()
+        is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
+        if not (colour and is_affine and isinstance(resample, int) and _are_numbers(matrix, 6)):
+            return None
+        if box != (0, 0, *size) or not checked_size(size) or source.mode != self.mode:
+            return None
+        # A copy of a large source costs more than a small result saves.
+        may_copy = resample > 0 and source.width * source.height <= 4 * size[0] * size[1]
+        if (pixels := pixels_of(source, may_copy=may_copy)) is None:
+            return None
+        out = filled(size, colour[: pixels.shape[2]])
+        return out if engines.kernels.affine(out, pixels, matrix, resample, engines.avx2) else None
+
+
+def blend(first: Image.Image, second: Image.Image, alpha: Any) -> Pending | None:
+    """Return what `Image.blend` gives for two loaded images, or None if Pillow must do it."""
+    is_lazy = Pending.of(first) or Pending.of(second)
+    if not is_lazy or (first.mode, first.size) != (second.mode, second.size):
+        return None
+    if not _are_numbers([alpha], 1) or (other := pixels_of(second, may_copy=True)) is None:
+        return None
+    return _run(engines.kernels.blend, first.mode, pixels_of(first, may_copy=True), other, alpha)
+
+
+def merge(mode: Any, bands: Sequence[Image.Image]) -> Pending | None:
+    """Return what `Image.merge` gives for three loaded images, or None if Pillow must do it."""
+    is_usual = mode in ("RGB", "HSV") and all(band.mode == "L" for band in bands)
+    if not is_usual or not any(map(Pending.of, bands)):
+        return None
+    first, *others = (pixels_of(band, may_copy=True) for band in bands)
+    if any(plane is None for plane in others):
+        return None
+    return _run(engines.kernels.merge, mode, first, *others)
+
+
+def new(mode: Any, size: Any, colour: Any) -> Pending | None:
+    """Return what `Image.new` gives, or None if Pillow must make it. Enhancers blend with these."""
+    if type(colour) is int and (mode == "L" or (mode, colour) == ("RGB", 0)):
+        colour = (colour,) * 3
+    elif mode != "RGB" or type(colour) is not tuple or len(colour) != 3:
+        return None
+    if type(size) is not tuple or not (checked := checked_size(size)):
+        return None
+    if checked[0] * checked[1] < operations.LEAST_PIXELS:
+        return None
+    if not all(type(level) is int and 0 <= level < 256 for level in colour):
+        return None
+    source = Fill(checked, colour)
+    return Pending(source, source.whole, mode)
+
+
+def pixels_of(image: Image.Image, *, may_copy: bool = False) -> Pixels | None:
+    """Return a loaded image's pixels, or None if no kernel should run on it.
+
+    `may_copy` says that the kernel saves more time than a copy from a real core takes.
+    """
+    if image.mode not in ("RGB", "L", "HSV"):
+        return None
+    if pending := Pending.of(image):
+        return pending.pixels()
+    is_large = image.width * image.height >= max(1, operations.LEAST_PIXELS)
+    return pixels_of_core(image.im) if may_copy and is_large else None
+
+
+def _run(
+    kernel: Callable[..., bool], mode: str, pixels: Pixels | None, *more: Any
+) -> Pending | None:
+    if pixels is None:
+        return None
+    out = np.empty((*pixels.shape[:2], 1 if mode == "L" else 3), np.uint8)
+    return pending_of(out, mode) if kernel(out, pixels, *more, engines.avx2) else None
+
+
+def _are_numbers(values: Any, count: int) -> bool:
+    is_list = type(values) in (list, tuple) and len(values) == count
+    return is_list and all(type(each) in _NUMBERS and abs(each) < 1e9 for each in values)
