@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -75,6 +76,7 @@ class Plan(NamedTuple):
     resample: Resampling | None = None  # None until there is a resize
 
     @classmethod
+    @functools.lru_cache(256)
     def whole(cls, width: int, height: int) -> Plan:
         """Return a plan that leaves an image of this size unchanged."""
         return cls(Axis.whole(width), Axis.whole(height))

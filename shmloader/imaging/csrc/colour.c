@@ -48,25 +48,27 @@ INLINE void hsv_of(uint8_t (*restrict rgb)[BLOCK], uint8_t (*restrict hsv)[BLOCK
     }
 }
 
+/* Masks, because GCC turns this many conditions into jumps. */
+INLINE uint8_t is_one_of(uint8_t value, uint8_t a, uint8_t b) { return -(value == a) | -(value == b); }
+INLINE uint8_t choose(uint8_t mask, uint8_t yes, uint8_t no) { return (yes & mask) | (no & ~mask); }
+
 INLINE void rgb_of(uint8_t (*restrict hsv)[BLOCK], uint8_t (*restrict rgb)[BLOCK], size_t count) {
-    uint8_t sixths[BLOCK], rests[BLOCK], bottoms[BLOCK], middles[BLOCK];
+    uint8_t sixths[BLOCK], bottoms[BLOCK], middles[BLOCK];
+    uint16_t shares[BLOCK]; /* the middle level's share of the top one, in 255^2 parts */
     for (size_t i = 0; i < count; i++) {
         uint16_t scaled = 6 * hsv[0][i], kept = hsv[2][i] * (uint8_t)~hsv[1][i] + 127;
-        sixths[i] = scaled / 255, rests[i] = scaled - sixths[i] * 255;
+        uint8_t sixth = sixths[i] = scaled / 255, rest = scaled - sixth * 255;
+        shares[i] = 65025 - hsv[1][i] * (uint8_t)(sixth & 1 ? rest : ~rest);
         bottoms[i] = kept / 255;
     }
-    for (size_t i = 0; i < count; i++) {
-        float saturation = hsv[1][i] / 255.0f, rest = rests[i] / 255.0f, falls = sixths[i] & 1;
-        /* One of the two terms is zero. Pillow rounds only the first to a float. */
-        double lost = falls * saturation * rest + (1 - falls) * saturation * (1.0 - rest);
-        middles[i] = (int32_t)(hsv[2][i] * (1 - lost) + 0.5);
-    }
+    for (size_t i = 0; i < count; i++)
+        middles[i] = (int32_t)(((float)hsv[2][i] * shares[i] + 32512) / 65025);
     for (size_t i = 0; i < count; i++) {
         uint8_t at = sixths[i] == 6 ? 0 : sixths[i];
         uint8_t top = hsv[2][i], middle = middles[i], bottom = bottoms[i];
-        rgb[0][i] = (at == 0) | (at == 5) ? top : (at == 1) | (at == 4) ? middle : bottom;
-        rgb[1][i] = (at == 1) | (at == 2) ? top : (at == 0) | (at == 3) ? middle : bottom;
-        rgb[2][i] = (at == 3) | (at == 4) ? top : (at == 2) | (at == 5) ? middle : bottom;
+        rgb[0][i] = choose(is_one_of(at, 0, 5), top, choose(is_one_of(at, 1, 4), middle, bottom));
+        rgb[1][i] = choose(is_one_of(at, 1, 2), top, choose(is_one_of(at, 0, 3), middle, bottom));
+        rgb[2][i] = choose(is_one_of(at, 3, 4), top, choose(is_one_of(at, 2, 5), middle, bottom));
     }
 }
 

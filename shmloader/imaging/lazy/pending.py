@@ -99,11 +99,11 @@ class Pending:
     def settle(self) -> Pixels:
         """Run the plan, and keep its result as the source. It may have 1 or 3 channels."""
         source, plan = recipe = self.recipe()
-        needed = plan.needed()
-        if not source.is_decoded and plan == source.whole:
+        is_whole = plan == source.whole
+        if is_whole and not source.is_decoded:
             decodes.note_full(_users_call())
-        pixels, box = source.region(needed)
-        if plan != source.whole or not pixels.flags.c_contiguous:
+        pixels, box = source.region((0, 0, *self.size) if is_whole else plan.needed())
+        if not is_whole or not pixels.flags.c_contiguous:
             pixels = native.render(pixels, box[:2], plan)
             with replacing_core:
                 if self._recipe is recipe:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import threading
 
 import numpy as np
 from PIL import JpegImagePlugin
@@ -55,6 +56,13 @@ def filled(size: tuple[int, int], colour: tuple[int, ...]) -> Pixels:
     return pixels.reshape(height, width, len(colour))
 
 
+class _LatestImage(threading.local):
+    has_many_crops = False
+
+
+_latest = _LatestImage()
+
+
 class JpegSource(Source):
     """A JPEG that Pillow is sure to decode without an error, so that decoding can be postponed."""
 
@@ -70,11 +78,14 @@ class JpegSource(Source):
 
     def region(self, box: Box) -> tuple[Pixels, Box]:
         whole = 0, 0, self._file.width, self._file.height
-        if decoded := self._decoded:
+        decoded, had_many = self._decoded, _latest.has_many_crops
+        _latest.has_many_crops = decoded is not None and box != whole
+        if decoded:
             left, top, right, bottom = decoded[1]
             if left <= box[0] and top <= box[1] and right >= box[2] and bottom >= box[3]:
                 return decoded
-            box = whole  # an image that has two crops often has many
+        if decoded or had_many:  # an image that has two crops often has many, and so has the next
+            box = whole
         pixels = self._file.region(box)
         self._decoded = decoded = (self._from_pillow(), whole) if pixels is None else (pixels, box)
         return decoded
