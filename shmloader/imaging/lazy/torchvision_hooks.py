@@ -40,6 +40,10 @@ def _targets(package: str) -> list[tuple[Any, str, Callable[[Function], Function
         for name in _FUSED
         if isinstance(kind := vars(module).get(name), type) and _is_stock(kind)
     }
+    # timm's pipelines have this subclass, which is ToTensor for anything but a tensor.
+    timms = getattr(sys.modules.get("timm.data.transforms"), "MaybeToTensor", None)
+    if timms and is_from(vars(timms).get("__call__"), "timm"):
+        steps[timms] = "ToTensor"
     compose = functools.partial(_compose, steps)
     if package == V2:
         return [
