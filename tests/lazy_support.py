@@ -2,9 +2,11 @@
 
 import io
 import warnings
+from collections import Counter
 
 from PIL import Image
 
+from shmloader.imaging import engines
 from shmloader.imaging.lazy import hooks
 from shmloader.imaging.lazy.pending import Pending
 
@@ -21,6 +23,23 @@ def plainly(function, *arguments):
 
 def is_lazy(image):
     return Pending.of(image) is not None
+
+
+def count_kernels(monkeypatch, names):
+    """Return a Counter of how often each of these kernels does its work from now on."""
+    counts = Counter()
+
+    def counted(name, kernel):
+        def run(*arguments):
+            result = kernel(*arguments)
+            counts[name] += result is not False
+            return result
+
+        return run
+
+    for name in names:
+        monkeypatch.setattr(engines.kernels, name, counted(name, getattr(engines.kernels, name)))
+    return counts
 
 
 def opened(data):

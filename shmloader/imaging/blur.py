@@ -19,8 +19,9 @@ _NEGLIGIBLE = 1e-4  # of the weights' sum; such a tail changes no level by more 
 
 
 def gaussian(pixels: Pixels, kernel_size: Sequence[int], sigma: Sequence[float]) -> Pixels:
-    """Blur a contiguous (H, W, C) array. Both pairs are (x, y), and the sizes are odd."""
+    """Blur an (H, W, C) array. Both pairs are (x, y), and the sizes are odd."""
     across, down = map(_half_kernel, kernel_size, sigma)
+    pixels = np.ascontiguousarray(pixels)
     out, fits = np.empty_like(pixels), engines.native.get() and pixels.shape[2] in (1, 3)
     if fits and engines.kernels.convolve(out, pixels, across, down, engines.avx2):
         return out

@@ -5,6 +5,7 @@ import io
 import pickle
 
 import numpy as np
+from augmentation_calls import AUGMENTATIONS
 from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps, ImageStat
 
 MODES = ["RGB"] * 6 + ["L", "L", "P", "1", "RGBA", "LA", "HSV", "YCbCr", "I", "F", "LAB", "X", None]
@@ -173,5 +174,5 @@ OTHERS = {
     "ops.solarize": lambda a, b, r: ImageOps.solarize(a),
 }
 
-CALLS = METHODS | OTHERS
+CALLS = METHODS | OTHERS | {f"kernel.{name}": call for name, (call, _) in AUGMENTATIONS.items()}
 RECORDED = ["convert", "copy", "crop", "crop", "load", "resize", "resize", "transpose"]

@@ -7,14 +7,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from lazy_support import is_lazy, lazily, opened, outcome, plainly
+from augmentation_calls import KERNELS
+from lazy_support import count_kernels, is_lazy, lazily, opened, outcome, plainly
 from PIL import Image, ImageFile, ImageShow, PngImagePlugin
 from pillow_calls import CALLS, METHODS, RECORDED
 from reference import chunk, exif, jpeg, png
 from support import SHARED, encode, needs_shared, noise, photo
 
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import operations
+from shmloader.imaging.lazy import augmentation, operations
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
 
@@ -128,8 +129,10 @@ def test_random_calls_give_the_same(monkeypatch, first, avx2, least_pixels, trun
     monkeypatch.setattr(engines, "avx2", avx2 and engines.avx2)
     monkeypatch.setattr(operations, "LEAST_PIXELS", least_pixels)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", truncated)
+    runs = count_kernels(monkeypatch, KERNELS)
     lazy_calls = compare(range(first, first + 600), FILES)
     assert [name for name in CALLS if not lazy_calls[name]] == []
+    assert set(+runs) == KERNELS or not augmentation.FLOATS_MATCH
 
 
 @needs_shared

@@ -137,5 +137,6 @@ bool affine(bool avx2, const struct image *in, const struct image *out, const do
 #ifdef BUILD_AVX2
     if (avx2) return interpolate_avx2(in, out, matrix, filter);
 #endif
+    (void)avx2;
     return interpolate(*in, *out, matrix, filter, write_plain);
 }

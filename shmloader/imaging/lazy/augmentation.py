@@ -16,13 +16,25 @@ from PIL import Image
 from .. import engines, native
 from ..encoded import Pixels
 from . import operations
-from .operations import GeometryCore, checked_size
+from .operations import GeometryCore, are_usual_for_convert, checked_size
 from .pending import Pending, pending_of, pixels_of_core
 from .sources import Fill, filled
 
 _CONVERSIONS = {("RGB", "L"): 0, ("RGB", "HSV"): 1, ("HSV", "RGB"): 2}
 _PAIRS_OF_SIGMAS = native.PILLOW >= (10, 1)
 _NUMBERS = (int, float, np.float64)
+
+
+def _pillow_rounds_each_step() -> bool:
+    """Return False if Pillow was compiled to fuse multiplications with additions, as for ARM.
+
+    The compiler then chooses its roundings, and the kernels that use floats cannot follow them.
+    """
+    white, black = (Image.core.fill("L", (1, 1), level) for level in (255, 0))  # type: ignore[attr-defined]
+    return bool(Image.core.blend(white, black, 0.8).getpixel((0, 0)) == 51)  # type: ignore[attr-defined]
+
+
+FLOATS_MATCH = _pillow_rounds_each_step()
 
 
 class RecordingCore(GeometryCore):
@@ -37,8 +49,8 @@ class RecordingCore(GeometryCore):
         return Image.getmodebands(self.mode)
 
     def convert(self, mode: str, *dither: Any) -> Any:
-        conversion = _CONVERSIONS.get((self.mode, mode))
-        if conversion is not None and all(isinstance(each, int) for each in dither):
+        is_usual = are_usual_for_convert(mode, dither) and (FLOATS_MATCH or mode == "L")
+        if is_usual and (conversion := _CONVERSIONS.get((self.mode, mode))) is not None:
             pixels = pixels_of(self._image, may_copy=mode != "L")
             if result := _run(engines.kernels.convert, mode, pixels, conversion):
                 return result
@@ -67,8 +79,9 @@ class RecordingCore(GeometryCore):
         return tuple(pending_of(plane, "L") for plane in planes)
 
     def filter(self, size: Any, *arguments: Any) -> Any:
-        is_3x3 = size == (3, 3) and len(arguments) == 3 and _are_numbers(arguments[2], 9)
-        if is_3x3 and _are_numbers(arguments[:2], 2):
+        is_3x3 = type(size) is tuple and list(map(type, size)) == [int, int] and size == (3, 3)
+        is_usual = is_3x3 and len(arguments) == 3 and _fit_floats(arguments[2], 9)
+        if is_usual and _fit_floats(arguments[:2], 2):
             pixels = pixels_of(self._image, may_copy=True)
             if result := _run(engines.kernels.filter_3x3, self.mode, pixels, *arguments):
                 return result
@@ -76,7 +89,7 @@ class RecordingCore(GeometryCore):
 
     def gaussian_blur(self, sigma: Any) -> Any:
         pair = sigma if type(sigma) is tuple and _PAIRS_OF_SIGMAS else (sigma, sigma)
-        if self.mode != "HSV" and _are_numbers(pair, 2):
+        if self.mode != "HSV" and _fit_floats(pair, 2):
             pixels = pixels_of(self._image, may_copy=True)
             if result := _run(engines.kernels.box_blurs, self.mode, pixels, *pair):
                 return result
@@ -98,7 +111,7 @@ class RecordingCore(GeometryCore):
         pending, size = Pending.of(self._image), self._image.size
         colour = (0, 0, 0) if clears else pending and pending.colour()
         is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
-        if not (colour and is_affine and isinstance(resample, int) and _are_numbers(matrix, 6)):
+        if not (colour and is_affine and isinstance(resample, int) and _fit_floats(matrix, 6)):
             return None
         if box != (0, 0, *size) or not checked_size(size) or source.mode != self.mode:
             return None
@@ -115,15 +128,15 @@ def blend(first: Image.Image, second: Image.Image, alpha: Any) -> Pending | None
     is_lazy = Pending.of(first) or Pending.of(second)
     if not is_lazy or (first.mode, first.size) != (second.mode, second.size):
         return None
-    if not _are_numbers([alpha], 1) or (other := pixels_of(second, may_copy=True)) is None:
+    if not _fit_floats([alpha], 1) or (other := pixels_of(second, may_copy=True)) is None:
         return None
     return _run(engines.kernels.blend, first.mode, pixels_of(first, may_copy=True), other, alpha)
 
 
 def merge(mode: Any, bands: Sequence[Image.Image]) -> Pending | None:
     """Return what `Image.merge` gives for three loaded images, or None if Pillow must do it."""
-    is_usual = mode in ("RGB", "HSV") and all(band.mode == "L" for band in bands)
-    if not is_usual or not any(map(Pending.of, bands)):
+    is_usual = type(mode) is str and mode in ("RGB", "HSV") and any(map(Pending.of, bands))
+    if not is_usual or not all(band.mode == "L" for band in bands):
         return None
     first, *others = (pixels_of(band, may_copy=True) for band in bands)
     if any(plane is None for plane in others):
@@ -133,6 +146,8 @@ def merge(mode: Any, bands: Sequence[Image.Image]) -> Pending | None:
 
 def new(mode: Any, size: Any, colour: Any) -> Pending | None:
     """Return what `Image.new` gives, or None if Pillow must make it. Enhancers blend with these."""
+    if type(mode) is not str:
+        return None
     if type(colour) is int and (mode == "L" or (mode, colour) == ("RGB", 0)):
         colour = (colour,) * 3
     elif mode != "RGB" or type(colour) is not tuple or len(colour) != 3:
@@ -169,6 +184,7 @@ def _run(
     return pending_of(out, mode) if kernel(out, pixels, *more, engines.avx2) else None
 
 
-def _are_numbers(values: Any, count: int) -> bool:
-    is_list = type(values) in (list, tuple) and len(values) == count
-    return is_list and all(type(each) in _NUMBERS and abs(each) < 1e9 for each in values)
+def _fit_floats(values: Any, count: int) -> bool:
+    """Return whether a kernel that uses floats treats these arguments as Pillow does."""
+    fits = FLOATS_MATCH and type(values) in (list, tuple) and len(values) == count
+    return fits and all(type(each) in _NUMBERS and abs(each) < 1e9 for each in values)

@@ -11,9 +11,8 @@ from typing import Any
 from PIL import Image
 
 from .. import blur
-from .augmentation import pixels_of
 from .patches import Function
-from .pending import image_of, is_enabled
+from .pending import Pending, image_of, is_enabled, pixels_of_core
 
 allowed: ContextVar[bool] = ContextVar("allowed", default=False)
 
@@ -50,5 +49,5 @@ def _blurred(image: Any, sizes: Any, sigmas: Any) -> Image.Image | None:
         if not (size % 2 and 0 < size < 2 * side and 1e-3 < sigma < 1e6):
             return None
     image.load()
-    pixels = pixels_of(image, may_copy=True)
-    return None if pixels is None else image_of(blur.gaussian(pixels, sizes, sigmas))
+    pixels = pending.pixels() if (pending := Pending.of(image)) else pixels_of_core(image.im)
+    return image_of(blur.gaussian(pixels, sizes, sigmas))

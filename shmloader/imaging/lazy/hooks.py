@@ -29,13 +29,18 @@ def explain() -> list[str]:
     """Return lines that say which hooks would act."""
     if reason := why_off():
         return [f"Pillow: runs as it is, since {reason}."]
-    lines = ["Pillow: images are lazy, so decoding, crops, flips and resizes run natively."]
+    lines = ["Pillow: images are lazy, so decoding, resizes and augmentation run natively."]
     if imported := list(filter(torchvision_hooks.is_imported, (V1, V2))):
         reason = next(filter(None, map(torchvision_hooks.why_unfit, imported)), None)
         how = (
             f"runs as it is, since {reason}" if reason else "an image becomes a tensor in one pass"
         )
         lines.append(f"torchvision: {how}.")
+        if not reason:
+            lines.append(
+                "torchvision's GaussianBlur: runs as it is with exact=True and in verify(). "
+                "Otherwise it runs natively, and may differ by one level."
+            )
     return lines
 
 

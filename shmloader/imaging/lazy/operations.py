@@ -32,11 +32,7 @@ class GeometryCore:
 
     def convert(self, mode: str, *dither: Any) -> Any:
         pending = Pending.of(self._image)
-        if (
-            pending
-            and (pending.mode, mode) == ("L", "RGB")
-            and all(isinstance(d, int) for d in dither)
-        ):
+        if pending and are_usual_for_convert(mode, dither) and (pending.mode, mode) == ("L", "RGB"):
             return pending.derived(*pending.recipe(), "RGB")
         return self._image.im.convert(mode, *dither)
 
@@ -73,6 +69,11 @@ class GeometryCore:
                 source, plan = pending.recipe()
                 return pending.derived(source, plan.resized(*result, Resampling(resample)))
         return image.im.resize(size, resample, box)
+
+
+def are_usual_for_convert(mode: Any, dither: tuple[Any, ...]) -> bool:
+    """Return whether a core's `convert` surely accepts the types of these arguments."""
+    return type(mode) is str and all(isinstance(each, int) and 0 <= each < 4 for each in dither)
 
 
 def image_of_bytes(size: Any, data: Any) -> Image.Image | None:

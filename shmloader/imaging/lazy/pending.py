@@ -139,7 +139,8 @@ class Pending:
         if colour := self.colour():
             ink = colour[0] if self.mode == "L" else colour
             return Image.core.fill(self.mode, self.size, ink)  # type: ignore[attr-defined]
-        image = Image.new(self.mode, self.size, None)
+        # Not `Image.new`, which a user may have replaced.
+        image = Image.Image()._new(Image.core.new(self.mode, self.size))  # type: ignore[attr-defined]
         if self._palette is not None:
             image.im = self._palette.crop((0, 0, *self.size))
         image.frombytes(self.pixels().data)

@@ -48,12 +48,11 @@ def install() -> list[Patch]:
         return [Patch(ImageFile.ImageFile, "load", _count_file)]
     if not isinstance(vars(Image.Image).get("im"), _CoreProperty):
         Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
+    # These hooks skip the original, so one that a user has replaced gets no hook.
+    functions = {"frombytes": _frombytes, "new": _new, "blend": _blend, "merge": _merge}
     return [
         Patch(ImageFile.ImageFile, "load", _load_file),
-        Patch(Image, "frombytes", _frombytes),
-        Patch(Image, "new", _new),
-        Patch(Image, "blend", _blend),
-        Patch(Image, "merge", _merge),
+        *(Patch(Image, *each) for each in functions.items() if is_from(vars(Image)[each[0]], "PIL")),
         Patch(Image.Image, _TRANSFORMER, _transformer),
         Patch(Image.Image, "load", _load),
         Patch(Image.Image, "tobytes", _tobytes),
@@ -147,8 +146,8 @@ def _load(original: Function) -> Function:
 
 def _frombytes(original: Function) -> Function:
     def frombytes(*arguments: Any, **keywords: Any) -> Any:
-        # These are the arguments that `fromarray` gives it for an RGB array.
-        if len(arguments) == 5 and not keywords and is_enabled():
+        # These are the arguments that `fromarray` gives it for an RGB array. The original calls `new`.
+        if len(arguments) == 5 and not keywords and is_enabled() and is_from(Image.new, "PIL"):
             mode, size, data, decoder, layout = arguments
             if (mode, decoder, layout) == ("RGB", "raw", ("RGB", 0, 1)):
                 return image_of_bytes(size, data) or original(*arguments)

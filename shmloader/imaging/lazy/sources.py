@@ -45,7 +45,7 @@ class Fill(Source):
 
     def region(self, box: Box) -> tuple[Pixels, Box]:
         colour = self.colour[:1] if len(set(self.colour)) == 1 else self.colour
-        return filled(self.whole.size, colour), (0, 0, *self.whole.size)
+        return filled((box[2] - box[0], box[3] - box[1]), colour), box
 
 
 def filled(size: tuple[int, int], colour: tuple[int, ...]) -> Pixels:
