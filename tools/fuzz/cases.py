@@ -17,6 +17,7 @@ from shmloader.imaging import engines, native
 from shmloader.imaging.plan import SUPPORT
 from shmloader.transforms.compose import Transform
 
+from .kernel_cases import check_kernels
 from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
 
@@ -57,6 +58,7 @@ def run_case(number: int) -> str:
     assert ours == expected or (expected is None and data[0] == 0xFF), "a crop differs"
     postponed = check_lazy(data, rng)
     check_look_up(rng)
+    check_kernels(rng)
     if postponed:
         return "postponed"
     if expected is None:

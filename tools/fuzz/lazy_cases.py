@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps
 
 from shmloader.imaging import engines
 from shmloader.imaging.lazy import hooks, operations
@@ -44,7 +44,7 @@ def _use(data: bytes, rng: random.Random, note_postponed: Callable[[bool], None]
         pending = Pending.of(image)
         note_postponed(bool(pending and not pending.recipe()[0].is_decoded))
         for _ in range(rng.randint(1, 2)):
-            results.append(_part(image, rng).tobytes())
+            results.append(_augmented(_part(image, rng), rng).tobytes())
         results.append((image.tobytes(), image.getpalette()))
     except Exception as error:
         results.append((type(error), str(error).partition(" at 0x")[0]))
@@ -58,6 +58,19 @@ def _part(image: Image.Image, rng: random.Random) -> Image.Image:
     if rng.random() < 0.7:
         part = part.resize((rng.randint(1, 50), rng.randint(1, 50)), rng.choice(list(SUPPORT)))
     return part.convert("RGB") if rng.random() < 0.3 else part
+
+
+def _augmented(image: Image.Image, rng: random.Random) -> Image.Image:
+    amount, resample = rng.uniform(0, 2), Image.Resampling(rng.choice([0, 2, 3]))
+    steps: list[Callable[[], Image.Image]] = [
+        lambda: ImageEnhance.Contrast(image).enhance(amount),
+        lambda: ImageEnhance.Sharpness(image).enhance(amount),
+        lambda: ImageOps.equalize(image),
+        lambda: Image.merge("HSV", image.convert("HSV").split()[::-1]).convert("RGB"),
+        lambda: image.filter(ImageFilter.GaussianBlur(amount**5)),
+        lambda: image.rotate(180 * amount, resample),
+    ]
+    return rng.choice(steps)() if image.mode in ("RGB", "L") and rng.random() < 0.5 else image
 
 
 def check_look_up(rng: random.Random) -> None:

@@ -30,7 +30,8 @@ class _Torch(threading.local):
         torch = sys.modules["torch"]
         self.exp, self.randint, self.tensor = torch.exp, torch.randint, tuple
         self.log = functools.lru_cache(lambda ratio: torch.log(torch.tensor(ratio)).tolist())
-        self.empty = functools.cache(torch.empty)  # each draw is read before the next is made
+        # Each draw is read before the next is made. A tensor from inference mode could not be reused.
+        self.empty = functools.cache(torch.inference_mode(False)(torch.empty))
 
 
 def hook(original: Function) -> Function:
@@ -38,7 +39,7 @@ def hook(original: Function) -> Function:
     quick = types.FunctionType(original.__code__, original.__globals__ | {"torch": _Torch()})
 
     def get_params(img: Any, scale: Any, ratio: Any) -> Any:
-        is_usual = type(ratio) in (list, tuple) and set(map(type, ratio)) == {float}
+        is_usual = type(ratio) in (list, tuple) and list(map(type, ratio)) == [float, float]
         if fits and is_usual and is_enabled() and torch.get_default_dtype() is torch.float32:
             return quick(img, scale, ratio)
         return original(img, scale, ratio)

@@ -52,7 +52,11 @@ def install() -> list[Patch]:
     functions = {"frombytes": _frombytes, "new": _new, "blend": _blend, "merge": _merge}
     return [
         Patch(ImageFile.ImageFile, "load", _load_file),
-        *(Patch(Image, *each) for each in functions.items() if is_from(vars(Image)[each[0]], "PIL")),
+        *(
+            Patch(Image, *each)
+            for each in functions.items()
+            if is_from(vars(Image)[each[0]], "PIL")
+        ),
         Patch(Image.Image, _TRANSFORMER, _transformer),
         Patch(Image.Image, "load", _load),
         Patch(Image.Image, "tobytes", _tobytes),

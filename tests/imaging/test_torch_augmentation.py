@@ -1,0 +1,193 @@
+"""torchvision's and timm's augmentation gives the same images and draws with the hooks."""
+
+import random
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from augmentation_calls import KERNELS
+from lazy_support import count_kernels, is_lazy, lazily, opened, outcome, plainly
+from PIL import Image
+from support import Computed, encode, noise, photo
+from torch_support import Ours, torch
+
+# isort: split
+from torchvision import transforms as v1
+from torchvision.transforms import functional as F
+from torchvision.transforms import v2
+
+from shmloader.imaging import engines
+from shmloader.imaging.lazy import augmentation, hooks
+from shmloader.torch import verify
+
+pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
+needs_floats = pytest.mark.skipif(not augmentation.FLOATS_MATCH, reason="Pillow rounds otherwise")
+either_api = pytest.mark.parametrize("api", [v1, v2], ids=["v1", "v2"])
+
+PHOTO = photo(101, 83)
+FILES = [encode(PHOTO, "JPEG"), encode(PHOTO.convert("L"), "JPEG"), encode(PHOTO, "BMP")]
+BILINEAR, BICUBIC = v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC
+AUTOMATIC = {"affine", "blend", "convert", "filter_3x3", "histogram", "look_up"}
+
+# Each recipe, with the kernels that it must reach.
+RECIPES = {
+    "RandAugment": (lambda api: api.RandAugment(3), AUTOMATIC),
+    "filled": (lambda api: api.RandAugment(3, interpolation=BILINEAR, fill=128), AUTOMATIC),
+    "TrivialAugment": (lambda api: api.TrivialAugmentWide(interpolation=BILINEAR), AUTOMATIC),
+    "ColorJitter": (lambda api: api.ColorJitter(0.4, 0.4, 0.4, 0.1), {"blend", "split", "merge"}),
+    "RandomAffine": (
+        lambda api: api.RandomAffine(30, (0.1, 0.1), (0.5, 2), 9, BICUBIC),
+        {"affine"},
+    ),
+}
+
+
+def augmented(step, seed):
+    """Return the image, and the next draw of each generator."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    image = opened(FILES[seed % 3])
+    image = step(image if seed % 2 else image.convert("RGB"))
+    draws = torch.rand(1).item(), random.random(), np.random.random()
+    return image.mode, image.size, image.info, zlib.crc32(image.tobytes()), draws
+
+
+def assert_same_from_each_seed(monkeypatch, step, kernels):
+    runs = count_kernels(monkeypatch, KERNELS)
+    for seed in range(90):
+        expected = outcome(augmented, step, seed)
+        assert lazily(outcome, augmented, step, seed) == expected, f"seed {seed}"
+    assert set(+runs) >= kernels
+
+
+@needs_floats
+@either_api
+@pytest.mark.parametrize("name", RECIPES)
+def test_torchvisions_recipes_give_the_same(monkeypatch, api, name):
+    make, kernels = RECIPES[name]
+    assert_same_from_each_seed(monkeypatch, make(api), kernels)
+
+
+@needs_floats
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m20-n3-mmax30"])
+def test_timms_rand_augment_gives_the_same(monkeypatch, policy):
+    timm = pytest.importorskip("timm.data.auto_augment")
+    step = timm.rand_augment_transform(policy, {"img_mean": (124, 116, 104)})
+    assert_same_from_each_seed(monkeypatch, step, AUTOMATIC)
+
+
+def approximately(function, *arguments):
+    with hooks.installed(exact=False):
+        return hooks.call(function, *arguments)
+
+
+BLURS = {
+    "v1": lambda image, size, sigma: v1.GaussianBlur(size, sorted(sigma))(image),
+    "v2": lambda image, size, sigma: v2.GaussianBlur(size, sorted(sigma))(image),
+    "functional": lambda image, size, sigma: F.gaussian_blur(image, size, sigma),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BLURS)
+def test_the_blur_is_within_one_level_and_untouched_if_exact(monkeypatch, name):
+    def blurred(seed):
+        rng = random.Random(seed)
+        torch.default_generator.manual_seed(seed)
+        sizes = rng.choices([1, 3, 5, 9, 23], k=2)
+        sides = [size // 2 + rng.choice([1, 2, 30]) for size in sizes]
+        image = opened(encode(noise(*sides, seed, rng.choice([1, 3])), rng.choice(["PNG", "BMP"])))
+        image = BLURS[name](image, sizes, [rng.uniform(0.1, rng.choice([2, 9])) for _ in sizes])
+        return np.array(image, int), (image.mode, image.info, torch.rand(1).item())
+
+    runs = count_kernels(monkeypatch, ["convolve"])
+    for seed in range(40):
+        (theirs, rest), (exact, _) = blurred(seed), lazily(blurred, seed)
+        assert np.array_equal(exact, theirs) and runs["convolve"] == seed
+        ours, our_rest = approximately(blurred, seed)
+        assert ours.shape == theirs.shape and np.abs(ours - theirs).max() <= 1
+        assert our_rest == rest and runs["convolve"] == seed + 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "sigma"),
+    [
+        *(("RGB", size, 1.0) for size in (4, -3, 0, 3.0, True, [3], [3, 3, 3], 19, None)),
+        *(("RGB", 3, sigma) for sigma in (0.0, -1.0, np.nan, np.inf, 1e-30, "1", [1.0] * 3, None)),
+        *((mode, 3, 1.0) for mode in ("RGBA", "P", "1", "F", "HSV")),
+    ],
+)
+def test_an_unusual_blur_is_left_to_torchvision(mode, size, sigma):
+    def blurred():
+        return F.gaussian_blur(noise(9, 9).convert(mode), size, sigma).tobytes()
+
+    assert approximately(outcome, blurred) == outcome(blurred)
+
+
+def is_blurred_natively(index):
+    return is_lazy(v1.GaussianBlur(5)(opened(FILES[index]).convert("L")))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_loader_blurs_natively_unless_it_is_exact(exact, num_workers):
+    with Ours(Computed(3, is_blurred_natively), num_workers=num_workers, exact=exact) as loader:
+        assert [bool(each) for each in loader] == [not exact] * 3
+        assert "may differ by one level" in loader.explain()
+
+
+def test_verify_compares_with_torchvisions_blur_and_names_the_difference():
+    report = verify(Computed(3, lambda index: v1.GaussianBlur(23)(opened(FILES[index]))))
+    assert report and "GaussianBlur" in repr(report) and "may differ by one level" in repr(report)
+
+
+CROPS = [((0.08, 1.0), ratio) for ratio in ((3 / 4, 4 / 3), [0.1, 9.0], (1.0, 1.0), (1, 2))]
+CROPS += [((0.9, 3.0), (5.0, 6.0)), ((0.5, 1.0), (2.0, 1.0)), ((0.5, 1.0), (0.0, 1.0))]
+CROPS += [((0.5, 1.0), (-1.0, 1.0)), ((1.0, 0.5), (0.5, 2.0)), ((0.5, 1.0), (1.0,))]
+
+
+def crop_draws(scale, ratio):
+    torch.default_generator.manual_seed(0)
+    images = [PHOTO, Image.new("L", (1, 1)), torch.empty(3, 500, 7)] * 10
+    boxes = [outcome(v1.RandomResizedCrop.get_params, image, scale, ratio) for image in images]
+    return boxes, torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize(("scale", "ratio"), CROPS)
+def test_a_random_crop_makes_torchvisions_draws(scale, ratio):
+    assert lazily(crop_draws, scale, ratio) == crop_draws(scale, ratio)
+
+
+def test_a_random_crop_takes_its_logarithms_once(monkeypatch):
+    calls, log = [], torch.log
+    monkeypatch.setattr(torch, "log", lambda tensor: calls.append(tensor) or log(tensor))
+    lazily(crop_draws, *CROPS[0])
+    assert len(calls) == 1
+
+
+def test_a_random_crop_works_within_and_after_inference_mode():
+    def twice():
+        with torch.inference_mode():
+            first = crop_draws(*CROPS[0])
+        return first, crop_draws(*CROPS[0])
+
+    assert lazily(twice) == twice()
+
+
+def test_threads_do_not_read_each_others_crop_draws():
+    """Each thread has ranges that allow only one size, and the generator ends where it would."""
+
+    def sizes(side):
+        scale, image = [(side / 100) ** 2] * 2, Image.new("L", (100, 100))
+        return {v1.RandomResizedCrop.get_params(image, scale, (1.0, 1.0))[2:] for _ in range(200)}
+
+    states, sides = [], [10, 30, 50, 70]
+    for way in (plainly, lazily):
+        torch.default_generator.manual_seed(0)
+        with ThreadPoolExecutor(len(sides)) as pool:
+            assert list(pool.map(way, [sizes] * 4, sides)) == [{(side, side)} for side in sides]
+        states.append(torch.get_rng_state().tolist())
+    assert states[0] == states[1]

@@ -1,0 +1,94 @@
+"""Calls the augmentation kernels directly, with arguments that fit and with ones that do not."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmloader.imaging import engines
+from shmloader.imaging.encoded import Pixels
+
+# Those near a kernel's limit are the largest that it accepts, and the next above.
+_EXTREMES = [math.nan, math.inf, 1e300, 1e-40, 0, 32, 32.001, 31_000, 99_999, 999_999, 2**31]
+_WRONG = [None, "1", b"abc", (), [1.0], 10**400]
+
+
+def check_kernels(rng: random.Random) -> None:
+    """Run each kernel. It may refuse, but its vector and plain versions must do the same."""
+    for name, arguments in _calls(rng).items():
+        if rng.random() < 0.3:
+            at = rng.randrange(len(arguments))
+            arguments[at] = _spoiled(arguments[at], rng)
+        vector, plain = (_outcome(name, arguments, avx2) for avx2 in (True, False))
+        assert vector == plain, f"the two versions of {name} differ"
+
+
+def _calls(rng: random.Random) -> dict[str, list[Any]]:
+    height, width, channels = _side(rng), _side(rng), rng.choice([1, 3])
+
+    def image(channels: int = channels) -> Pixels:
+        return _pixels(rng, height, width, channels)
+
+    def numbers(count: int, low: float, high: float) -> list[float]:
+        return [_number(rng, low, high) for _ in range(count)]
+
+    conversion, other_size = rng.randrange(3), _pixels(rng, _side(rng), _side(rng), channels)
+    return {
+        "convert": [image(3 if conversion else 1), image(3), conversion],
+        "blend": [image(), image(), image(), *numbers(1, -2, 3)],
+        "split": [_pixels(rng, 3 * height, width, 1), image(3)],
+        "merge": [image(3), image(1), image(1), image(1)],
+        "histogram": [image()],
+        "filter_3x3": [image(), image(), *numbers(2, -20, 20), numbers(9, -3, 3)],
+        "box_blurs": [image(), image(), *numbers(2, 0, rng.choice([2, 33]))],
+        "convolve": [image(), image(), _weights(rng, width), _weights(rng, height)],
+        "affine": [other_size, image(), numbers(6, -2, 2), rng.choice([0, 2, 3])],
+    }
+
+
+def _outcome(name: str, arguments: list[Any], avx2: bool) -> object:
+    kernel: Callable[..., object] = getattr(engines.kernels, name)
+    first, *others = arguments
+    if isinstance(first, np.ndarray) and first.flags.carray:
+        first = first.copy()  # the kernel writes to it
+    try:
+        result = kernel(first) if name == "histogram" else kernel(first, *others, avx2)
+    except (TypeError, ValueError, OverflowError, BufferError) as error:
+        return type(error)
+    return result, first.tobytes()
+
+
+def _side(rng: random.Random) -> int:
+    return rng.randint(1, rng.choice([2, 5, 40]))
+
+
+def _pixels(rng: random.Random, *shape: int) -> Pixels:
+    """The array owns its buffer, so the sanitizer sees any access past either end."""
+    return np.frombuffer(rng.randbytes(math.prod(shape)), np.uint8).reshape(shape).copy()
+
+
+def _number(rng: random.Random, low: float, high: float) -> float:
+    if rng.random() < 0.05:
+        return rng.choice(_EXTREMES) * rng.choice([1, -1])
+    return round(rng.uniform(low, high), rng.choice([0, 1, 9]))
+
+
+def _weights(rng: random.Random, side: int) -> Any:
+    count = rng.randint(1, side + 1)
+    weights = [_number(rng, -1, 1) / count for _ in range(count)]
+    with np.errstate(over="ignore"):
+        return np.array(weights).astype(np.float32)
+
+
+def _spoiled(value: Any, rng: random.Random) -> Any:
+    if not isinstance(value, np.ndarray):
+        return rng.choice([*_WRONG, -1, 1, 4, 2**31])
+    shifted = np.frombuffer(bytearray(b"\0" + value.tobytes()), value.dtype, offset=1)
+    arrays = [value[:0], value[1:].copy(), value[::-1], value.T, value.ravel(), value[None]]
+    arrays += [value[..., :2].copy(), value.astype(np.float64), shifted.reshape(value.shape)]
+    arrays += [np.broadcast_to(value, value.shape), _pixels(rng, _side(rng), _side(rng), 3)]
+    return rng.choice(arrays if rng.random() < 0.9 else _WRONG)
