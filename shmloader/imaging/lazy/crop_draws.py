@@ -30,7 +30,7 @@ class _Torch(threading.local):
         torch = sys.modules["torch"]
         self.exp, self.randint, self.tensor = torch.exp, torch.randint, tuple
         self.log = functools.lru_cache(lambda ratio: torch.log(torch.tensor(ratio)).tolist())
-        # Each draw is read before the next is made. A tensor from inference mode could not be reused.
+        # Each draw is read before the next is made. Inference mode would forbid the reuse.
         self.empty = functools.cache(torch.inference_mode(False)(torch.empty))
 
 

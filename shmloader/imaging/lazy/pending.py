@@ -64,7 +64,7 @@ class Pending:
     readonly = 0
 
     def __init__(self, source: Source, plan: Plan, mode: str, palette: Any = None) -> None:
-        """`mode` is RGB, HSV, L or P. For P, `palette` is a small core that has the image's palette."""
+        """`mode` is RGB, HSV, L or P. For P, `palette` is a small core with the image's palette."""
         self.mode, self.size, self._palette = mode, plan.size, palette
         self._recipe: tuple[Source, Plan] | None = source, plan  # one value, for other threads
         self._core: Any = None

@@ -50,13 +50,10 @@ def install() -> list[Patch]:
         Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
     # These hooks skip the original, so one that a user has replaced gets no hook.
     functions = {"frombytes": _frombytes, "new": _new, "blend": _blend, "merge": _merge}
+    stock = [name for name in functions if is_from(getattr(Image, name), "PIL")]
     return [
         Patch(ImageFile.ImageFile, "load", _load_file),
-        *(
-            Patch(Image, *each)
-            for each in functions.items()
-            if is_from(vars(Image)[each[0]], "PIL")
-        ),
+        *(Patch(Image, name, functions[name]) for name in stock),
         Patch(Image.Image, _TRANSFORMER, _transformer),
         Patch(Image.Image, "load", _load),
         Patch(Image.Image, "tobytes", _tobytes),
@@ -150,7 +147,7 @@ def _load(original: Function) -> Function:
 
 def _frombytes(original: Function) -> Function:
     def frombytes(*arguments: Any, **keywords: Any) -> Any:
-        # These are the arguments that `fromarray` gives it for an RGB array. The original calls `new`.
+        # These are the arguments that `fromarray` gives for RGB. The original calls `new`.
         if len(arguments) == 5 and not keywords and is_enabled() and is_from(Image.new, "PIL"):
             mode, size, data, decoder, layout = arguments
             if (mode, decoder, layout) == ("RGB", "raw", ("RGB", 0, 1)):
