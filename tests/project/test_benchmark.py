@@ -78,6 +78,7 @@ def test_the_report_on_scripts_is_made_again_from_its_json(tmp_path):
     workloads = dict(
         csv=workload([10, 20, 40], [40, 100, 120], [20, 40, 80]),
         dino=workload([10, 10, 10], [10, 10, 10], [5, 5, 5]),
+        simclr=workload([10, 10, 10], [90, 90, 90], [70, 70, 70]),
     )
     figures = dict(machine="", libraries="", workers=2, rounds=3, failed=["clip"])
     (saved := tmp_path / "saved.json").write_text(json.dumps(figures | dict(workloads=workloads)))
@@ -86,5 +87,6 @@ def test_the_report_on_scripts_is_made_again_from_its_json(tmp_path):
     text = (tmp_path / "scripts.md").read_text()
     assert "| csv | 4.00 (3.00-5.00) | 2.00 (2.00-2.00) |" in text  # each round has its own ratio
     assert "| Geometric mean | 2.00 | 1.00 |" in text and "left out: clip" in text
+    assert "| simclr (not in the mean) | 9.00 (9.00-9.00) |" in text
     with Image.open(tmp_path / "scripts.png") as chart:
         assert chart.width > 300

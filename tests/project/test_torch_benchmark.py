@@ -31,3 +31,10 @@ def test_the_samples_of_a_script_are_compared_with_pytorchs(folder, tmp_path):
     done = scripts("segmentation", "--check", "--limit", "4", "--data", folder, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "segmentation: largest difference 0, and 0 if exact" in done.stdout
+
+
+@pytest.mark.slow
+def test_torchvisions_blur_passes_the_check_within_one_level(folder, tmp_path):
+    done = scripts("simclr", "--check", "--limit", "4", "--data", folder, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "simclr: largest difference" in done.stdout and "and 0 if exact" in done.stdout

@@ -35,7 +35,7 @@ def environment() -> dict[str, str]:
     """The environment of a measured process."""
     # Some machines pin these for old builds of OpenBLAS, which slows a current NumPy.
     kept = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    return kept | {"BENCH_CPUS": str(system.cpu_share())}
+    return kept | {"BENCH_CPUS": str(system.cpu_share()), "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 
 def run_trial(trial: Trial, *, profile_memory: bool = False) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`make bench-scripts`: the drop-in against PyTorch's loader, on eleven training pipelines."""
+"""`make bench-scripts`: the drop-in against PyTorch's loader, on real training pipelines."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ class Workload(NamedTuple):
 
     summary: str
     files_per_worker: int = 500  # 16 batches of 32
+    in_mean: bool = True  # whether the geometric mean includes it
+    levels: int = 0  # by how many of the 255 levels a pixel may differ without `exact`
 
 
 WORKLOADS = {
@@ -26,4 +28,5 @@ WORKLOADS = {
     "webdataset": Workload("a stream from tar shards"),
     "buckets": Workload("aspect-ratio buckets, Lanczos", 125),  # 16 batches of 8
     "clip": Workload("CLIPImageProcessor"),
+    "simclr": Workload("two views, torchvision's blur", 128, in_mean=False, levels=1),  # 4 batches
 }

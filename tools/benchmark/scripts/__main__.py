@@ -1,4 +1,4 @@
-"""Times the drop-in on eleven training pipelines, and writes Markdown, JSON and a chart."""
+"""Times the drop-in on training pipelines, and writes Markdown, JSON and a chart."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from typing import Any
 from shmloader import system
 
 from .. import harness, tables
-from ..jobs import JOBS, REPO, SAMPLE_FOLDER, source_of, stage
+from ..jobs import JOBS, REPO, SAMPLE_FOLDER, STD, source_of, stage
 from . import DROP_IN, EXACT, PYTORCH, WORKLOADS, report
 
 TOLERANCE = 1e-5
+_ONE_LEVEL = 1 / 255 / min(STD)  # after Normalize
 _JOB = JOBS["jpeg"]._replace(suffixes=JOBS["jpeg"].suffixes + JOBS["png"].suffixes)
 _QUIET_AND_OFFLINE = {
-    "NO_ALBUMENTATIONS_UPDATE": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
@@ -76,7 +76,7 @@ def check(arguments: argparse.Namespace) -> list[str]:
             print(f"{name}: not compared, because a stream has no indices", flush=True)
             continue
         print(f"{name}: largest difference {default:.2g}, and {exact:.2g} if exact", flush=True)
-        if not (default < TOLERANCE and exact == 0):
+        if not (default < TOLERANCE + WORKLOADS[name].levels * _ONE_LEVEL and exact == 0):
             failed.append(name)
     return failed
 

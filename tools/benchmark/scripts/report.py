@@ -48,6 +48,14 @@ def headline(runs: dict[str, Runs]) -> str:
     return "; ".join(f"{mode} {ratio(runs[mode], runs[PYTORCH])}x" for mode in _MODES)
 
 
+def _label(name: str) -> str:
+    return name if WORKLOADS[name].in_mean else f"{name} (not in the mean)"
+
+
+def _in_mean(results: Results) -> Results:
+    return {name: runs for name, runs in results.items() if WORKLOADS[name].in_mean}
+
+
 def _geometric_mean(results: Results, mode: str, key: str = SPEED) -> float:
     """The geometric mean of the workloads' median ratios."""
     each = (ratios(runs[mode], runs[PYTORCH], key) for runs in results.values())
@@ -56,11 +64,15 @@ def _geometric_mean(results: Results, mode: str, key: str = SPEED) -> float:
 
 def _summary(results: Results) -> str:
     columns = [(mode, key) for key in (SPEED, "peak_pss_mb", "peak_memory_mb") for mode in _MODES]
-    rows = [
-        [name, *(ratio(runs[mode], runs[PYTORCH], key) for mode, key in columns)]
-        for name, runs in results.items()
-    ]
-    rows.append(["Geometric mean", *(f"{_geometric_mean(results, *c):.2f}" for c in columns)])
+
+    def row(label: str, runs: dict[str, Runs]) -> list[str]:
+        return [label, *(ratio(runs[mode], runs[PYTORCH], key) for mode, key in columns)]
+
+    counted = _in_mean(results)
+    rows = [row(name, runs) for name, runs in counted.items()]
+    if counted:
+        rows.append(["Geometric mean", *(f"{_geometric_mean(counted, *c):.2f}" for c in columns)])
+    rows += [row(_label(name), runs) for name, runs in results.items() if name not in counted]
     titles = "Speed", "Peak PSS", "PSS + unmapped"
     return table(["", *(title + mode for title in titles for mode in ("", ", exact"))], rows)
 
@@ -89,10 +101,14 @@ def _draw(results: Results, workers: int, rounds: int, path: Path) -> None:
     def gains(name: str, mode: str) -> list[float]:
         return ratios(results[name][mode], results[name][PYTORCH])
 
+    def legend(mode: str) -> str:
+        counted = _in_mean(results)
+        return f"{mode} (geometric mean {_geometric_mean(counted, mode):.2f}x)" if counted else mode
+
     names = sorted(results, key=lambda name: -statistics.median(gains(name, EXACT)))
     series = {
-        f"{mode} (geometric mean {_geometric_mean(results, mode):.2f}x)": {
-            f"{name}\n{WORKLOADS[name].summary}": gains(name, mode) for name in names
+        legend(mode): {
+            f"{_label(name)}\n{WORKLOADS[name].summary}": gains(name, mode) for name in names
         }
         for mode in (EXACT, DROP_IN)
     }

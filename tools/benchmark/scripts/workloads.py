@@ -1,4 +1,4 @@
-"""The eleven pipelines. Nothing here knows of shmloader.
+"""The pipelines. Nothing here knows of shmloader.
 
 Each takes a folder of images and a scratch folder, and returns a dataset with the arguments for
 its loader. Each imports its own libraries, so that it has only the memory of a real script.
@@ -177,3 +177,13 @@ def clip(root: Path, scratch: Path) -> Script:
     from transformers import CLIPImageProcessor
 
     return user_code.ProcessorDataset(ImageFolder(root).samples, CLIPImageProcessor()), _shuffled()
+
+
+def simclr(root: Path, scratch: Path) -> Script:
+    view = _augment(
+        transforms.RandomResizedCrop(224),
+        transforms.RandomApply([transforms.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
+        transforms.RandomGrayscale(p=0.2),
+        transforms.GaussianBlur(kernel_size=23),
+    )
+    return ImageFolder(root, user_code.Views([view, view])), _shuffled()
