@@ -17,7 +17,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-scripts bench-cold profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-augmentation bench-scripts bench-cold profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -83,10 +83,13 @@ bench-scale: $(VENV)/.installed-bench ## Measure folders of up to a million file
 	$(RUN) -m tools.benchmark scale $(BENCH_OPTIONS)
 
 bench-peers: $(PEER_VENV)/.installed ## Measure against other loaders
-	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in $(BENCH_OPTIONS)
+	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in augmentation $(BENCH_OPTIONS)
+
+bench-augmentation: $(PEER_VENV)/.installed ## Measure only the RandAugment and multi-crop jobs of bench-peers
+	$(PEER_VENV)/bin/python -m tools.benchmark augmentation $(BENCH_OPTIONS)
 
 # SCRIPTS_PYTHON=path names an interpreter that has the libraries already, and then nothing is installed.
-bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.installed) ## Measure the drop-in on eleven training pipelines
+bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.installed) ## Measure the drop-in on real training pipelines
 	$(SCRIPTS_PYTHON) -m tools.benchmark.scripts $(BENCH_OPTIONS)
 
 bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import backends, cold, comparisons, overheads, tables
+from . import augmentation, backends, cold, comparisons, overheads, tables
 from .comparisons import Setting
 from .harness import compile_sources
 from .jobs import JOBS, REPO, SAMPLE_FOLDER, list_images, source_of, stage
@@ -19,6 +19,7 @@ EXPERIMENTS = {
     "backends": backends.backends,
     "peers": comparisons.peers,
     "drop-in": comparisons.drop_in,
+    "augmentation": augmentation.augmentation,
     "sweep": comparisons.sweep,
     "memory": comparisons.memory,
     "overhead": overheads.overhead,

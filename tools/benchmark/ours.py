@@ -14,6 +14,7 @@ from shmloader.diagnostics.counters import EpochCounters
 from shmloader.pipeline.feeder.meter import Meter
 from shmloader.transforms.recipes import recipe
 
+from . import recipes
 from .jobs import Job
 from .peers import Epochs
 
@@ -28,6 +29,17 @@ def _dataset(root: str, job: Job) -> ImageFolder:
 
 def concurrent(root: str, job: Job, **options: Any) -> DataLoader:
     return DataLoader(_dataset(root, job), job.batch_size, shuffle=True, **options)
+
+
+def rand_augment(root: str, job: Job, **options: Any) -> DataLoader:
+    dataset = ImageFolder(root, recipes.rand_augment(T, job), engine="native")
+    return DataLoader(dataset, job.batch_size, shuffle=True, **options)
+
+
+def multi_crop(root: str, job: Job, **options: Any) -> DataLoader:
+    transform = T.MultiCrop([recipes.one_view(T, view) for view in recipes.VIEWS])
+    dataset = ImageFolder(root, transform, engine="native")
+    return DataLoader(dataset, job.batch_size, shuffle=True, **options)
 
 
 def _lay_grid(image: Image.Image) -> Image.Image:

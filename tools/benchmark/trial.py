@@ -10,6 +10,7 @@ import time
 from typing import Any, NamedTuple
 
 from .jobs import Job
+from .recipes import VIEWS
 
 PREFIX = "trial:"  # some loaders print too
 
@@ -97,7 +98,7 @@ def run(trial: Trial) -> None:
                 first_batch = now - started
                 check_batch(images, trial.job)
                 say("first batch")
-            counts[-1] += len(images)
+            counts[-1] += len(images[0] if isinstance(images, list) else images)
             spin(trial.spin_seconds)
             asked = time.perf_counter()
     ended, own_cpu = time.perf_counter(), time.process_time() - own_cpu_before
@@ -122,7 +123,10 @@ def run(trial: Trial) -> None:
 
 
 def check_batch(images: Any, job: Job) -> None:
-    if job.image_size:
+    if isinstance(images, list):
+        for crops, view in zip(images, VIEWS, strict=True):
+            check_batch(crops, job._replace(image_size=view.side))
+    elif job.image_size:
         assert tuple(images.shape[1:]) == (3, job.image_size, job.image_size), images.shape
         assert "float32" in str(images.dtype), images.dtype
         assert -2.2 < float(images[0].min()) <= float(images[0].max()) < 2.7, "not normalised"

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torchvision import datasets, io, transforms
 
+from .. import recipes
 from ..jobs import MEAN, STD, Job
+from ..scripts.user_code import Views
 from . import CPUS
 
 
@@ -34,6 +36,15 @@ def stock_dataset(root: str, job: Job, *more: Any, **options: Any) -> Any:
 
 def stock(root: str, job: Job) -> Any:
     return loader(stock_dataset(root, job), job)
+
+
+def rand_augment(root: str, job: Job) -> Any:
+    return loader(datasets.ImageFolder(root, recipes.rand_augment(transforms, job)), job)
+
+
+def multi_crop(root: str, job: Job) -> Any:
+    views = [recipes.one_view(transforms, view) for view in recipes.VIEWS]
+    return loader(datasets.ImageFolder(root, Views(views)), job)
 
 
 class _Opaque:
