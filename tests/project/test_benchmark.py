@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 from support import REPO
 
+from tools.benchmark.harness import run_trial
 from tools.benchmark.jobs import JOBS, list_images, stage
+from tools.benchmark.trial import Trial
 
 
 def benchmark(*arguments, module="tools.benchmark"):
@@ -42,6 +44,16 @@ def test_the_backends_are_compared_on_each_python(folder, tmp_path):
     assert [len(runs) for runs in cases.values()] == [4, 6] and "x one thread" in done.stdout
     for name, [run] in cases["JPEG job: With a step in pure Python"].items():
         assert run["stats"]["parameters"]["backend"] in name.rpartition(",")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["rand_augment", "multi_crop"])
+def test_an_augmentation_job_counts_files_and_not_views(folder, tmp_path, function):
+    job = JOBS["jpeg"]._replace(batch_size=4)
+    stage(folder, job, tmp_path, 6)
+    # The trial itself checks the batch's shapes and its count of images.
+    run = run_trial(Trial(f"ours.{function}", {}, str(tmp_path), job, files=6, epochs=1))
+    assert run["stats"]["images"] == 6
 
 
 @pytest.mark.slow
