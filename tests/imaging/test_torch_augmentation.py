@@ -191,3 +191,19 @@ def test_threads_do_not_read_each_others_crop_draws():
             assert list(pool.map(way, [sizes] * 4, sides)) == [{(side, side)} for side in sides]
         states.append(torch.get_rng_state().tolist())
     assert states[0] == states[1]
+
+
+@needs_floats
+@pytest.mark.parametrize("name", ["brightness", "contrast", "saturation", "hue"])
+def test_each_adjustment_of_a_lazy_image_gives_torchvisions_image_or_error(name):
+    adjust, numbers = getattr(F, f"adjust_{name}"), random.Random(0)
+
+    def adjusted(data, box, factor):
+        result = adjust(opened(data).convert("RGB").crop(box), factor)
+        return result.mode, result.size, result.info, result.tobytes()
+
+    for factor in [0.0, 1.0, 0.5, -0.5, 2, *(numbers.gauss(0, 1) for _ in range(40))]:
+        box = 0, 0, numbers.randint(1, 101), numbers.randint(1, 83)
+        for data in FILES[:2]:
+            arguments = adjusted, data, box, factor
+            assert outcome(lazily, *arguments) == outcome(plainly, *arguments)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from . import crop_draws, gaussian_blur, tensors
+from . import colour_jitter, crop_draws, gaussian_blur, tensors
 from .patches import Function, Patch, is_from, is_patched
 from .pending import is_enabled
 
@@ -56,6 +56,7 @@ def _targets(package: str) -> list[tuple[Any, str, Callable[[Function], Function
         (module.functional, "gaussian_blur", gaussian_blur.function_hook),
         (module.functional, "to_tensor", _to_tensor),
         (module._functional_tensor, "normalize", _normalize),
+        *((module._functional_pil, name, colour_jitter.hook) for name in colour_jitter.ADJUSTMENTS),
     ]
 
 
