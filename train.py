@@ -53,12 +53,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--loader", choices=["shm", "sequential"], default="shm", help="default: shm")
     add("--epochs", type=positive, default=1, help="default: 1")
     add("--batch-size", type=positive, default=64, help="default: 64")
-    add("--image-size", type=positive, help="default: 224 for imagenet, 256 for ffhq")
+    add("--image-size", type=positive, help="default: 256 for ffhq, and otherwise 224")
     add(
         "--recipe",
         choices=list(IMAGE_SIZES),
         default="imagenet",
-        help="imagenet (default): a random resized crop; ffhq: a resize. Both flip and normalise",
+        help="imagenet (default): a random resized crop; ffhq: a resize; randaugment, "
+        "trivialaugment: imagenet and that step. All flip and normalise",
     )
     add("--engine", choices=["auto", "native", "pillow"], default="auto", help="default: auto")
     add(
@@ -83,6 +84,8 @@ def parse_arguments() -> argparse.Namespace:
     for name in FILES:
         if (path := getattr(arguments, name)) and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"--{name}: cannot create a file at {path}")
+    if arguments.recipe == "multicrop":
+        parser.error("--recipe multicrop gives ten views of an image, but this script trains on one")
     if arguments.checkpoint and arguments.model != "cnn":
         parser.error("--checkpoint needs --model cnn")
     if arguments.model == "cnn" and not importlib.util.find_spec("torch"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import os
 
@@ -22,13 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="a folder of images, an archive or a URL")
     add("-o", "--output", default="shmloader-preview.png", help="default: %(default)s")
-    add("--count", type=int, default=24, help="samples to show (default: %(default)s)")
+    add("--count", type=int, default=24, help="samples or views to show (default: %(default)s)")
     add("--image-size", type=int, default=224, help="default: %(default)s")
     add(
         "--recipe",
         choices=list(IMAGE_SIZES),
         default="imagenet",
-        help="imagenet (default): a random resized crop; ffhq: a resize. Both flip",
+        help="imagenet (default): a random resized crop and a flip; ffhq: a resize and a flip; "
+        "randaugment, trivialaugment: imagenet and that step; multicrop: DINO's ten views",
     )
     add("--seed", type=int, default=0, help="default: %(default)s")
 
@@ -45,10 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
     with SequentialLoader(
         dataset, shuffle=True, seed=arguments.seed, on_error="skip", max_errors=1.0
     ) as loader:
-        tiles = [
-            (Image.fromarray(images[0]), dataset.classes[labels[0]])
-            for _, (images, labels) in zip(range(count), loader, strict=False)
-        ]
+        views = (
+            (Image.fromarray(view[0]), dataset.classes[labels[0]])
+            for images, labels in loader
+            for view in (images if isinstance(images, list) else [images])
+        )
+        tiles = list(itertools.islice(views, count))
     if not tiles:
         raise DatasetError("No image could be loaded. `shmloader check` lists the reasons.")
     _sheet(tiles, size).save(arguments.output)

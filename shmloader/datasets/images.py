@@ -68,6 +68,8 @@ def decode_image(
 
 
 def _computed(image: Any) -> Any:
+    if type(image) is list and any(isinstance(view, Deferred | list) for view in image):
+        return list(map(_computed, image))  # the views of MultiCrop
     return image.compute() if isinstance(image, Deferred) else image
 
 

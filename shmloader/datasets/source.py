@@ -15,7 +15,7 @@ from ..imaging import engines
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
 from ..storage import files
-from ..transforms.compose import Transform, is_builtin, transform_image
+from ..transforms.compose import Transform, calls_pillow, is_builtin, transform_image
 from .file_tables import FileTable
 from .images import MAX_FILE_BYTES, ImageFolder, ImageList
 
@@ -38,6 +38,7 @@ class SampleSource:
     reads_separately = False  # True: `read` and then `decode`. False: `decode` does both.
     is_async = False  # whether the readers are coroutines, and call `read_async`
     runs_user_code = True  # if not, no generator has to be seeded, and spawning is quick
+    steps_call_pillow = False  # whether a built-in step needs lazy images to run natively
     # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
     # workers take the batches in turn, no task is dropped, and no worker can be replaced.
     is_stateful = False
@@ -205,6 +206,7 @@ def source_for(
     elif _is_stock(dataset, "decode"):
         source = _ImageListSource(dataset, path_of, loop)
         source.transforms = [dataset.transform]
+        source.steps_call_pillow = calls_pillow(dataset.transform)
     else:
         source = SplitSource(dataset, path_of, loop)
     source.is_async = source.reads_separately and inspect.iscoroutinefunction(dataset.read)

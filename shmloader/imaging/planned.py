@@ -97,6 +97,44 @@ class PlannedImage:
             return PlannedImage(self.render(), info=self.info).resize(width, height, resample)
         return self._with(self._plan.resized(width, height, resample))
 
+    def edit(self, change: Callable[..., Image.Image], *arguments: Any) -> PlannedImage:
+        """Return the result of `change(image, *arguments)`, with this image's metadata.
+
+        `change` is given a PIL image, which it must neither alter nor keep. If images may be
+        lazy, the pixels stay in our own arrays.
+        """
+        is_lazy = self.is_rgb and pending.is_enabled()
+        result = change(pending.image_of(self.pixels()) if is_lazy else self.render(), *arguments)
+        if result.mode == "RGB" and (lazy := pending.Pending.of(result)):
+            return self.with_pixels(lazy.pixels())
+        return PlannedImage(result, info=self._info or self.info)
+
+    def decoded(self) -> PlannedImage:
+        """Return an equal image whose pixels are in memory, for several plans to share."""
+        source = self._source
+        if isinstance(source, Encoded):
+            is_as_stored = source.orientation == 1 and self._is_whole()
+            if is_as_stored and (pixels := source.region((0, 0, *source.size))) is not None:
+                return self.with_pixels(pixels)
+        elif not (self._native and self.is_rgb):
+            return PlannedImage(self.render(), info=self._info or self.info)
+        return self.with_pixels(self.pixels())
+
+    def pixels(self) -> Pixels:
+        """Run the plan, and return a contiguous array. It must not be changed."""
+        source = self._source
+        if not self.is_rgb:
+            return np.asarray(self.render())
+        if isinstance(source, Decoded) and self._is_whole():
+            return np.ascontiguousarray(source.region((0, 0, *source.size)))
+        pixels = np.empty((*self.size[::-1], 3), np.uint8)
+        self.write(pixels, Conversion(Form.HWC))
+        return pixels
+
+    def with_pixels(self, pixels: Pixels) -> PlannedImage:
+        """Return an image with these pixels, and this image's metadata."""
+        return self.of_pixels(pixels, self._info or self.info)
+
     def to_pil(self) -> Image.Image:
         """Return the image for a user's code. It is the same whichever way it was decoded."""
         image = self.render()
@@ -143,6 +181,9 @@ class PlannedImage:
             source = self._source = image  # the same pixels, kept so as to decode only once
         write = native.write_image if self._native else pillow.write
         write(source, self._plan, out, conversion)
+
+    def _is_whole(self) -> bool:
+        return self._plan == Plan.whole(*self._source.size)
 
     def _with(self, plan: Plan) -> PlannedImage:
         return PlannedImage(self._source, plan, self._info)

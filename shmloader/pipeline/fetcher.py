@@ -30,7 +30,8 @@ class Fetcher:
     ) -> None:
         self.cache_hits = 0
         self._source, self._seed = source, options.seed
-        self._is_lazy = options.native and source.runs_user_code and source.engine != "pillow"
+        calls_pillow = source.runs_user_code or source.steps_call_pillow
+        self._is_lazy = options.native and calls_pillow and source.engine != "pillow"
         # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache) if cache else None
@@ -69,7 +70,7 @@ class Fetcher:
                 return value
 
     def hooks(self) -> AbstractContextManager[None]:
-        """Call `fetch` within this block, so that the user's Pillow images are lazy."""
+        """Call `fetch` within this block, so that Pillow's images are lazy."""
         return lazy.installed(exact=self._source.is_exact) if self._is_lazy else nullcontext()
 
     def generators_restored(self) -> AbstractContextManager[None]:

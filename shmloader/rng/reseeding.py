@@ -66,7 +66,8 @@ def warning_of_fixed_seed(worker_init_fn: object, dataset: object) -> Iterator[N
 
 def _is_random_step(value: object) -> bool:
     is_ours = str(type(value).__module__).startswith("shmloader.transforms")
-    return is_ours and getattr(value, "_is_random", False) and not hasattr(value, "transforms")
+    only_holds_steps = type(value).__name__ in ("Compose", "MultiCrop")
+    return is_ours and getattr(value, "_is_random", False) and not only_holds_steps
 
 
 def _functions(root: object) -> Iterator[types.FunctionType]:

@@ -79,6 +79,14 @@ def real_numbers(name: str, value: Any) -> tuple[float, ...]:
     return values
 
 
+def counted_numbers(name: str, value: Any, counts: tuple[int, ...]) -> tuple[float, ...]:
+    values = real_numbers(name, value)
+    if len(values) not in counts:
+        wanted = "1 number" if counts == (1,) else f"{' or '.join(map(str, counts))} numbers"
+        raise OptionError(f"{name} takes {wanted}, not {value!r}")
+    return values
+
+
 def bounds(name: str, value: Sequence[float], *, from_zero: bool = False) -> tuple[float, float]:
     values = real_numbers(name, value)
     if len(values) == 2:

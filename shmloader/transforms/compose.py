@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from ..batch.records import Deferred
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
-from .values import PlannedArray, for_torchvision, plain
+from .values import PlannedArray, Views, for_torchvision, plain
 
 Transform = Callable[[Any], Any]
 
@@ -21,7 +22,7 @@ Transform = Callable[[Any], Any]
 class StepOutput(NamedTuple):
     """What is known of a step's result before any sample is loaded. The default is any image."""
 
-    size: tuple[int, ...] | None = None  # height and width, if they are the same for all samples
+    size: tuple[int, ...] | None = None  # each view's height and width, if all samples share them
     dtype: str | None = None  # of the array, or None while the result is still an image
 
 
@@ -29,6 +30,7 @@ class Step(ABC):
     """A built-in transform. It declares its output, and adds its work to the image's plan."""
 
     _is_random: ClassVar[bool]
+    _calls_pillow: ClassVar[bool] = False  # whether it is quicker on lazy images
 
     @abstractmethod
     def _output(self, given: StepOutput) -> StepOutput:
@@ -47,7 +49,21 @@ class Step(ABC):
         return f"{type(self).__name__}({arguments})"
 
 
-class Compose(Step):
+class Container(Step):
+    """A step that runs other transforms, which may be a user's."""
+
+    _is_random = True  # any of them may be
+
+    def __init__(self, transforms: Iterable[Transform]) -> None:
+        if not isinstance(transforms, Iterable):
+            name = type(self).__name__
+            raise OptionError(f"{name} takes a list of transforms, not {transforms!r}")
+        self.transforms = list(transforms)
+        for step in self.transforms:
+            check_transform(step)
+
+
+class Compose(Container):
     """Runs several transforms, one after the other.
 
     Built-in steps that follow each other run as one pass. Any other function may stand among them.
@@ -67,15 +83,6 @@ class Compose(Step):
         (3, 224, 224)
     """
 
-    _is_random = True  # any of its steps may be
-
-    def __init__(self, transforms: Iterable[Transform]) -> None:
-        if not isinstance(transforms, Iterable):
-            raise OptionError(f"Compose takes a list of transforms, not {transforms!r}")
-        self.transforms = list(transforms)
-        for step in self.transforms:
-            check_transform(step)
-
     def _output(self, given: StepOutput) -> StepOutput:
         for step in self.transforms:
             given = step._output(given) if isinstance(step, Step) else StepOutput()
@@ -83,7 +90,7 @@ class Compose(Step):
 
     def _apply(self, value: Any) -> Any:
         for step in self.transforms:
-            value = _run(step, value)
+            value = run(step, value)
         return value
 
 
@@ -97,22 +104,32 @@ def check_transform(transform: object) -> None:
 
 def transform_image(image: PlannedImage, transform: Transform | None) -> Any:
     """Apply a transform. An image is returned as an array, which is Deferred if it can be."""
-    value = image if transform is None else _run(transform, image)
+    return _finished(image if transform is None else run(transform, image))
+
+
+def _finished(value: Any) -> Any:
     if isinstance(value, PlannedImage) and value.is_rgb:
         return PlannedArray(value, Conversion(Form.HWC))
-    if isinstance(value, PlannedArray):
+    if isinstance(value, Deferred):
         return value
+    if isinstance(value, Views):
+        return list(map(_finished, value))
     value = value.render() if isinstance(value, PlannedImage) else plain(value)
     return np.array(value) if isinstance(value, Image.Image) else value
 
 
 def is_builtin(transform: Transform | None) -> bool:
     """Return whether a transform runs no code from outside this package."""
-    return all(type(step).__module__.startswith(f"{__package__}.") for step in _flat(transform))
+    return all(type(step).__module__.startswith(f"{__package__}.") for step in _every(transform))
 
 
-def output_of(transform: Transform | None) -> StepOutput:
-    return Compose(_flat(transform))._output(StepOutput())
+def calls_pillow(transform: Transform | None) -> bool:
+    """Return whether a transform has a built-in step that needs lazy images to run natively."""
+    return any(isinstance(step, Step) and step._calls_pillow for step in _every(transform))
+
+
+def output_of(transform: Transform | None, given: StepOutput | None = None) -> StepOutput:
+    return Compose(_flat(transform))._output(given or StepOutput())
 
 
 def split_fixed(transform: Transform | None) -> tuple[Compose, Compose]:
@@ -132,7 +149,15 @@ def _flat(transform: Transform | None) -> list[Transform]:
     return [] if transform is None else [transform]
 
 
-def _run(step: Transform, value: Any) -> Any:
+def _every(transform: Transform | None) -> Iterator[Transform]:
+    """Yield a transform, and all the steps inside it."""
+    if transform is not None:
+        yield transform
+    for step in transform.transforms if isinstance(transform, Container) else ():
+        yield from _every(step)
+
+
+def run(step: Transform, value: Any) -> Any:
     if isinstance(step, Step) and type(step).__call__ is Step.__call__:
         return step._apply(value)
     if any(base.__module__.startswith("torchvision.") for base in type(step).__mro__):

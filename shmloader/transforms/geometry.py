@@ -1,4 +1,4 @@
-"""Steps that crop, resize and flip. Each needs only the image's size, never its pixels."""
+"""Steps that crop, resize, flip and pad. All but padding need only the image's size."""
 
 from __future__ import annotations
 
@@ -84,6 +84,49 @@ class Resize(_Resizing):
         if self.max_size is not None and long > self.max_size:
             short, long = max(1, int(self.max_size * short / long)), self.max_size
         return (short, long) if width <= height else (long, short)
+
+
+class Pad(Step):
+    """Adds a border to an image.
+
+    Args:
+        padding: The pixels to add: one number, (left and right, top and bottom), or
+            (left, top, right, bottom).
+        fill: The colour of constant padding: one level, or one for each channel.
+        padding_mode: "constant", "edge", "reflect" or "symmetric".
+
+    Raises:
+        OptionError: An argument is invalid.
+
+    Example:
+        >>> from PIL import Image
+        >>> from shmloader import transforms as T
+        >>> T.Pad((10, 5))(Image.new("RGB", (500, 375))).size
+        (520, 385)
+    """
+
+    _is_random = False
+
+    def __init__(
+        self,
+        padding: int | Sequence[int],
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        one_of("padding_mode", padding_mode, MODES)
+        self.padding = arguments.whole_numbers("padding", padding, (1, 2, 4), 0)
+        self.fill = arguments.real_numbers("fill", fill)
+        self.padding_mode = padding_mode
+
+    def _output(self, given: StepOutput) -> StepOutput:
+        if given.size is None:
+            return given
+        left, top, right, bottom = (self.padding * 4)[:4]
+        return given._replace(size=(top + given.size[0] + bottom, left + given.size[1] + right))
+
+    def _apply(self, value: Any) -> AnyImage:
+        left, top, right, bottom = (self.padding * 4)[:4]
+        return pad(as_image(value), (left, top, right, bottom), self.fill, self.padding_mode)
 
 
 class _Crop(Step):

@@ -1,4 +1,4 @@
-"""Padding, for crops that reach past the image."""
+"""Padding, for Pad and for crops that reach past the image."""
 
 from __future__ import annotations
 
@@ -44,13 +44,18 @@ def _pad_planes(array: Any, border: Box, fill: Sequence[float], mode: Any) -> An
     return padded
 
 
+def ink(image: Image.Image, fill: Sequence[float]) -> Any:
+    """Return `fill` as the colour that Pillow wants for this image."""
+    colour = tuple(fill if image.mode == "F" else map(int, fill))
+    if len(colour) > 1:
+        return colour
+    bands = len(image.getbands())
+    return colour * bands if bands > 1 else colour[0]
+
+
 def _pad_image(image: Image.Image, border: Box, fill: Sequence[float], mode: Any) -> Image.Image:
     left, top, right, bottom = border
-    colour: Any = tuple(fill if image.mode == "F" else map(int, fill))
-    if len(colour) == 1:
-        bands = len(image.getbands())
-        colour = colour * bands if bands > 1 else colour[0]
-    padded = ImageOps.expand(image, border, colour)
+    padded = ImageOps.expand(image, border, ink(image, fill))
     if mode != "constant":
         array = np.asarray(image)
         widths = [(top, bottom), (left, right)] + [(0, 0)] * (array.ndim - 2)

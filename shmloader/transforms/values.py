@@ -68,6 +68,10 @@ class ArrayImage:
         return as_tensor(array) if self.tensor else np.ascontiguousarray(array)
 
 
+class Views(list[Any]):
+    """What MultiCrop returns: one of these values for each view."""
+
+
 AnyImage = PlannedImage | ArrayImage
 
 
@@ -77,7 +81,7 @@ def as_image(value: Any) -> AnyImage:
         return value
     if isinstance(value, Image.Image):
         return PlannedImage(value)
-    if isinstance(value, PlannedArray):
+    if isinstance(value, Deferred):
         return ArrayImage(value.compute())
     array = as_array(value)
     if not is_tensor(value) and array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]:
@@ -86,6 +90,8 @@ def as_image(value: Any) -> AnyImage:
 
 
 def as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, Views):
+        raise TypeError("no built-in step can follow MultiCrop: put it into each view's Compose")
     array = np.asarray(value.render() if isinstance(value, PlannedImage) else plain(value))
     if array.ndim < 2:
         raise TypeError(f"a transform needs a PIL image or an array, not {type(value).__name__}")
@@ -94,7 +100,7 @@ def as_array(value: Any) -> NDArray[Any]:
 
 def is_channels_first(value: object) -> bool:
     """Return whether the value is a (C, H, W) array that a built-in step has made."""
-    return isinstance(value, PlannedArray) or (
+    return isinstance(value, Deferred) or (
         isinstance(value, ArrayImage) and not value.channels_last
     )
 
@@ -111,6 +117,8 @@ def as_tensor(array: NDArray[Any]) -> Any:
 
 def for_torchvision(value: Any) -> Any:
     """Return the value for a torchvision step. Those need tensors: v2 silently ignores arrays."""
+    if isinstance(value, Views):
+        return list(map(for_torchvision, value))
     return as_tensor(as_array(value)) if is_channels_first(value) else plain(value)
 
 
@@ -118,6 +126,8 @@ def plain(value: Any) -> Any:
     """Return the value as a PIL image or an array, for code outside this package."""
     if isinstance(value, PlannedImage):
         return value.to_pil()
-    if isinstance(value, PlannedArray):
+    if isinstance(value, Deferred):
         return value.compute()
+    if isinstance(value, Views):
+        return list(map(plain, value))
     return value.to_array() if isinstance(value, ArrayImage) else value
