@@ -85,7 +85,9 @@ def parse_arguments() -> argparse.Namespace:
         if (path := getattr(arguments, name)) and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"--{name}: cannot create a file at {path}")
     if arguments.recipe == "multicrop":
-        parser.error("--recipe multicrop gives ten views of an image, but this script trains on one")
+        parser.error(
+            "--recipe multicrop gives ten views of an image, but this script trains on one"
+        )
     if arguments.checkpoint and arguments.model != "cnn":
         parser.error("--checkpoint needs --model cnn")
     if arguments.model == "cnn" and not importlib.util.find_spec("torch"):

@@ -78,6 +78,11 @@ class PlannedImage:
     def is_rgb(self) -> bool:
         return isinstance(self._source, Encoded) or self._source.mode == "RGB"
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the source is a file or an array of the native engine, and no PIL image."""
+        return isinstance(self._source, Encoded)
+
     def info(self) -> pillow.Info:
         """Return the image's metadata, in a dict that the caller may change."""
         if self._info:

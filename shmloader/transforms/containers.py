@@ -99,7 +99,8 @@ class MultiCrop(Container):
         >>> from PIL import Image
         >>> from shmloader import transforms as T
         >>> large, small = (T.Compose([T.RandomResizedCrop(n), T.ToTensor()]) for n in (224, 96))
-        >>> [view.shape for view in T.MultiCrop([large, small, small])(Image.new("RGB", (500, 375)))]
+        >>> views = T.MultiCrop([large, small, small])(Image.new("RGB", (500, 375)))
+        >>> [view.shape for view in views]
         [(3, 224, 224), (3, 96, 96), (3, 96, 96)]
     """
 

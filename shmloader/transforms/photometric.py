@@ -207,7 +207,9 @@ class GaussianBlur(PixelStep):
         if not all(side % 2 for side in sides):
             raise OptionError(f"kernel_size must be odd, not {kernel_size!r}")
         self.kernel_size = sides[0], sides[-1]
-        self.sigma = arguments.bounds("sigma", (arguments.counted_numbers("sigma", sigma, (1, 2)) * 2)[:2])
+        self.sigma = arguments.bounds(
+            "sigma", (arguments.counted_numbers("sigma", sigma, (1, 2)) * 2)[:2]
+        )
 
     def _change(self, image: PlannedImage) -> PlannedImage:
         sigma = between(uniform_source(), *self.sigma)

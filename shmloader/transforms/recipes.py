@@ -24,7 +24,8 @@ def recipe(name: str, size: int, *, normalize: bool = True) -> Compose:
     if name == "multicrop":
         return Compose([_multi_crop(size, floats * normalize)])
     first = Resize((size, size)) if name == "ffhq" else RandomResizedCrop(size)
-    more = {"randaugment": [RandAugment()], "trivialaugment": [TrivialAugmentWide()]}.get(name, [])
+    kind = {"randaugment": RandAugment, "trivialaugment": TrivialAugmentWide}.get(name)
+    more = [kind()] if kind else []
     return Compose([first, RandomHorizontalFlip(), *more, *floats * normalize])
 
 

@@ -53,6 +53,8 @@ def test_preview_writes_a_sheet_that_follows_the_seed(folder, tmp_path):
     first = sheet()
     assert first.shape == (2 * 50 + 4, 3 * 36 + 4, 3) and first[4:36, 4:36].std() > 5
     assert np.array_equal(first, sheet("-o", "again.bmp"))
+    views = sheet("--recipe", "multicrop")  # the third view is a small one
+    assert views.shape == first.shape and views[4:17, 76:89].min() < views[17:36, 76:108].min()
     assert not np.array_equal(first, sheet("--seed", 1))
 
 

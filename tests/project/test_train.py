@@ -22,7 +22,11 @@ def test_the_report_counts_what_was_loaded(folder, tmp_path, loader):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["nowhere"], "nowhere does not exist"), ([".", "--epochs", "0"], "at least 1")],
+    [
+        (["nowhere"], "nowhere does not exist"),
+        ([".", "--epochs", "0"], "at least 1"),
+        ([".", "--recipe", "multicrop"], "ten views"),
+    ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(arguments, message):
     done = train(*arguments)

@@ -59,7 +59,7 @@ class RecordingCore(GeometryCore):
     def point(self, table: Any, mode: Any) -> Any:
         if mode is None and type(table) is list and (pixels := pixels_of(self._image)) is not None:
             with suppress(TypeError, ValueError):  # Pillow clips an entry that is out of range
-                if len(entries := bytes(table)) == 256 * pixels.shape[2]:
+                if len(entries := _levels(table)) == 256 * pixels.shape[2]:
                     out = np.empty_like(pixels)
                     engines.kernels.look_up(pixels, pixels.shape[2], entries, out, False)
                     return pending_of(out, self.mode)
@@ -182,6 +182,13 @@ def _run(
         return None
     out = np.empty((*pixels.shape[:2], 1 if mode == "L" else 3), np.uint8)
     return pending_of(out, mode) if kernel(out, pixels, *more, engines.avx2) else None
+
+
+def _levels(table: list[int]) -> bytes:
+    try:
+        return bytes(table)
+    except ValueError:  # the table of `equalize` often goes a little past 255
+        return bytes([255 if 255 < entry < 1 << 31 else entry for entry in table])
 
 
 def _fit_floats(values: Any, count: int) -> bool:

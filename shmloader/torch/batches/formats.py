@@ -34,7 +34,13 @@ class TensorRowFormat(RowFormat):
 
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
         batch = super().assemble(columns, rows, copy=copy)
-        return batch._replace(data=batch.data and list(map(torch.from_numpy, batch.data)))
+        return batch._replace(data=batch.data and _as_tensors(batch.data))
+
+
+def _as_tensors(data: Any) -> Any:
+    """The image of a row is a list if it has several views."""
+    is_group = isinstance(data, list | tuple)
+    return list(map(_as_tensors, data)) if is_group else torch.from_numpy(data)
 
 
 class CollatedFormat(BatchFormat):
