@@ -244,8 +244,10 @@ def nameless_memory(size: int) -> int:
 
 def _memory_file() -> int | None:
     """Return a descriptor from memfd_create, or None if the system does not offer that call."""
+    if not LINUX:
+        return None
     # Not os.memfd_create, which conda's builds of Python lack.
-    if not LINUX or not hasattr(libc := ctypes.CDLL(None, use_errno=True), "memfd_create"):
+    if not hasattr(libc := ctypes.CDLL(None, use_errno=True), "memfd_create"):
         return None
     if (fd := int(libc.memfd_create(b"shmloader", _MFD_CLOEXEC))) >= 0:
         return fd

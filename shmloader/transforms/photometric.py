@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from ..errors import OptionError
-from ..imaging import blur
+from ..imaging import adjustments, blur
+from ..imaging.lazy import pending
+from ..imaging.lazy.augmentation import FLOATS_MATCH
 from ..imaging.planned import PlannedImage
 from ..options import whole_number
 from ..rng.seeds import uniform_source
@@ -69,16 +71,22 @@ class ColorJitter(PixelStep):
     def _change(self, image: PlannedImage) -> PlannedImage:
         draw = uniform_source()
         changes = [
-            (ImageEnhance.Brightness, self.brightness),
-            (ImageEnhance.Contrast, self.contrast),
-            (ImageEnhance.Color, self.saturation),
-            (None, self.hue),
+            (ImageEnhance.Brightness, adjustments.brightness, self.brightness),
+            (ImageEnhance.Contrast, adjustments.contrast, self.contrast),
+            (ImageEnhance.Color, adjustments.saturation, self.saturation),
+            (None, adjustments.hue, self.hue),
         ]
-        for enhancer, limits in sorted(changes, key=lambda _: draw()):
-            if limits and enhancer:
-                image = image.edit(enhance, enhancer, between(draw, *limits))
-            elif limits:
-                image = image.edit(_shift_hue, between(draw, *limits))
+        has_kernels = image.is_rgb and pending.is_enabled() and FLOATS_MATCH
+        for enhancer, kernel, limits in sorted(changes, key=lambda _: draw()):
+            if not limits:
+                continue
+            amount = between(draw, *limits)
+            if has_kernels and amount <= adjustments.LARGEST_FACTOR:
+                image = image.with_pixels(kernel(image.pixels(), amount))
+            elif enhancer:
+                image = image.edit(enhance, enhancer, amount)
+            else:
+                image = image.edit(_shift_hue, amount)
         return image
 
 

@@ -14,13 +14,14 @@ import numpy as np
 from PIL import Image
 
 from .. import engines, native
+from ..adjustments import FROM_HSV, TO_GREY, TO_HSV
 from ..encoded import Pixels
 from . import operations
 from .operations import GeometryCore, are_usual_for_convert, checked_size
 from .pending import Pending, pending_of, pixels_of_core
 from .sources import Fill, filled
 
-_CONVERSIONS = {("RGB", "L"): 0, ("RGB", "HSV"): 1, ("HSV", "RGB"): 2}
+_CONVERSIONS = {("RGB", "L"): TO_GREY, ("RGB", "HSV"): TO_HSV, ("HSV", "RGB"): FROM_HSV}
 _PAIRS_OF_SIGMAS = native.PILLOW >= (10, 1)
 _NUMBERS = (int, float, np.float64)
 
