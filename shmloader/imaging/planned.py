@@ -54,8 +54,7 @@ class PlannedImage:
         if file and not (background and file.has_transparency):
             decodes.note_native()
             return cls(file, info=lambda: pillow.info_for_steps(file.info(), exif_transpose))
-        decode = _fall_back if natively else pillow.decode
-        image = decode(data, exif_transpose, mode, background)
+        image = _decode_with_pillow(data, exif_transpose, mode, background)
         if natively:
             decodes.note_pillow()
         return cls(image, info=lambda: pillow.info_for_steps(image.info, exif_transpose))
@@ -179,7 +178,7 @@ class PlannedImage:
         if isinstance(source, Encoded):
             if native.write_encoded(source, self._plan, out, conversion):
                 return
-            image = _fall_back(source.data, exif_transpose=source.orientation != 1)
+            image = _decode_with_pillow(source.data, exif_transpose=source.orientation != 1)
             decodes.note_declined()
             if image.size != source.size:
                 raise ImageError("damaged image: its header gives two different sizes")
@@ -194,8 +193,8 @@ class PlannedImage:
         return PlannedImage(self._source, plan, self._info)
 
 
-def _fall_back(
+def _decode_with_pillow(
     data: pillow.Data, exif_transpose: bool, mode: str = "RGB", background: Colour | None = None
 ) -> Image.Image:
-    with engines.using("pillow"):
+    with pending.suspended():
         return pillow.decode(data, exif_transpose, mode, background)

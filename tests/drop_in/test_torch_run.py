@@ -15,6 +15,8 @@ RUN = ["-m", "shmloader", "run"]
 _LAUNCHER = """
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 os.environ.update(HF_HUB_OFFLINE="1")
+# With tests/ on the path, transformers would take tests/datasets for the library of that name.
+os.environ["PYTHONPATH"] = str(REPO)
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
 

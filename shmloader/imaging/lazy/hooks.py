@@ -38,8 +38,8 @@ def explain() -> list[str]:
         lines.append(f"torchvision: {how}.")
         if not reason:
             lines.append(
-                "torchvision's GaussianBlur: runs as it is with exact=True and in verify(). "
-                "Otherwise it runs natively, and may differ by one level."
+                "torchvision's GaussianBlur: it runs natively, and may differ by one level, "
+                "except with exact=True and in verify()."
             )
     return lines
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -43,6 +45,16 @@ _CALLS = {
 def is_enabled() -> bool:
     """Return whether this thread may make lazy images."""
     return parts.get() is not None and engines.native.get()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Within this block, Pillow does all its own work, and none of it is counted."""
+    token = parts.set(None)
+    try:
+        yield
+    finally:
+        parts.reset(token)
 
 
 def settle(keep: int = 0) -> None:
