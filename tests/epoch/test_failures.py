@@ -87,6 +87,7 @@ def test_substitutes_are_all_different(size, position, data):
 
 @quiet
 @pytest.mark.parametrize("policy", ["skip", "replace"])
+@pytest.mark.slow
 def test_bad_files_are_listed_with_their_paths(folder, tmp_path, policy):
     dataset = ImageFolder(shutil.copytree(folder, tmp_path / "copy"), augment())
     paths = [tmp_path / dataset.samples[index][0] for index in (0, 1, 9)]

@@ -67,6 +67,7 @@ def compare(call, seeds):
 
 @needs_floats
 @pytest.mark.parametrize("name", AUGMENTATIONS)
+@pytest.mark.slow
 def test_a_kernel_equals_pillow(monkeypatch, either_kernel, name):
     monkeypatch.setattr(operations, "LEAST_PIXELS", 0)
     call, kernels = AUGMENTATIONS[name]

@@ -36,6 +36,16 @@ def decoded(monkeypatch):
     return boxes
 
 
+def test_an_image_that_follows_one_with_many_crops_is_decoded_once(decoded):
+    def load():
+        for image in (opened(JPEG), opened(JPEG)):
+            for left in (0, 50, 100):
+                image.crop((left, 0, left + 9, 9)).tobytes()
+
+    lazily(load)
+    assert decoded == [(0, 0, 9, 9), (0, 0, 160, 120), (0, 0, 160, 120)]
+
+
 def test_only_the_needed_part_of_a_jpeg_is_decoded(decoded):
     def load():
         return opened(JPEG).convert("RGB").crop((10, 20, 50, 40)).transpose(0).tobytes()

@@ -45,6 +45,7 @@ def test_a_users_dataset_gets_lazy_images_unless_they_are_turned_off(kind, nativ
 @loaders
 @pytest.mark.parametrize("cache", [None, "1MB"])
 @pytest.mark.parametrize(("engine", "native"), [("auto", True), ("auto", False), ("pillow", True)])
+@pytest.mark.slow
 def test_a_users_step_gets_lazy_images_unless_they_are_turned_off(
     folder, kind, engine, native, cache
 ):
@@ -99,6 +100,7 @@ def test_a_plugin_for_jpeg_keeps_its_effect(kind, monkeypatch):
 
 
 @loaders
+@pytest.mark.slow
 def test_each_file_is_counted_once_for_the_engine_that_decoded_it(kind, tmp_path):
     files = [JPEG, PNG, BMP, DAMAGED]
     assert stats_of(kind(Computed(4, lambda i: small(opened(files[i]))), 2)) == (0.5, 2, {})

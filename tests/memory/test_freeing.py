@@ -84,6 +84,7 @@ def test_an_unfinished_epoch_keeps_its_cache_when_a_new_one_replaces_it(folder):
         assert [frozen(batch) for batch in unfinished] == expected
 
 
+@pytest.mark.slow
 def test_an_epoch_that_outlasts_a_shrunken_dataset_gets_no_other_samples_bytes():
     dataset = Numbers(400)
     with DataLoader(dataset, 4, cache="1MB", read_slots=4) as loader:
@@ -95,6 +96,7 @@ def test_an_epoch_that_outlasts_a_shrunken_dataset_gets_no_other_samples_bytes()
 
 
 @pytest.mark.parametrize("link", ["dataset", "transform"])
+@pytest.mark.slow
 def test_persistent_workers_stop_when_a_cycle_that_holds_their_loader_is_collected(folder, link):
     class DataModule:
         def __init__(self):

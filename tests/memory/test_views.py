@@ -31,6 +31,7 @@ def ring_bytes_in_use():
     return sum(os.fstat(fd).st_blocks * 512 for fd in fds)
 
 
+@pytest.mark.slow
 def test_a_plain_loop_gets_writable_views_of_one_ring(folder):
     addresses, files = set(), set()
     for images, labels in DataLoader(ImageFolder(folder, augment()), 2, batch_slots=4):

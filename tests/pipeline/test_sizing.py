@@ -37,6 +37,7 @@ def test_one_huge_first_file_leaves_the_read_ring_small(tmp_path):
 
 @pytest.mark.parametrize("kind", [DataLoader, Threaded])
 @pytest.mark.parametrize("options", [{}, {"read_slots": 1}, {"sample_timeout": 60}])
+@pytest.mark.slow
 def test_read_slots_grow_when_most_files_do_not_fit(tmp_path, kind, options):
     ring, reads = load(kind, [9] + [600_000] * 99, tmp_path / "log", **options)
     assert ring.slot_bytes >= 600_000 and reads < 130

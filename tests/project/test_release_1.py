@@ -197,6 +197,7 @@ def among_the_images(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("storage", ROOTS)
 @pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.slow
 def test_a_pickled_dataset_gives_the_batches_of_a_new_one(among_the_images, name, storage):
     old, new = stored_pickle(f"{name}-{storage}"), DATASETS[name](ROOTS[storage])
     assert_same_attributes(old, new, f"shmloader.{name}")

@@ -28,6 +28,7 @@ def test_the_report_counts_what_was_loaded(folder, tmp_path, loader):
         ([".", "--recipe", "multicrop"], "ten views"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_a_message_and_no_traceback(arguments, message):
     done = train(*arguments)
     assert done.returncode != 0

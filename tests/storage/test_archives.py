@@ -73,6 +73,7 @@ def test_a_link_that_the_tar_cannot_follow_is_an_error(awkward, tmp_path, name, 
         ImageFolder(tar_of(root, tmp_path / "a.tar"))
 
 
+@pytest.mark.slow
 def test_a_list_or_pattern_is_as_if_extracted_together(awkward, tmp_path):
     paths = sorted(awkward.rglob("*"))
     parts = [zip_of(awkward, tmp_path / f"{n}.zip", "train/", paths=paths[n::3]) for n in range(3)]
@@ -133,6 +134,7 @@ def test_a_compressed_tar_names_the_command(awkward, tmp_path, compression):
 
 @settings(max_examples=60)
 @given(st.sampled_from([zip_of, tar_of]), st.floats(0, 1), st.booleans())
+@pytest.mark.slow
 def test_a_cut_off_archive_is_an_error(awkward, tmp_path_factory, make, share, on_a_block):
     archive = make(awkward, tmp_path_factory.mktemp("cut") / "archive")
     data = archive.read_bytes()
@@ -150,6 +152,7 @@ def test_a_tar_with_a_damaged_header_does_not_just_end_there(awkward, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, "blocks"])
+@pytest.mark.slow
 def test_a_damaged_or_oversized_member_is_that_samples_error(awkward, tmp_path, shuffle):
     archive = zip_of(awkward, tmp_path / "a.zip")
     data = bytearray(archive.read_bytes())

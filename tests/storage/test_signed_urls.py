@@ -128,6 +128,7 @@ SIGNED = [
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("url", SIGNED)
+@pytest.mark.slow
 def test_an_error_names_the_file_without_its_secrets(url, fault):
     with answering(FAULTS[fault]) as (host, _):
         image, archive = (url.format(secret=SECRET, host=host, name=n) for n in ("a.png", "a.zip"))

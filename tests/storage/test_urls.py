@@ -121,6 +121,7 @@ def test_a_stalled_request_is_retried(site, awkward, monkeypatch):
 
 
 @pytest.mark.parametrize(("status", "tries"), [(404, 1), (403, 1), (503, retry.TRIES)])
+@pytest.mark.slow
 def test_a_lasting_fault_is_that_samples_error(site, status, tries):
     with http_server(site, lambda path, _: status if "/3.jpg" in path else None) as (url, attempts):
         paths = [f"{url}/train/zebra/{number}.jpg" for number in range(5)]
@@ -314,6 +315,7 @@ def test_listings_with_no_end_are_refused(tmp_path):
             ImageFolder(f"{url}/?token=1")
 
 
+@pytest.mark.slow
 def test_threads_give_the_local_batches_while_other_loaders_on_the_dataset_end(site, awkward):
     with http_server(site, lambda *_: time.sleep(0.01)) as (url, _):
         dataset, batches = ImageFolder(f"{url}/train", augment()), []
@@ -327,6 +329,7 @@ def test_threads_give_the_local_batches_while_other_loaders_on_the_dataset_end(s
 
 @pytest.mark.filterwarnings("ignore:.*blocks")
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.slow
 def test_closing_ends_the_requests_that_threads_wait_for(site, shuffle):
     stalling, stalled = threading.Event(), threading.Event()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .. import engines
 from . import gaussian_blur, pending, pillow_hooks, torchvision_hooks
 from .patches import Patch
+from .sources import latest_image
 from .torchvision_hooks import V1, V2
 
 _Result = TypeVar("_Result")
@@ -52,6 +53,7 @@ def installed(*, exact: bool = True) -> Iterator[None]:
     """
     global _users
     token = gaussian_blur.allowed.set(not exact)
+    latest_image.has_many_crops = False  # that image was another loader's
     with _lock:
         _users += 1
     try:

@@ -60,7 +60,7 @@ class _LatestImage(threading.local):
     has_many_crops = False
 
 
-_latest = _LatestImage()
+latest_image = _LatestImage()
 
 
 class JpegSource(Source):
@@ -78,8 +78,8 @@ class JpegSource(Source):
 
     def region(self, box: Box) -> tuple[Pixels, Box]:
         whole = 0, 0, self._file.width, self._file.height
-        decoded, had_many = self._decoded, _latest.has_many_crops
-        _latest.has_many_crops = decoded is not None and box != whole
+        decoded, had_many = self._decoded, latest_image.has_many_crops
+        latest_image.has_many_crops = decoded is not None and box != whole
         if decoded:
             left, top, right, bottom = decoded[1]
             if left <= box[0] and top <= box[1] and right >= box[2] and bottom >= box[3]:
