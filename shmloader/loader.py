@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -40,6 +41,8 @@ class DataLoader(BaseLoader):
         rank: This process's number in distributed training, from 0.
         world_size: The number of ranks that share each epoch.
         cache: Memory for work that later epochs need not repeat, such as "8GB".
+        cache_dir: A folder on a local disk that holds the cache instead. All ranks and later runs
+            share it. With no `cache`, it takes up to half of the free space.
         path_of: A function from an index to that sample's file. It lets the readers prefetch the
             files of a `__getitem__` dataset.
         backend: "process" or "thread".
@@ -80,6 +83,7 @@ class DataLoader(BaseLoader):
         rank: int = 0,
         world_size: int = 1,
         cache: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         path_of: PathOf | None = None,
         backend: str = "process",
         native: bool = True,
@@ -99,6 +103,7 @@ class DataLoader(BaseLoader):
             persistent_workers=persistent_workers,
             multiprocessing_context=multiprocessing_context,
             cache=cache,
+            cache_dir=cache_dir,
             rank=rank,
             world_size=world_size,
             backend=backend,

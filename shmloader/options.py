@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Options:
     persistent_workers: bool = False
     multiprocessing_context: str | BaseContext | None = None  # "spawn" or "fork", once checked
     cache: int | str | None = None  # bytes, once checked
+    cache_dir: str | os.PathLike[str] | None = None  # an absolute str, once checked
     rank: int = 0
     world_size: int = 1
     backend: str = "process"
@@ -38,6 +40,10 @@ class Options:
     @property
     def in_threads(self) -> bool:
         return self.backend == "thread"
+
+    @property
+    def has_cache(self) -> bool:
+        return self.cache != 0 and bool(self.cache or self.cache_dir)
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -67,6 +73,8 @@ class Options:
             checked["sample_timeout"] = _seconds("sample_timeout", self.sample_timeout)
         if self.cache is not None:
             checked["cache"] = _bytes("cache", self.cache)
+        if self.cache_dir is not None:
+            checked["cache_dir"] = folder_path("cache_dir", self.cache_dir)
         vars(self).update(checked)  # NumPy's integers become Python's, which never overflow
 
 
@@ -111,6 +119,14 @@ def whole_number(name: str, value: object, least: int | None = 1) -> int:
     if least is not None and int(value) < least:
         raise OptionError(f"{name} must be at least {least}, not {value}")
     return int(value)
+
+
+def folder_path(name: str, value: object) -> str:
+    """Return the absolute path of a local folder, or raise OptionError."""
+    path = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    if not path or "://" in path or "\0" in path:
+        raise OptionError(f"{name} must be the path of a folder on this machine, not {value!r}")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def flag(name: str, value: object) -> bool:

@@ -32,7 +32,7 @@ class SequentialLoader(BaseLoader):
     _inline = True
     _hidden_options = (
         *("sample_timeout", "n_readers", "n_decoders", "read_slots", "batch_slots"),
-        *("persistent_workers", "multiprocessing_context", "cache", "backend"),
+        *("persistent_workers", "multiprocessing_context", "cache", "cache_dir", "backend"),
     )
 
     def __init__(

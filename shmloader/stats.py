@@ -183,7 +183,7 @@ class Stats:
             lines.append(f"  decoded natively: {self.native_share:.0%} of the images")
         if calls := [f"{call} ({count})" for call, count in self.full_decodes.items()]:
             lines.append(f"  full decodes were forced by: {', '.join(calls[:3])}")
-        if self.parameters.get("cache"):
+        if self.parameters.get("cache") or self.cache_bytes:
             lines.append(f"  cache: {self.cache_hits} hits, {self.cache_bytes / 1e6:.1f} MB in use")
         counts = ("copies", "side_path_samples", "pillow_fallbacks", "errors", "restarts")
         lines.append("  " + ", ".join(f"{n.replace('_', ' ')}: {getattr(self, n)}" for n in counts))

@@ -9,10 +9,17 @@ import warnings
 from typing import NoReturn
 
 from ..errors import ShmLoaderError, hide_secrets
-from . import check, doctor, pack, preview, run
+from . import cache, check, doctor, pack, preview, run
 
 # The docstring of each module is its --help text.
-_COMMANDS = {"run": run, "check": check, "preview": preview, "pack": pack, "doctor": doctor}
+_COMMANDS = {
+    "run": run,
+    "check": check,
+    "preview": preview,
+    "pack": pack,
+    "cache": cache,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

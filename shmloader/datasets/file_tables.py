@@ -58,6 +58,10 @@ class FileTable(ABC):
         """
         return self.read(index, limit)
 
+    def identity(self, index: int) -> str | None:
+        """Return text that is the same only for the same bytes, without reading them, or None."""
+        return None
+
     def neighbours(self, indices: Sequence[int]) -> int:
         """Return how many of the first `indices` can be read in one sequential run."""
         return len(indices)
@@ -98,6 +102,9 @@ class LooseFiles(FileTable):
             return self.filesystem.read(path, limit)
         return files.read_into(self.filesystem.local(path), buffer, limit)
 
+    def identity(self, index: int) -> str | None:
+        return self.filesystem.version(self.paths[index])
+
     def location(self, index: int) -> tuple[int, int]:
         # Files with close inode numbers are usually close on the disk too.
         return 0, index if self._inodes is None else int(self._inodes[index])
@@ -136,6 +143,11 @@ class ArchiveMembers(FileTable):
 
     def read(self, index: int, limit: int) -> memoryview:
         return next(self._read_rows([self._table[index].tolist()], limit))
+
+    def identity(self, index: int) -> str | None:
+        archive, *extent = self._table[index].tolist()
+        version = self.filesystem.version(self._archives[archive], may_reuse=True)
+        return version and f"{version} {extent}"
 
     def neighbours(self, indices: Sequence[int]) -> int:
         rows = self._table[list(indices)]

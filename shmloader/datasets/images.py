@@ -166,8 +166,10 @@ class ImageList:
 
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
         """Return `(image, label)` for a sample, given the bytes that `read` returned."""
+        file, label = self._split(index, data)
         with engines.using(self._engine):
-            return _computed(transform_image(self._open(data), self.transform)), self._label(index)
+            image = _computed(transform_image(self._open(file), self.transform))
+        return image, self._decode_label(index, label)
 
     @property
     def targets(self) -> Sequence[Any]:
@@ -188,6 +190,18 @@ class ImageList:
         if isinstance(label, np.ndarray):
             return label.copy()
         return label.item() if self._labels.dtype.kind in "iUS" else label
+
+    def _split(self, index: int, data: Data) -> tuple[Data, Data]:
+        """Split what `read` returned into the image file, and any bytes that hold the label."""
+        return data, b""
+
+    def _decode_label(self, index: int, data: Data) -> Any:
+        """Return a sample's label, given the second part of `_split`."""
+        return self._label(index)
+
+    def _recipe(self) -> tuple[object, ...]:
+        """Return the options that decide what `_split` and `_open` give, for the cache's keys."""
+        return self._mode, self._background, self._exif_transpose, self._max_file_bytes
 
     def _open(self, data: Data) -> PlannedImage:
         return PlannedImage.open(

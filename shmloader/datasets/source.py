@@ -17,7 +17,7 @@ from ..imaging.planned import PlannedImage
 from ..storage import files
 from ..transforms.compose import Transform, calls_pillow, is_builtin, transform_image
 from .file_tables import FileTable
-from .images import MAX_FILE_BYTES, ImageFolder, ImageList
+from .images import MAX_FILE_BYTES, ImageList
 
 PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
 
@@ -165,6 +165,15 @@ class ImageSource(SplitSource, ABC):
         """Whether a user's code may be given a PIL image, and so may read its EXIF data."""
         return not all(map(is_builtin, self.transforms))
 
+    @property
+    @abstractmethod
+    def recipe(self) -> object:
+        """A value whose `repr` covers the options that decide what `open_image` gives."""
+
+    def split(self, index: int, data: Data) -> tuple[Data, Data]:
+        """Split what `read` returned into the image file, and any bytes that hold the label."""
+        return data, b""
+
     @abstractmethod
     def open_image(self, index: int, data: Data) -> PlannedImage: ...
 
@@ -172,19 +181,28 @@ class ImageSource(SplitSource, ABC):
     def transform_of(self, index: int) -> Transform | None: ...
 
     @abstractmethod
-    def label(self, index: int) -> Any: ...
+    def label(self, index: int, data: Data = b"") -> Any:
+        """Return a sample's label, given the second part of `split`."""
 
     def decode(self, index: int, data: Any) -> Any:
+        file, label = self.split(index, data)
         with engines.using(self.engine):
-            image = transform_image(self.open_image(index, data), self.transform_of(index))
-        return image, self.label(index)
+            image = transform_image(self.open_image(index, file), self.transform_of(index))
+        return image, self.label(index, label)
 
 
 class _ImageListSource(ImageSource):
-    """Our own ImageFolder or ImageList.
+    """One of our own image datasets.
 
     It does not call their `decode`, which would compute the pixels into an array of their own.
     """
+
+    @property
+    def recipe(self) -> object:
+        return self.dataset._recipe()
+
+    def split(self, index: int, data: Data) -> tuple[Data, Data]:
+        return self.dataset._split(index, data)  # type: ignore[no-any-return]
 
     def open_image(self, index: int, data: Data) -> PlannedImage:
         return self.dataset._open(data)  # type: ignore[no-any-return]
@@ -192,8 +210,8 @@ class _ImageListSource(ImageSource):
     def transform_of(self, index: int) -> Transform | None:
         return self.dataset.transform  # type: ignore[no-any-return]
 
-    def label(self, index: int) -> Any:
-        return self.dataset._label(index)
+    def label(self, index: int, data: Data = b"") -> Any:
+        return self.dataset._decode_label(index, data)
 
 
 def source_for(
@@ -216,7 +234,8 @@ def source_for(
         source.file_table = dataset._files
         if source.reads_separately and _is_stock(dataset, "read"):
             source.direct_files, source.max_file_bytes = dataset._files, dataset._max_file_bytes
-    if type(dataset) in (ImageFolder, ImageList) and source.engine and source.direct_files:
+    is_ours = type(dataset).__module__.startswith(f"{__package__}.")
+    if is_ours and source.engine and source.direct_files:
         source.runs_user_code = path_of is not None or not is_builtin(dataset.transform)
     return source
 

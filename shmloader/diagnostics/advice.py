@@ -58,7 +58,7 @@ def _decode_advice(stats: Stats, usage: Usage) -> str:
         return "The native engine is not in use: `shmloader doctor` says whether it is built."
     if not stats.read_ring and not stats.cache_hits:
         return "__getitem__ is the slow part: raise n_decoders if it waits, or make it cheaper."
-    if stats.parameters["engine"] and not stats.parameters["cache"]:
+    if stats.parameters["engine"] and not _has_cache(stats.parameters):
         return "The decoders are the slow part: give them more CPUs, or memory with cache=."
     return "The decoders are the slow part: give them more CPUs, or make the transform cheaper."
 
@@ -92,7 +92,7 @@ def _storage_advice(
             remedies.append(_PACK)
         else:
             remedies.append('pass shuffle="blocks" if the classes are mixed, as in a pack')
-    if reads_separately and not given["cache"]:
+    if reads_separately and not _has_cache(given):
         remedies.append("pass cache= so that later epochs read less")
     remedies.append("use faster storage")
     where = {
@@ -101,3 +101,7 @@ def _storage_advice(
         "page cache": "which come from the page cache or a FUSE mount, not a local disk",
     }.get(origin or "", "which come from the page cache or a network, not a local disk")
     return f"The decoders wait for reads, {where}. To help: {'; or '.join(remedies)}."
+
+
+def _has_cache(parameters: Mapping[str, Any]) -> bool:
+    return bool(parameters["cache"] or parameters.get("cache_dir"))

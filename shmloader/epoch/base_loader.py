@@ -14,6 +14,7 @@ from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..stats import Stats
 from . import states
+from .cache_owner import CacheOwner
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
 from .progress import EpochTracker, Progress
@@ -30,8 +31,10 @@ class BaseLoader:
 
     def __init__(self, dataset: Any, options: Options, path_of: PathOf | None = None) -> None:
         self._dataset, self._options, self._path_of = dataset, options, path_of
+        cache = CacheOwner()
+        cache.open_shared(options, dataset)  # before the dataset lists its samples
         source = source_for(dataset)  # it raises DatasetError if this is not a dataset
-        self._runner = EpochRunner(self._parameters(source))
+        self._runner = EpochRunner(self._parameters(source), cache)
         self._tracker = EpochTracker(has_other_ranks=options.world_size > 1)
         if options.shuffle == "blocks":
             _warn_if_sorted_by_class(source, self._sampler(source))

@@ -1,38 +1,76 @@
-"""Decides how long a loader's cache lives."""
+"""Decides which cache a loader has, and how long its contents live."""
 
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 from .. import interrupts
 from ..datasets.index import LazyList
+from ..datasets.listed import ListedImages
 from ..datasets.source import ImageSource, SampleSource
 from ..memory.cache import Cache
+from ..memory.disk_cache import DiskCache
+from ..memory.memory_cache import MemoryCache
+from ..options import Options
 from ..transforms.compose import split_fixed
+
+_BYTES_IN_A_BUCKET = 32 << 10  # of a cache whose keys are not indices
+_MOST_BUCKETS = 1 << 24
 
 
 class CacheOwner:
     """Holds a loader's cache in the training process, where it outlives the workers."""
 
     def __init__(self) -> None:
-        self._held: tuple[Cache, object] | None = None
+        self._held: tuple[MemoryCache, object] | None = None
+        self._shared: DiskCache | None = None
+        self._first_epoch_at: float | None = None
+        self._may_evict = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheOwner, ()  # a copy of a loader starts with an empty cache
 
-    def cache_for(self, source: SampleSource, budget: int) -> Cache:
-        """Return the cache. It is a new one if the source has changed since the last call."""
+    def open_shared(self, options: Options, dataset: Any = None) -> DiskCache | None:
+        """Return the cache in `cache_dir`, if there is one, and offer it to the dataset."""
+        if not self._shared and options.cache_dir and options.has_cache:
+            self._shared = DiskCache(os.fspath(options.cache_dir), int(options.cache or 0))
+        if self._shared and isinstance(dataset, ListedImages):
+            dataset._use_cache(self._shared)
+        return self._shared
+
+    def start_epoch(self, options: Options) -> None:
+        """Make room in a full shared cache, once an epoch has shown which records are in use.
+
+        Evicting at each miss would be worse than never: in a shuffled set that does not fit, most
+        records would be gone before their next turn.
+        """
+        if not (shared := self.open_shared(options)):
+            return
+        if self._first_epoch_at is None:
+            self._first_epoch_at = time.time()
+            shared.forget_refusals()
+        elif self._may_evict:
+            self._may_evict = shared.evict(unused_since=self._first_epoch_at)
+
+    def cache_for(self, source: SampleSource, options: Options) -> Cache | None:
+        """Return the cache. One in memory is new if the source has changed since the last call."""
+        if options.cache_dir or not options.cache:
+            return self.open_shared(options)
+        budget = int(options.cache)
         # A fork needs its own, because its parent may empty the inherited one at any moment.
-        signature = os.getpid(), _signature(source)
+        signature = os.getpid(), source.reads_separately and _signature(source)
         if not self._held or self._held[1] != signature:
+            by_content = min(budget // _BYTES_IN_A_BUCKET, _MOST_BUCKETS)
+            buckets = source.size if source.reads_separately else by_content
             with interrupts.postponed():
                 self._held = None  # not closed, because an unfinished epoch may still use it
-                self._held = Cache(source.size, budget), signature
+                self._held = MemoryCache(buckets, budget), signature
         return self._held[0]
 
     def drop(self) -> None:
-        """Free the cache. The workers that use it must have stopped."""
+        """Free a cache in memory. The workers that use it must have stopped."""
         held, self._held = self._held, None
         if held:
             held[0].close()

@@ -254,7 +254,7 @@ class Prefetcher:
             if config.inline:
                 pipeline = self.pipeline = InlinePipeline(source, config.batch_format, options)
             else:
-                cache = self._cache.cache_for(source, int(options.cache)) if options.cache else None
+                cache = self._cache.cache_for(source, options)
                 with interrupts.postponed():
                     pipeline = self.pipeline = Pipeline(source, config.batch_format, options, cache)
         pipeline.report_to(counters)

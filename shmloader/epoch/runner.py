@@ -17,12 +17,12 @@ from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
 class EpochRunner:
     """Each loader has one. It holds the persistent workers, the cache and the latest statistics."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    def __init__(self, parameters: dict[str, Any], cache: CacheOwner | None = None) -> None:
         self.loop = EventLoop()  # for an async `read`, whose session is tied to one loop
         self.errors: list[SampleError] = []
         self.counters = EpochCounters(0, parameters)
-        self._cache = CacheOwner()
-        self.persistent = Prefetcher(self._cache)
+        self.cache = cache or CacheOwner()
+        self.persistent = Prefetcher(self.cache)
         self._closes = 0
         # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
         self._iterators: list[weakref.ref[EpochIterator]] = []
@@ -34,7 +34,8 @@ class EpochRunner:
         """Start an epoch. `parameters` are the options as `stats()` is to show them."""
         counters = EpochCounters(config.progress.epoch, parameters, config.source.storage)
         is_persistent = config.options.persistent_workers and not config.inline
-        prefetcher = self.persistent if is_persistent else Prefetcher(self._cache)
+        prefetcher = self.persistent if is_persistent else Prefetcher(self.cache)
+        self.cache.start_epoch(config.options)
         closes = self._closes  # another thread, or a signal handler, may call close() meanwhile
         try:
             iterator = EpochIterator(config, prefetcher, counters)
@@ -62,5 +63,5 @@ class EpochRunner:
                         iterator.abort()
             finally:  # abort() may warn, and the program may have turned warnings into errors
                 self.persistent.close()
-                self._cache.drop()
+                self.cache.drop()
                 self.loop.close()

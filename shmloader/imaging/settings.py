@@ -1,4 +1,4 @@
-"""Copies the user's Pillow settings and plugins into a spawned worker."""
+"""The user's Pillow settings and plugins, which spawned workers and the cache must respect."""
 
 from __future__ import annotations
 
@@ -7,23 +7,38 @@ import sys
 import warnings
 from typing import Any
 
+import PIL
 from PIL import Image
 
 from .pillow import is_builtin_opener
 
-_SETTINGS = {
-    "PIL.Image": ("MAX_IMAGE_PIXELS", "WARN_POSSIBLE_FORMATS"),
-    "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES", "MAXBLOCK"),
-    "PIL.PngImagePlugin": ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
-    "PIL.GifImagePlugin": ("LOADING_STRATEGY",),
-    "PIL.TiffImagePlugin": ("READ_LIBTIFF",),
-    "PIL.BmpImagePlugin": ("USE_RAW_ALPHA",),
+# Each setting has the value that it is taken to have while its module is not imported.
+_SETTINGS: dict[str, dict[str, int]] = {
+    "PIL.Image": {"MAX_IMAGE_PIXELS": 0, "WARN_POSSIBLE_FORMATS": False},
+    "PIL.ImageFile": {"LOAD_TRUNCATED_IMAGES": False, "MAXBLOCK": 1 << 16},
+    "PIL.PngImagePlugin": {"MAX_TEXT_CHUNK": 1 << 20, "MAX_TEXT_MEMORY": 64 << 20},
+    "PIL.GifImagePlugin": {"LOADING_STRATEGY": 0},
+    "PIL.TiffImagePlugin": {"READ_LIBTIFF": False},
+    "PIL.BmpImagePlugin": {"USE_RAW_ALPHA": False},
 }
 
 
 def user_plugins() -> dict[str, Any]:
     """Return the entries of Pillow's table of formats that were registered by plugins."""
     return {name: entry for name, entry in Image.OPEN.items() if not is_builtin_opener(entry[0])}
+
+
+def fingerprint() -> str:
+    """Return text that covers all in Pillow that decides whether a file loads, and its pixels."""
+    values = [
+        getattr(sys.modules.get(module), name, default)
+        for module, defaults in _SETTINGS.items()
+        for name, default in defaults.items()
+    ]
+    plugins = sorted(
+        (name, getattr(entry[0], "__module__", "")) for name, entry in user_plugins().items()
+    )
+    return repr((PIL.__version__, [float(value or 0) for value in values], plugins))
 
 
 class PillowSettings:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..batch.formats import BatchFormat
-from ..datasets.caching import caching_for
+from ..datasets.caching.lookup import caching_for
 from ..datasets.source import SampleSource
 from ..imaging.lazy import hooks as lazy
 from ..memory.cache import Cache
@@ -34,7 +33,7 @@ class Fetcher:
         self._is_lazy = options.native and calls_pillow and source.engine != "pillow"
         # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
-        self._caching = caching_for(source, cache) if cache else None
+        self._caching = caching_for(source, cache)
         # Threads share a user's generators with each other and with the training loop.
         seeds_user_code = (
             source.runs_user_code and not options.in_threads and not source.is_stateful
@@ -45,14 +44,9 @@ class Fetcher:
 
     def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
         """Return the task's value. `data` is its bytes if they were read already, or its keys."""
-        load: Callable[[int, Any], Any] = self._load
-        if self._caching and (stored := self._caching.cache.get(index)) is not None:
-            load, data = self._caching.decode_stored, stored
-            self.cache_hits += 1
-        elif self._caching:
-            load = self._caching.decode_and_store
-        if data is None and self._source.reads_separately:
-            data = self._source.read(index)
+        found = self._caching.look_up(index, data)
+        load, data = found.load or self._load, found.data
+        self.cache_hits += found.is_hit
         seed = sample_seed(self._seed, epoch, place, index)
         while True:
             # Beside a user's code, the built-in steps draw from the global `random`, as they do

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
 from .. import system
 from ..errors import ImageError
@@ -55,6 +56,17 @@ def read_range(path: str, start: int, stop: int) -> bytes:
             parts.append(part)
             start += len(part)
     return b"".join(parts)
+
+
+def version(path: str) -> str | None:
+    """Return text that names a file and changes whenever it does, or None if there is none."""
+    status = os.stat(path)
+    changed = status.st_ctime_ns
+    # The clock of a file system moves in ticks. Until the next one, a change would not show.
+    tick = 20_000_000 if changed % 1_000_000_000 else 2_000_000_000
+    if not stat.S_ISREG(status.st_mode) or abs(time.time_ns() - changed) < tick:
+        return None
+    return f"{path} {status.st_ino} {status.st_size} {status.st_mtime_ns} {changed}"
 
 
 def pull(path: str | bytes) -> int:

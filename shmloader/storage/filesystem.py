@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import time
 import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _REMOTE_BUFFER = 1 << 20
+_REUSE_SECONDS = 30  # of a server's answer about the version of a file
 
 
 def is_url(location: str) -> bool:
@@ -42,9 +44,14 @@ class FileSystem:
         self._options = dict(storage_options or {})
         self._folder = os.getcwd()  # so that relative paths still work after a chdir
         self._loop = EventLoop()
+        self._versions: dict[str, tuple[int, str | None]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _versions={})
 
     def close(self) -> None:
         """Close the network connections. They open again when they are needed."""
+        self._versions = {}
         self._loop.close()
 
     def kept_open(self) -> AbstractContextManager[None]:
@@ -64,6 +71,21 @@ class FileSystem:
         if is_url(location):
             return bytes(self._request("read_range", location, start, stop))
         return files.read_range(self.local(location), start, stop)
+
+    def version(self, location: str, *, may_reuse: bool = False) -> str | None:
+        """Return text that names a file and changes whenever it does, or None if there is none.
+
+        `may_reuse` accepts a server's recent answer, for a file that holds many samples.
+        """
+        if not is_url(location):
+            return files.version(self.local(location))
+        period = int(time.monotonic() // _REUSE_SECONDS)
+        asked, version = self._versions.get(location, (None, None))
+        if asked != period or not may_reuse:
+            version = self._request("version", location)
+            if may_reuse:
+                self._versions[location] = period, version
+        return version and f"{location} {version}"
 
     def open(self, location: str) -> IO[bytes]:
         """Open a location as a seekable binary file."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import string
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -64,6 +65,12 @@ class Store:
 
     async def size(self, url: str) -> int:
         return int(await self._filesystem._size(url))
+
+    async def version(self, url: str) -> str | None:
+        """Return text that changes whenever a file does, or None if the store gives none."""
+        info = {name.lower(): value for name, value in (await self._filesystem._info(url)).items()}
+        fields = [info.get(name) for name in ("etag", "size", "lastmodified", "generation")]
+        return str(fields) if fields[0] else None
 
     async def read(self, url: str, limit: int) -> bytes:
         """Return a whole file. Raises ImageError if it has more than `limit` bytes."""
@@ -136,6 +143,21 @@ class _Http(Store):
     async def size(self, url: str) -> int:
         async with self._get_range(url, 0, 1) as (_, size):  # a signed URL may forbid HEAD
             return size
+
+    async def version(self, url: str) -> str | None:
+        async with self._get(url, {"Range": "bytes=0-0"}) as reply:
+            if reply.status == 206:
+                await reply.read()  # so that the connection is used again
+            names = "ETag", "Last-Modified", "Content-Range", "Content-Length"
+            tag, modified, *_ = fields = [reply.headers.get(name, "") for name in names]
+            if not modified:
+                return str(fields) if tag and not tag.startswith("W/") else None
+            # The time has whole seconds, and many servers make the ETag from it.
+            with suppress(ValueError, TypeError):
+                now = parsedate_to_datetime(reply.headers.get("Date", ""))
+                if (now - parsedate_to_datetime(modified)).total_seconds() >= 2:
+                    return str(fields)
+            return None
 
     async def read(self, url: str, limit: int) -> bytes:
         async with self._get(url, {}) as reply:

@@ -78,7 +78,7 @@ class ProcessWorkers:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
             stdin=subprocess.DEVNULL,
-            pass_fds=(*fds, *pickled_job.fds, *([job.cache.fd] if job.cache else [])),
+            pass_fds=(*fds, *pickled_job.fds, *(job.cache.fds if job.cache else ())),
             env=os.environ | supervisor.ONE_THREAD,
         )
         return self._process.pid

@@ -133,7 +133,8 @@ class _Feeder:
             batch.substitutes = functools.partial(
                 substitutes, job.options.seed, batch.epoch, among=among
             )
-        self._read_stage.request(request, self._scheduler.request(batch, indices, job.cache or ()))
+        unread = self._scheduler.request(batch, indices, self._read_stage.caching)
+        self._read_stage.request(request, unread)
 
     def _report_batches(self) -> None:
         """Send the finished batches to the consumer, after the statistics that cover them."""

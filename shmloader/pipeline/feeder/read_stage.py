@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ... import system
+from ...datasets.caching.lookup import caching_for
 from ...errors import Failure, ShmLoaderError
 from ...memory.ring import Ring, RingSize
 from .. import sizing
@@ -36,7 +37,8 @@ class ReadStage:
         warn: Callable[[str], None],
     ) -> None:
         options = job.options
-        self.readers = Readers(job)
+        self.caching = caching_for(job.source, job.cache)
+        self.readers = Readers(job, self.caching)
         self.ring = RingSize(0, 0)
         self.bytes_read = 0
         self._job = job
@@ -74,7 +76,8 @@ class ReadStage:
             self._tuner.record(run.submitted, requests, run.ended - run.submitted)
             for task, result in zip(run.tasks, run.results, strict=True):
                 if not isinstance(result, Failure):
-                    self.bytes_read += result if isinstance(result, int) else len(result)
+                    length = result if isinstance(result, int) else len(result)
+                    self.bytes_read += length - self.caching.added_bytes
                 if self._ahead:
                     self._ahead.hold(task, result)
                 else:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ... import system
+from ...datasets.caching.lookup import SampleCaching
 from ...errors import Failure
 from ..ipc.messages import NO_SLOT
 from ..job import Job
@@ -46,9 +47,9 @@ class ReadRun:
 class Readers:
     """Runs reads in the background, and wakes the feeder through a pipe when they finish."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, caching: SampleCaching) -> None:
         self.slots: list[memoryview] = []
-        self._source = job.source
+        self._source, self._reader = job.source, caching.reader
         self._resources = job.resources
         self._may_give_up = job.options.sample_timeout is not None
         self._under_way: set[ReadRun] = set()
@@ -189,7 +190,7 @@ class Readers:
         done = 0
         if tasks[0].read_slot == NO_SLOT:  # these are read ahead, in storage order
             with suppress(Exception):  # the bad sample raises it again below, when it is read alone
-                for data in self._source.read_together([task.index for task in tasks]):
+                for data in self._reader.read_together([task.index for task in tasks]):
                     done += 1
                     yield data
         for task in tasks[done:]:
@@ -203,8 +204,8 @@ class Readers:
                 return self._source.prefetch_files(keys)
             # A read that may time out must not write to the slot, which is reused after a timeout.
             if self._may_give_up or (slot := self._slot(task)) is None:
-                return self._source.read(task.index)
-            return self._source.read_into(task.index, slot)
+                return self._reader.read(task.index)
+            return self._reader.read_into(task.index, slot)
         except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 

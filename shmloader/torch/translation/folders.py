@@ -85,6 +85,7 @@ class FolderSource(ImageSource):
     """
 
     engine = "native"
+    recipe = "torchvision's loader"
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
@@ -117,7 +118,7 @@ class FolderSource(ImageSource):
         folder, index = locate(self.dataset, index)
         return os.fsdecode(folder.samples[index][0])
 
-    def label(self, index: int) -> Any:
+    def label(self, index: int, data: pillow.Data = b"") -> Any:
         folder, index = locate(self.dataset, index)
         return folder.samples[index][1]
 

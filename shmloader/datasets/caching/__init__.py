@@ -1,0 +1,1 @@
+"""How a cache serves the samples of a source: what it keeps, and under which key."""

@@ -1,0 +1,114 @@
+"""Finds a sample's record in a cache, and chooses how the sample is loaded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...memory.cache import Cache, key_of
+from ...memory.disk_cache import DiskCache
+from ..source import ImageSource, SampleSource
+from .reader import CachingReader
+from .records import BytesRecords, PixelRecords
+
+
+class Lookup(NamedTuple):
+    """How to load a sample: call `load(index, data)`. None stands for the usual way."""
+
+    load: Callable[[int, Any], Any] | None
+    data: Any
+    is_hit: bool = False
+
+
+class SampleCaching:
+    """The interface between a source and a cache. This base class keeps no samples."""
+
+    keeps_samples = False
+    added_bytes = 0  # that `reader` puts before each file
+
+    def __init__(self, source: SampleSource) -> None:
+        self._source = source
+        self.reader: SampleSource | CachingReader = source  # what the reader threads call
+
+    def __contains__(self, index: Any) -> bool:
+        """Return whether a sample needs no reader. The feeder asks, so it must not wait."""
+        return False
+
+    def look_up(self, index: int, data: Any) -> Lookup:
+        """`data` is what `reader` returned, or None if the sample has not been read."""
+        return Lookup(None, self._read(index, data))
+
+    def _read(self, index: int, data: Any) -> Any:
+        return self.reader.read(index) if data is None and self._source.reads_separately else data
+
+
+class _ByIndex(SampleCaching):
+    """For the cache of one loader, where an index always means the same sample."""
+
+    keeps_samples = True
+
+    def __init__(self, source: SampleSource, cache: Cache) -> None:
+        super().__init__(source)
+        self._cache, self._size = cache, source.size
+        self._records = (
+            PixelRecords(source, cache)
+            if isinstance(source, ImageSource)
+            else BytesRecords(source, cache)
+        )
+
+    def __contains__(self, index: Any) -> bool:
+        return 0 <= index < self._size and int(index) in self._cache
+
+    def look_up(self, index: int, data: Any) -> Lookup:
+        if not 0 <= index < self._size:
+            return super().look_up(index, data)
+        if (stored := self._cache.get(index)) is not None:
+            return Lookup(self._records.decode_stored, stored, is_hit=True)
+        store = functools.partial(self._records.decode_and_store, index)
+        return Lookup(store, self._read(index, data))
+
+
+class _ByFile(SampleCaching):
+    """For a shared cache. The key comes from the file's identity, or else from its bytes."""
+
+    def __init__(self, source: SampleSource, cache: Cache) -> None:
+        super().__init__(source)
+        self._cache = cache
+        self._records = None
+        self._reserved = 0  # the bytes that pixels must leave for remote files
+        if isinstance(source, ImageSource):
+            self._records, self.keeps_samples = PixelRecords(source, cache, self._has_room), True
+        if source.direct_files:
+            recipe = self._records.recipe if self._records else None
+            self.reader, self.added_bytes = CachingReader(source, cache, recipe), CachingReader.HEAD
+
+    def look_up(self, index: int, data: Any) -> Lookup:
+        key, data = None, self._read(index, data)
+        if isinstance(reader := self.reader, CachingReader):
+            key, data = reader.unpack(data)
+            if key is not None and not data:  # the reader has seen its record
+                if self._records and (stored := self._cache.get(key)) is not None:
+                    return Lookup(self._records.decode_stored, stored, is_hit=True)
+                key, data = reader.unpack(reader.read(index, always=True))
+            if reader.is_remote:
+                self._reserved = int(self._source.size * (self._source.mean_bytes or len(data)))
+        if not self._records:
+            return Lookup(None, data)
+        if key is None:
+            key = key_of(self._records.recipe(index), "bytes", data)
+        if (stored := self._cache.get(key)) is not None:
+            return Lookup(self._records.decode_stored, stored, is_hit=True)
+        return Lookup(functools.partial(self._records.decode_and_store, key), data)
+
+    def _has_room(self, length: int) -> bool:
+        """Remote files come first. They are smaller than their pixels, and slower to get."""
+        cache = self._cache
+        leaves_enough = not self._reserved or cache.used + length + self._reserved <= cache.budget
+        return leaves_enough and cache.has_room(length)
+
+
+def caching_for(source: SampleSource, cache: Cache | None) -> SampleCaching:
+    if cache is None or not source.reads_separately:
+        return SampleCaching(source)
+    return _ByFile(source, cache) if isinstance(cache, DiskCache) else _ByIndex(source, cache)
