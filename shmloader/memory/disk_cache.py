@@ -98,11 +98,10 @@ class DiskCache(Cache):
         return False
 
     def put(self, key: int, parts: Sequence[bytes | memoryview]) -> None:
-        length = sum(map(len, parts))
-        if not self.has_room(length) or self.get(key) is not None:
+        if time.monotonic() < self._paused_until or self.get(key) is not None:
             return
         with self._pausing_after_errors():
-            if self._reserve(size := _on_disk(_CHECKSUM_BYTES + length)):
+            if self._reserve(size := _on_disk(_CHECKSUM_BYTES + sum(map(len, parts)))):
                 try:
                     self._write(self._path(key), [_checksum(key, parts), *parts])
                 except OSError:
@@ -166,13 +165,19 @@ class DiskCache(Cache):
             return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def _write(self, path: str, parts: list[bytes | memoryview]) -> None:
-        with open(self._open(path), "wb") as file:
-            file.writelines(parts)
-            file.truncate()  # a damaged record may have been longer
+        fd, length = self._open(path), sum(map(len, parts))
+        try:
+            if os.writev(fd, parts) < length:
+                raise OSError("only a part of a record could be written")
+            if os.fstat(fd).st_size > length:  # it replaces a damaged record
+                os.ftruncate(fd, length)
+        finally:
+            os.close(fd)
 
     def _reserve(self, size: int) -> bool:
         with self._usage() as usage:
             if usage.used + size > self.budget:
+                usage.refused += size
                 return False
             disk = shutil.disk_usage(self._folder)
             if disk.free - size < min(_LEFT_FREE, disk.total // 20):
