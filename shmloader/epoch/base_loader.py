@@ -13,7 +13,7 @@ from ..datasets.source import PathOf, SampleSource, source_for
 from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..stats import Stats
-from . import states
+from . import splits, states
 from .cache_owner import CacheOwner
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
@@ -28,6 +28,7 @@ class BaseLoader:
 
     _inline = False  # True loads in the calling thread
     _hidden_options: tuple[str, ...] = ()  # those that `stats()` leaves out
+    _shares_blocks = False  # True continues a run of release 1, whose ranks share every block
 
     def __init__(self, dataset: Any, options: Options, path_of: PathOf | None = None) -> None:
         self._dataset, self._options, self._path_of = dataset, options, path_of
@@ -42,7 +43,9 @@ class BaseLoader:
     def __iter__(self) -> Iterator[Any]:
         """Start the next epoch, and return an iterator over its batches."""
         source = source_for(self._dataset, self._path_of, self._runner.loop)
-        sampler, progress = self._sampler(source), self._tracker.upcoming()
+        progress = self._tracker.upcoming()
+        sampler = self._sampler(source, progress)
+        progress.splits = sampler.splits
         sampler.batches_left(progress.position)  # it raises now if the ranks cannot share the epoch
         batch_format = RowFormat(min(sampler.batch_size, sampler.size))
         config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
@@ -87,14 +90,11 @@ class BaseLoader:
         It counts the batches that were yielded, not those that were prefetched. The state of any
         rank can be loaded on all ranks.
         """
-        source, options = source_for(self._dataset), self._options
-        block = self._sampler(source).block
-        return {
-            **states.header("loader", states.describe_source(source)),
-            "shuffle": states.describe_blocks(source, block) if block else options.shuffle,
-            "seed": options.seed,
-            **dataclasses.asdict(self._tracker.latest),
-        }
+        state, progress = self._state_without_splits(), self._tracker.latest
+        if not self._has_own_blocks:
+            return state
+        earlier = splits.before(progress.splits, progress.position)
+        return state | {"version": states.SPLITS_VERSION, "splits": list(map(list, earlier))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` continue from `state`, which `state_dict()` returned.
@@ -102,18 +102,21 @@ class BaseLoader:
         The state's seed replaces the loader's. Raises DatasetError if the state is from another
         dataset, and OptionError if it is damaged or was saved with another `shuffle`.
         """
-        states.check(state, own := self.state_dict(), self._dataset)
+        own = self._state_without_splits()
+        states.check(state, own, self._dataset, newest=states.SPLITS_VERSION)
         if state["shuffle"] != own["shuffle"]:
             raise OptionError(
                 f"The state was saved with shuffle={state['shuffle']!r}, and this loader has "
                 f"shuffle={own['shuffle']!r}"
             )
-        progress = Progress(*(whole_number(key, state[key], 0) for key in ("epoch", "position")))
-        if progress.position > len(self._dataset):
-            raise OptionError(
-                f"The state's position, {progress.position}, is past the dataset's end"
-            )
+        epoch, position = (whole_number(key, state[key], 0) for key in ("epoch", "position"))
+        if position > len(self._dataset):
+            raise OptionError(f"The state's position, {position}, is past the dataset's end")
+        progress, has_splits = Progress(epoch, position), state["version"] >= states.SPLITS_VERSION
+        if has_splits:
+            progress.splits = splits.parse(state.get("splits"), position, len(self._dataset))
         self._options = dataclasses.replace(self._options, seed=state["seed"])
+        self._shares_blocks = not has_splits
         self._tracker.load(progress)
 
     def close(self) -> None:
@@ -136,8 +139,24 @@ class BaseLoader:
         shown = {n: v for n, v in vars(self._options).items() if n not in self._hidden_options}
         return shown | {"engine": source.engine}
 
-    def _sampler(self, source: SampleSource) -> OrderSampler:
-        options, table = self._options, source.file_table
+    @property
+    def _has_own_blocks(self) -> bool:
+        return self._options.shuffle == "blocks" and not self._shares_blocks
+
+    def _state_without_splits(self) -> dict[str, Any]:
+        source, options, progress = source_for(self._dataset), self._options, self._tracker.latest
+        block = self._sampler(source).block
+        return {
+            **states.header("loader", states.describe_source(source)),
+            "shuffle": states.describe_blocks(source, block) if block else options.shuffle,
+            "seed": options.seed,
+            "epoch": progress.epoch,
+            "position": progress.position,
+        }
+
+    def _sampler(self, source: SampleSource, start: Progress | None = None) -> OrderSampler:
+        options, table, start = self._options, source.file_table, start or Progress()
+        continued = splits.continued(start.splits, start.position, options.world_size)
         return OrderSampler(
             size=len(self._dataset),
             batch_size=options.batch_size,
@@ -148,12 +167,15 @@ class BaseLoader:
             stored_order=table.stored_order if table else lambda: None,
             rank=options.rank,
             world_size=options.world_size,
+            splits=continued if self._has_own_blocks else (),
         )
 
 
 def _warn_if_sorted_by_class(source: SampleSource, sampler: OrderSampler) -> None:
     labels = source.dataset._labels if source.file_table else np.empty(0)
-    if labels.ndim != 1 or labels.dtype.kind not in "iUSO" or len(labels) <= 2 * sampler.block:
+    # One rank mixes two blocks fully. Several ranks each get a run of neighbouring samples.
+    harmless = 2 * sampler.block if sampler.world_size == 1 else 0
+    if labels.ndim != 1 or labels.dtype.kind not in "iUSO" or len(labels) <= harmless:
         return
     labels = labels if (stored := sampler.stored_order()) is None else labels[stored]
     changes = np.count_nonzero(labels[1:] != labels[:-1])

@@ -1,7 +1,7 @@
 """The core loaders' order: which samples form each batch of an epoch, on each rank.
 
-The order is a function of the seed and the epoch alone. Saved states rely on that, so changing any
-value that this module returns needs a new `VERSION`.
+The order is a function of the seed, the epoch and the epoch's splits alone. Saved states rely on
+that, so changing any value that this module or `splits` returns needs a new `VERSION`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ..batch.records import BatchRequest
 from ..errors import OptionError
 from ..rng.seeds import BLOCKS, DELAYS, SHUFFLE, mix, sort_keys
 from .sampler import BatchSampler
+from .splits import Split, continued, count, part, share
 
 VERSION = 1
 
@@ -46,11 +47,11 @@ def block_permutation(
     The first says where that sample is stored, and the second when it is read (its "turn").
     Blocks are read in random order. Each sample is then delayed by up to BLOCKS_MIXED blocks.
     """
-    count = np.arange(size, dtype=np.int64)
-    blocks = (count + mix(BLOCKS, seed, epoch) % block) // block  # the cuts move every epoch
+    numbers = np.arange(size, dtype=np.int64)
+    blocks = (numbers + mix(BLOCKS, seed, epoch) % block) // block  # the cuts move every epoch
     stored = np.argsort(sort_keys(size // block + 2, BLOCKS, seed, epoch)[blocks], kind="stable")
     delays = sort_keys(size, DELAYS, seed, epoch) % np.uint64(BLOCKS_MIXED * block)
-    turns = np.argsort(count + delays.astype(np.int64), kind="stable").astype(np.int64)
+    turns = np.argsort(numbers + delays.astype(np.int64), kind="stable").astype(np.int64)
     return stored[turns].astype(np.int64), turns
 
 
@@ -60,6 +61,9 @@ class OrderSampler(BatchSampler):
 
     A position counts the samples that all ranks together have had. What follows depends only on
     the position. So it is all that a saved state needs, even for another number of ranks.
+
+    With `splits`, each rank takes its batches from its own blocks instead, and a saved state needs
+    the splits too.
     """
 
     size: int
@@ -74,15 +78,16 @@ class OrderSampler(BatchSampler):
     )
     rank: int = 0
     world_size: int = 1
+    splits: tuple[Split, ...] = ()  # of the current epoch; with none, the ranks share every block
 
     @property
     def samples(self) -> int:
-        share = -(-self.size // self.world_size)
-        return self.batches_left(0) * self.batch_size if self.drop_last else share
+        most = -(-self.size // self.world_size)
+        return self.batches_left(0) * self.batch_size if self.drop_last else most
 
     @property
     def lookahead(self) -> int:
-        return (BLOCKS_MIXED + 1) * self.block // self.world_size
+        return (BLOCKS_MIXED + 1) * self.block // (1 if self.splits else self.world_size)
 
     def batches_left(self, position: int) -> int:
         left, full = self.size - position, self.batch_size * self.world_size
@@ -107,7 +112,8 @@ class OrderSampler(BatchSampler):
 
     def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
         if self.block:
-            yield from self._block_requests(epoch, position)
+            requests = self._own_block_requests if self.splits else self._shared_block_requests
+            yield from requests(epoch, position)
             return
         shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
         for at, start, stop, _ in self._spans(position):
@@ -119,23 +125,42 @@ class OrderSampler(BatchSampler):
             for later in itertools.count(epoch + 1) if self.batches_left(0) else ():
                 yield from self.requests(later)
 
-    def _block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
-        indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
-        if (stored := self.stored_order()) is not None:
-            indices = stored[indices]
+    def _own_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
+        indices, turns = self._block_order(epoch)
+        splits = continued(self.splits, position, self.world_size)
+        done = count(position - splits[-1].position, self.rank, self.world_size)
+        most = self.batches_left(position) * self.batch_size
+        places = share(turns, splits, self.rank)[done : done + most]
+        indices, turns = indices[places], turns[places]
+        settled, rows = self._settled(turns), slice(0, 0)
+        for at, start, stop, _ in self._spans(position):
+            rows = slice(rows.stop, rows.stop + stop - start)
+            first = int(places[rows.start])
+            yield BatchRequest(
+                epoch, at, first, indices[rows], turns[rows], int(settled[rows.stop])
+            )
+
+    def _shared_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
+        """Yield the batches of release 1, in which every rank reads a part of every block."""
+        indices, turns = self._block_order(epoch)
         last = position + self.batches_left(position) * self.batch_size * self.world_size
-        # For each position, the lowest turn that is still to come. The readers may read all below.
-        settled = np.minimum.accumulate(np.append(turns[:last], self.size)[::-1])[::-1]
+        settled = self._settled(turns[:last])
         for at, start, stop, end in self._spans(position):
             rows = slice(start, stop)
             yield BatchRequest(epoch, at, start, indices[rows], turns[rows], int(settled[end]))
 
+    def _block_order(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the index and the turn of each sample, in the order of a single rank."""
+        indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
+        return indices if (stored := self.stored_order()) is None else stored[indices], turns
+
+    def _settled(self, turns: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each sample, the lowest turn that is still to come. Readers may read all below."""
+        return np.minimum.accumulate(np.append(turns, self.size)[::-1])[::-1]
+
     def _spans(self, position: int) -> Iterator[tuple[int, int, int, int]]:
         """For each batch: its position, this rank's start and stop, and the next position."""
         while (end := self.next_position(position)) is not None:
-            start, stop = (
-                position + (end - position) * rank // self.world_size
-                for rank in (self.rank, self.rank + 1)
-            )
-            yield position, start, stop, end
+            rows = part(end - position, self.rank, self.world_size)
+            yield position, position + rows.start, position + rows.stop, end
             position = end

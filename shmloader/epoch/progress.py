@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..errors import warn
+from .splits import Split
 
 
 @dataclass
@@ -13,6 +14,7 @@ class Progress:
 
     epoch: int = 0
     position: int = 0
+    splits: tuple[Split, ...] = ()  # with shuffle="blocks"; only those before `position` count
 
 
 class EpochTracker:

@@ -1,6 +1,7 @@
 """What all saved states share: their header, and how they identify a dataset and its order.
 
-A change of the format needs a new `VERSION`.
+A change of the format needs a new version. A state has the lowest version that can hold it, so that
+earlier releases read all the states that they would resume correctly, and refuse the others.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ..errors import DatasetError, OptionError
 from ..storage.filesystem import is_http
 
 VERSION = 1
+SPLITS_VERSION = 2  # it adds "splits", for shuffle="blocks"
 
 _CHUNK = 4096  # samples that are hashed together
 _SLASH = ord("/")
@@ -135,14 +137,14 @@ def header(kind: str, dataset: str) -> dict[str, Any]:
     return {"shmloader": kind, "version": VERSION, "dataset": dataset}
 
 
-def check(state: object, like: Mapping[str, Any], dataset: Any) -> None:
-    """Raise unless `state` has the kind, format and dataset of `like`, the loader's own state."""
+def check(state: object, like: Mapping[str, Any], dataset: Any, newest: int = VERSION) -> None:
+    """Raise unless `state` has the kind, keys and dataset of `like`, and a known version."""
     if not isinstance(state, Mapping) or state.get("shmloader") != like["shmloader"]:
         raise OptionError("This is not a state_dict() of this kind of loader")
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(VERSION, newest + 1):
         raise OptionError(
             f"The state has format {state.get('version')!r}, and this release of shmloader reads "
-            f"format {VERSION}. Upgrade it."
+            f"no format above {newest}. Upgrade it."
         )
     if missing := like.keys() - state.keys():
         raise OptionError(f"The state is incomplete: it lacks {', '.join(sorted(missing))}")
