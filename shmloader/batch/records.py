@@ -39,6 +39,7 @@ class BatchRequest(NamedTuple):
     settled: int = 0  # with shuffle="blocks": no later batch has a turn below this
     keys: Any = b""  # if the batch is one task: the sampler's keys, pickled if they go to workers
     spares: Sequence[int] = ()  # those that may replace a failed sample; with none, any sample may
+    places: NDArray[np.int64] | None = None  # given with `turns`; otherwise they count from `start`
 
 
 class FailedSample(NamedTuple):

@@ -135,10 +135,8 @@ class OrderSampler(BatchSampler):
         settled, rows = self._settled(turns), slice(0, 0)
         for at, start, stop, _ in self._spans(position):
             rows = slice(rows.stop, rows.stop + stop - start)
-            first = int(places[rows.start])
-            yield BatchRequest(
-                epoch, at, first, indices[rows], turns[rows], int(settled[rows.stop])
-            )
+            request = BatchRequest(epoch, at, start, indices[rows], turns[rows])
+            yield request._replace(settled=int(settled[rows.stop]), places=places[rows])
 
     def _shared_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
         """Yield the batches of release 1, in which every rank reads a part of every block."""
@@ -147,7 +145,8 @@ class OrderSampler(BatchSampler):
         settled = self._settled(turns[:last])
         for at, start, stop, end in self._spans(position):
             rows = slice(start, stop)
-            yield BatchRequest(epoch, at, start, indices[rows], turns[rows], int(settled[end]))
+            request = BatchRequest(epoch, at, start, indices[rows], turns[rows])
+            yield request._replace(settled=int(settled[end]), places=np.arange(start, stop))
 
     def _block_order(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the index and the turn of each sample, in the order of a single rank."""

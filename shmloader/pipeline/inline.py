@@ -75,7 +75,8 @@ class InlinePipeline:
     def _load_rows(self, request: BatchRequest) -> LoadedBatch:
         form, columns, objects, failed = self.batch_format, Columns(), {}, []
         for row, first in enumerate(request.indices.tolist()):
-            place, failure = request.start + row, None
+            place = request.start + row if request.places is None else int(request.places[row])
+            failure = None
             for index in self._candidates(request, place, first):
                 try:
                     sample = self._fetcher.fetch(request.epoch, place, index, self._read(index))

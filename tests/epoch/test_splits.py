@@ -182,6 +182,19 @@ def test_a_state_of_release_1_gives_its_batches_also_after_another_save(case):
         assert [digest([*first, *loader]), digest(loader)] == expected
 
 
+@pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
+@pytest.mark.filterwarnings("ignore:In epoch")
+@pytest.mark.slow
+def test_augmentation_and_replacements_do_not_depend_on_the_number_of_ranks(kind):
+    def rows(loaders):
+        return sorted(pair for each in loaders for x, y in each for pair in zip(x, y, strict=True))
+
+    dataset = Computed(700, lambda i: (np.random.randint(1 << 30), i + 0 // (i % 97)))
+    options = {"on_error": "replace", "max_errors": 1.0}
+    alone = rows(ranks_of(dataset, 16, 1, **options))
+    assert rows(ranks_of(dataset, 16, 3, None, kind, **options)) == alone
+
+
 def test_a_later_state_ends_the_order_of_release_1():
     [loader, _], [fresh, _] = (
         ranks_of(noisy(), 32, 2, RELEASE_1[1]["state"]),

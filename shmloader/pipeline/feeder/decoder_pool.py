@@ -302,7 +302,7 @@ def _pack(task: Task) -> bytes:
     return TASK.pack(
         task.task_id,
         batch.epoch,
-        batch.start + row,
+        batch.place(row),
         task.index,
         task.read_slot,
         task.length,

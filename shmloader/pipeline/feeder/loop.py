@@ -126,6 +126,8 @@ class _Feeder:
     def _request(self, request: messages.Request) -> None:
         job, (indices, spares, rest) = self._job, request.unpack()
         batch = Batch(request.batch_id, request.epoch, request.start, len(indices))
+        if job.options.shuffle == "blocks":
+            batch.places = memoryview(rest).cast("q")[len(indices) :]
         if job.batch_format.collates:  # its batch is one task, so it replaces samples itself
             batch.keys = rest
         elif job.options.on_error == "replace":

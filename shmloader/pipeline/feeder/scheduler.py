@@ -38,6 +38,11 @@ class Batch:
     slot: int = NO_SLOT
     cancelled: bool = False
     report: RowReport = field(default_factory=RowReport.empty)
+    places: Sequence[int] = ()  # with shuffle="blocks"; otherwise they count from `start`
+
+    def place(self, row: int) -> int:
+        """Return the place in the epoch of a row's sample."""
+        return self.places[row] if self.places else self.start + row
 
 
 @dataclass(slots=True, eq=False)
@@ -296,7 +301,7 @@ class Scheduler:
         batch = task.batch
         if not task.substitutes:  # a bad substitute is reported when its own turn comes
             batch.report.failures[task.row] = failure
-            task.substitutes = batch.substitutes(batch.start + task.row, task.index)
+            task.substitutes = batch.substitutes(batch.place(task.row), task.index)
         if (index := next(task.substitutes, None)) is None:
             self._finish(task)
             return

@@ -30,17 +30,17 @@ class Request(NamedTuple):
     size: int
     settled: int  # as in BatchRequest
     spares: int  # their number
-    rows: bytes  # int64 each: `size` indices, the spares, and then any turns or keys
+    rows: bytes  # int64 each: `size` indices, the spares, and then any keys, or turns and places
 
     @classmethod
     def of(cls, batch_id: int, request: BatchRequest) -> Request:
-        epoch, _, start, indices, turns, settled, keys, spares = request
-        rest = keys if turns is None else turns.tobytes()
+        epoch, _, start, indices, turns, settled, keys, spares, places = request
+        rest = keys if turns is None or places is None else turns.tobytes() + places.tobytes()
         rows = indices.tobytes() + array.array("q", spares).tobytes() + rest
         return cls(batch_id, epoch, start, len(indices), settled, len(spares), rows)
 
     def unpack(self) -> tuple[Sequence[int], Sequence[int], bytes]:
-        """Return the indices, the spares, and the turns or keys."""
+        """Return the indices, the spares, and either the keys or the turns and places."""
         end = 8 * (self.size + self.spares)
         numbers = memoryview(self.rows)[:end].cast("q")
         return numbers[: self.size], numbers[self.size :], self.rows[end:]
