@@ -17,7 +17,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-augmentation bench-scripts bench-cold profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-augmentation bench-scripts bench-cold bench-datasets profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -50,7 +50,7 @@ lint: $(VENV)/.installed-lint ## Run ruff and mypy
 	$(RUN) -m mypy
 	$(RUN) -m mypy --platform darwin --always-false LINUX --cache-dir /dev/null shmloader
 
-stress: $(VENV)/.installed ## Kill decoders, interrupt the loop, and watch memory over many epochs
+stress: $(VENV)/.installed ## Kill decoders, interrupt the loop, fill a cache's disk, and watch memory over many epochs
 	$(RUN) -m tools.stress $(DATA_OPTION) $(ARGS)
 
 fuzz: $(VENV)/.installed-test ## Feed damaged images to the native engine, under sanitizers
@@ -94,6 +94,9 @@ bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.ins
 
 bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
+
+bench-datasets: $(VENV)/.installed-test ## Measure WebDataset shards and Parquet files
+	$(RUN) -m tools.benchmark containers many-files --name datasets $(BENCH_OPTIONS)
 
 profile-memory: $(VENV)/.installed-bench ## Plot memory over time
 	$(RUN) -m tools.benchmark memory $(BENCH_OPTIONS)

@@ -67,7 +67,7 @@ def test_a_later_loader_reads_and_decodes_nothing(folder, tmp_path, place, pack,
     assert hits(dataset, place, shuffle) == 0
     assert hits(dataset, place, shuffle, **options) == 23
     epochs(loader := DataLoader(dataset, 5, shuffle, cache="1GB", cache_dir=place, **options))
-    assert (loader.stats().bytes_read, loader.stats().native_decodes) == (0, 0)
+    assert (loader.stats().bytes_read, loader.stats().native_share) == (0, None)
 
 
 @pytest.mark.slow

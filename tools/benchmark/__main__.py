@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import augmentation, backends, cold, comparisons, overheads, tables
+from . import augmentation, backends, cold, comparisons, containers, overheads, tables
 from .comparisons import Setting
 from .harness import compile_sources
 from .jobs import JOBS, REPO, SAMPLE_FOLDER, list_images, source_of, stage
@@ -29,6 +29,8 @@ EXPERIMENTS = {
     "hard-disk": cold.hard_disk,
     "s3": cold.s3,
     "cache": cold.cache,
+    "containers": containers.containers,
+    "many-files": containers.many_files,
 }
 
 

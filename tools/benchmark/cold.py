@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,10 +20,10 @@ from shmloader import DataLoader, ImageFolder
 from ..s3_server import serving
 from . import simulated
 from .comparisons import Outcome, Setting
-from .harness import Runs, alternate
+from .harness import Runs, alternate, run_trial, running_order
 from .jobs import JOBS, REPO, stage
 from .ours import steps
-from .tables import SPEED, ratio, spread, table, values
+from .tables import SPEED, ratios, spread, table, values
 from .trial import Trial
 
 # In multiples of the job's usual epoch, which lasts about a second here.
@@ -151,29 +152,31 @@ def s3(setting: Setting) -> Outcome:
 def cache(setting: Setting) -> Outcome:
     """The cache, with persistent workers"""
     rows, data = [], {}
+    (REPO / "results").mkdir(exist_ok=True)
     for title, trial in setting.trials.items():
-        cached = trial._replace(options=trial.options | {"cache": "8GB"})
-        # As many as make the cached epochs last long enough to time.
-        trials = {"uncached": trial, "cached": cached._replace(epochs=9)}
-        data[title] = results = alternate(trials, setting.rounds)
-        stats = results["cached"][0]["stats"]
-        rows.append(
-            [
-                title,
-                *(spread(values(runs, SPEED), 0) for runs in results.values()),
-                ratio(results["cached"], results["uncached"]),
-                spread(values(results["cached"], "first_epoch_speed"), 0),
-                spread(values(results["uncached"], "first_epoch_speed"), 0),
-                f"{stats['cache_hits']} in {stats['cache_bytes'] / 1e6:.0f} MB",
-            ]
-        )
-    header = [
-        "Images/s",
-        "Uncached",
-        "Cached",
-        "Ratio",
-        "First epoch, filling",
-        "First epoch, uncached",
-        "Held",
-    ]
+        with tempfile.TemporaryDirectory(dir=REPO / "results") as scratch:
+            data[title] = results = _cache_runs(trial, Path(scratch, "cache"), setting.rounds)
+        for name, runs in results.items():
+            first, later = (
+                spread(ratios(runs, results["no cache"], key), 2)
+                for key in ("first_epoch_speed", SPEED)
+            )
+            held = f"{runs[0]['stats']['cache_bytes'] / 1e6:.0f}"
+            rows.append([f"{title}, {name}", spread(values(runs, SPEED), 0), later, first, held])
+    header = ["", "Later epochs, images/s", "x no cache", "First epoch, x no cache", "MB held"]
     return table(header, rows), data
+
+
+def _cache_runs(plain: Trial, directory: Path, rounds: int) -> dict[str, Runs]:
+    # As many epochs as make the cached ones last long enough to time.
+    in_memory = plain._replace(options=plain.options | {"cache": "8GB"}, epochs=9)
+    on_disk = in_memory._replace(options=in_memory.options | {"cache_dir": str(directory)})
+    trials = {"no cache": plain, "`cache`": in_memory, "`cache_dir`": on_disk}
+    results: dict[str, Runs] = {name: [] for name in [*trials, "`cache_dir`, a later run"]}
+    for name in running_order(list(trials), rounds):
+        results[name].append(run_trial(trials[name]))
+        if trials[name] is on_disk:
+            results["`cache_dir`, a later run"].append(run_trial(on_disk))
+            shutil.rmtree(directory)
+            os.sync()  # or the next trial would share the machine with the disk's work
+    return results

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+import shmloader
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
 from shmloader.diagnostics.counters import EpochCounters
@@ -23,12 +24,12 @@ def steps(job: Job) -> T.Compose:
     return recipe("imagenet" if job.random_crop else "ffhq", job.image_size)
 
 
-def _dataset(root: str, job: Job) -> ImageFolder:
-    return ImageFolder(root, steps(job), engine="native")
+def _dataset(root: str, job: Job, kind: str = "ImageFolder") -> Any:
+    return getattr(shmloader, kind)(root, steps(job), engine="native")
 
 
-def concurrent(root: str, job: Job, **options: Any) -> DataLoader:
-    return DataLoader(_dataset(root, job), job.batch_size, shuffle=True, **options)
+def concurrent(root: str, job: Job, kind: str = "ImageFolder", **options: Any) -> DataLoader:
+    return DataLoader(_dataset(root, job, kind), job.batch_size, shuffle=True, **options)
 
 
 def rand_augment(root: str, job: Job, **options: Any) -> DataLoader:

@@ -24,14 +24,13 @@ def _geometry(module: Any, job: Job) -> list[Any]:
     return [first, module.RandomHorizontalFlip()]
 
 
+def steps(job: Job, *more: Any) -> Any:
+    floats = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    return transforms.Compose([*_geometry(transforms, job), *more, *floats])
+
+
 def stock_dataset(root: str, job: Job, *more: Any, **options: Any) -> Any:
-    steps = [
-        *_geometry(transforms, job),
-        *more,
-        transforms.ToTensor(),
-        transforms.Normalize(MEAN, STD),
-    ]
-    return datasets.ImageFolder(root, transforms.Compose(steps), **options)
+    return datasets.ImageFolder(root, steps(job, *more), **options)
 
 
 def stock(root: str, job: Job) -> Any:

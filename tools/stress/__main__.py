@@ -1,4 +1,4 @@
-"""A seeded soak: decoder kills, interrupts and many epochs. python -m tools.stress [--short]"""
+"""A seeded soak: killed processes, interrupts, a full disk and many epochs."""
 
 from __future__ import annotations
 
@@ -12,21 +12,18 @@ import tempfile
 import threading
 import time
 import warnings
-import zlib
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 from tqdm import trange
 
-from shmloader import DataLoader, ImageFolder, SequentialLoader
-from shmloader import transforms as T
+from shmloader import DataLoader, SequentialLoader
 
-from .synthetic import make_folder, photo_like
+from ..synthetic import make_folder, photo_like
+from . import REPO, checksums, dataset, require
+from .shared_cache import soak_shared_cache
 
-REPO = Path(__file__).parent.parent
 MIB = 1 << 20
 
 # Starts, finishes and abandons epochs without end, so that Ctrl-C lands in each of those.
@@ -46,21 +43,6 @@ while True:
     for batch in loader:
         break
 """
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        sys.exit(f"FAILED: {problem}")
-
-
-def dataset(root: Path) -> ImageFolder:
-    return ImageFolder(
-        root, T.Compose([T.RandomResizedCrop(96), T.RandomHorizontalFlip(), T.ToTensor()])
-    )
-
-
-def checksums(loader: Iterable[Any]) -> list[int]:
-    return [zlib.crc32(images, zlib.crc32(labels)) for images, labels in loader]
 
 
 def kill_decoders(count: int, rng: random.Random, killed: set[psutil.Process]) -> None:
@@ -192,6 +174,7 @@ def main() -> None:
         print(soak_kills(root, 1000 // share, rng), flush=True)
         # A shared CI machine may stall, so there only a hang fails.
         print(soak_interrupts(root, 200 // share, rng, 20 if arguments.short else 2), flush=True)
+        print(soak_shared_cache(root, 100 // share, arguments.seed), flush=True)
         for persistent in (True, False):
             print(soak_epochs(root, 100 // share, persistent), flush=True)
     require(not psutil.Process().children(), "processes were left")
