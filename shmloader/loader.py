@@ -111,10 +111,10 @@ class DataLoader(BaseLoader):
         )
         super().__init__(dataset, options, path_of)
         source = source_for(dataset, path_of)
-        if options.cache and not source.reads_separately:
+        if options.cache and not options.native and not source.reads_separately:
             raise OptionError(
-                "cache= cannot tell which part of a __getitem__ is the same in every epoch. Use "
-                "ImageFolder or ImageList, or split the dataset into read(i) and decode(i, data)."
+                "cache= keeps what a __getitem__ decodes, but native=False leaves that code as it "
+                "is. Remove one of the two."
             )
         if options.in_threads and source.runs_user_code:
             warn_if_threads_share_reseeding(dataset)

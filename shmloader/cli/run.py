@@ -8,11 +8,16 @@ import sys
 from typing import NoReturn
 
 from .. import startup
+from ..epoch.cache_owner import CacheOwner
 from ..errors import OptionError
+from ..options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--no-exact] [--report] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = (
+        "%(prog)s [-h] [--no-exact] [--report] [--cache SIZE] [--cache-dir DIR] "
+        "(SCRIPT | -m MODULE) [ARGS ...]"
+    )
     parser.allow_abbrev = False  # or the program's own flags could be ambiguous
     parser.add_argument(
         "--no-exact",
@@ -21,6 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--report", action="store_true", help="at exit, print how much of each loader was native"
+    )
+    parser.add_argument(
+        "--cache",
+        metavar="SIZE",
+        help="keep decoded images for later epochs, in this much memory for each loader, as in 8GB",
+    )
+    parser.add_argument(
+        "--cache-dir",
+        metavar="DIR",
+        help="keep them in this folder, for all ranks and later runs; --cache then limits its size",
     )
     parser.add_argument("-m", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
@@ -35,11 +50,20 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     """Replace this process with the program, so that its signals and exit status are its own."""
     if not arguments.program:
         raise OptionError("Name a script or a module to run, as in: shmloader run train.py")
-    startup.enable({"exact": not arguments.no_exact})
+    startup.enable({"exact": not arguments.no_exact} | _cache_options(arguments))
     if arguments.report:
         os.environ[startup.REPORT] = "1"
     program = ["-m", *arguments.program] if arguments.m else arguments.program
     os.execv(sys.executable, [sys.executable, *_python_flags(), *program])
+
+
+def _cache_options(arguments: argparse.Namespace) -> dict[str, object]:
+    """Return the options for `install`. They are checked now, as the program would only warn."""
+    size = int(arguments.cache) if (arguments.cache or "").isdecimal() else arguments.cache
+    options = Options(1, False, False, 0, "raise", 0, cache=size, cache_dir=arguments.cache_dir)
+    CacheOwner().open_shared(options)
+    checked = {"cache": options.cache, "cache_dir": options.cache_dir}
+    return {name: value for name, value in checked.items() if value is not None}
 
 
 def _python_flags() -> list[str]:

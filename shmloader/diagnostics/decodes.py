@@ -16,6 +16,7 @@ class Decodes(NamedTuple):
 
 class _Counts(threading.local):
     native = pillow = 0
+    is_cached = False
 
     def __init__(self) -> None:
         self.full: list[str] = []
@@ -24,13 +25,20 @@ class _Counts(threading.local):
 _counts = _Counts()
 
 
+def note_cached() -> None:
+    """Leave the file that is being loaded out of the counts, because a cache had its pixels."""
+    _counts.is_cached = True
+
+
 def note_native() -> None:
-    _counts.native += 1
+    _counts.native += not _counts.is_cached
+    _counts.is_cached = False
 
 
 def note_pillow() -> None:
     """Count a file that Pillow decoded in place of the native engine."""
-    _counts.pillow += 1
+    _counts.pillow += not _counts.is_cached
+    _counts.is_cached = False
 
 
 def note_declined() -> None:
@@ -46,5 +54,5 @@ def note_full(call: str) -> None:
 def take() -> Decodes:
     """Return this thread's counts, and reset them."""
     taken = Decodes(_counts.native, _counts.pillow, _counts.full)
-    _counts.native, _counts.pillow, _counts.full = 0, 0, []
+    _counts.native, _counts.pillow, _counts.full, _counts.is_cached = 0, 0, [], False
     return taken

@@ -251,10 +251,11 @@ class Prefetcher:
         pipeline = self.pipeline
         if not pipeline or not pipeline.can_serve(source, options):
             self.close()
+            cache = self._cache.cache_for(source, options)
             if config.inline:
-                pipeline = self.pipeline = InlinePipeline(source, config.batch_format, options)
+                pipeline = InlinePipeline(source, config.batch_format, options, cache)
+                self.pipeline = pipeline
             else:
-                cache = self._cache.cache_for(source, options)
                 with interrupts.postponed():
                     pipeline = self.pipeline = Pipeline(source, config.batch_format, options, cache)
         pipeline.report_to(counters)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from . import engines
+from .caching import native_files
 from .encoded import Encoded, Pixels
 from .jpeg import Jpeg
 from .pillow import Data
@@ -22,7 +23,8 @@ PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
     """Return the file with its header read, or None if Pillow must decode it."""
-    return Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
+    file = Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
+    return file and native_files.decoded(file)
 
 
 def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conversion) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ..batch.formats import BatchFormat
 from ..datasets.caching.lookup import caching_for
 from ..datasets.source import SampleSource
+from ..imaging.caching.hooks import DecodeCaching
 from ..imaging.lazy import hooks as lazy
 from ..memory.cache import Cache
 from ..options import Options
@@ -34,6 +36,9 @@ class Fetcher:
         # The format decides what a task is: one sample of the source, or a collated batch.
         self._load = functools.partial(batch_format.load, source)
         self._caching = caching_for(source, cache)
+        self._collates, self._decodes = batch_format.collates, None
+        if cache is not None and options.native and not self._caching.keeps_samples:
+            self._decodes = DecodeCaching(cache, source.dataset)
         # Threads share a user's generators with each other and with the training loop.
         seeds_user_code = (
             source.runs_user_code and not options.in_threads and not source.is_stateful
@@ -42,12 +47,28 @@ class Fetcher:
         if source.runs_user_code:
             warn_if_steps_miss_reseeding(source.dataset)
 
+    def read(self, index: int) -> memoryview | None:
+        """Do a reader's work. Returns the `data` for `fetch`, or None if it needs none."""
+        is_needed = self._source.reads_separately and index not in self._caching
+        return self._caching.reader.read(index) if is_needed else None
+
     def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
         """Return the task's value. `data` is its bytes if they were read already, or its keys."""
         found = self._caching.look_up(index, data)
         load, data = found.load or self._load, found.data
         self.cache_hits += found.is_hit
         seed = sample_seed(self._seed, epoch, place, index)
+        if not self._decodes:
+            return self._run(load, index, data, seed)
+        samples = 0
+        try:
+            value = self._decodes.call(self._run, load, index, data, seed)
+            samples = value.samples if self._collates else 1
+            return value
+        finally:
+            self.cache_hits += self._decodes.cache.take_share(samples)
+
+    def _run(self, load: Callable[[int, Any], Any], index: int, data: Any, seed: int) -> Any:
         while True:
             # Beside a user's code, the built-in steps draw from the global `random`, as they do
             # outside a loader. Reseeding it then crops an image and its mask alike.
@@ -63,9 +84,14 @@ class Fetcher:
             if not (self._generators and self._generators.notice_new()):
                 return value
 
-    def hooks(self) -> AbstractContextManager[None]:
-        """Call `fetch` within this block, so that Pillow's images are lazy."""
-        return lazy.installed(exact=self._source.is_exact) if self._is_lazy else nullcontext()
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        """Call `fetch` within this block, so that images are lazy and decodes are cached."""
+        with (
+            lazy.installed(exact=self._source.is_exact) if self._is_lazy else nullcontext(),
+            self._decodes.installed() if self._decodes else nullcontext(),
+        ):
+            yield
 
     def generators_restored(self) -> AbstractContextManager[None]:
         """After this block, the user's generators have the states that they had before it."""

@@ -15,6 +15,7 @@ from ..diagnostics import decodes
 from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
 from ..errors import Failure
+from ..memory.cache import Cache
 from ..options import Options
 from ..rng.seeds import substitutes
 from .fetcher import Fetcher
@@ -25,11 +26,13 @@ class InlinePipeline:
 
     startup_seconds = last_arrival = 0.0
 
-    def __init__(self, source: SampleSource, batch_format: BatchFormat, options: Options) -> None:
+    def __init__(
+        self, source: SampleSource, batch_format: BatchFormat, options: Options, cache: Cache | None
+    ) -> None:
         self.batch_format = batch_format
         self.pending: deque[BatchRequest] = deque()
-        self._source, self._options = source, options
-        self._fetcher = Fetcher(source, batch_format, options)
+        self._source, self._options, self._cache = source, options, cache
+        self._fetcher = Fetcher(source, batch_format, options, cache)
         self._reading = self._bytes_read = 0
 
     def submit(self, *requests: BatchRequest) -> None:
@@ -38,7 +41,7 @@ class InlinePipeline:
     def get(self, seconds: float) -> LoadedBatch:
         request = self.pending.popleft()
         batch: LoadedBatch
-        self._reading = self._bytes_read = 0
+        self._reading = self._bytes_read = self._fetcher.cache_hits = 0
         started, from_disk = time.monotonic_ns(), system.disk_bytes()
         decodes.take()
         with (
@@ -55,6 +58,8 @@ class InlinePipeline:
         usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
         self._counters.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
         self._counters.add_decodes(decodes.take())
+        self._counters.cache_hits += self._fetcher.cache_hits
+        self._counters.cache_bytes = self._cache.used if self._cache else 0
         return batch
 
     def close(self) -> None:
@@ -102,8 +107,8 @@ class InlinePipeline:
             return None
         started = time.monotonic_ns()
         try:
-            data = self._source.read(index)
+            data = self._fetcher.read(index)
         finally:
             self._reading += time.monotonic_ns() - started
-        self._bytes_read += len(data)
+        self._bytes_read += len(data or b"")
         return data

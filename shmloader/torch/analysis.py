@@ -78,10 +78,12 @@ class Analysis:
         return found.pop() if len(found) == 1 else None
 
     def check_cache(self) -> None:
-        loader = self._loader
-        if loader.extras.options.cache and not (self.by_row and loader.num_workers):
-            reason = self.why_not_by_row or "num_workers is 0"
-            raise OptionError(f"cache= cannot be used here, since {reason}")
+        options = self._loader.extras.options
+        if options.has_cache and not options.native and not self.by_row:
+            raise OptionError(
+                "cache= and cache_dir= keep what the dataset decodes, but native=False leaves its "
+                "code as it is"
+            )
 
     def explain(self) -> str:
         if self.native:

@@ -35,11 +35,8 @@ class Extras(NamedTuple):
         """Check the drop-in's own keyword arguments. Raises OptionError if one is invalid."""
         check_path_of(path_of)
         options = Options(1, False, False, 0, on_error, max_errors, **others)
-        if flag("exact", exact) and options.cache:
-            raise OptionError("cache= cannot be used with exact=True")
-        return cls(
-            options, bool(exact), None if device is None else _checked_device(device), path_of
-        )
+        exact = flag("exact", exact)
+        return cls(options, exact, None if device is None else _checked_device(device), path_of)
 
 
 class Arguments(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -33,7 +34,8 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         exact: True gives PyTorch's batches bit for bit. False seeds each batch by itself, so that
             the result does not depend on `num_workers`, and a worker that dies is replaced.
         device: A device, such as "cuda", to which each batch is moved before it is yielded.
-        n_readers, read_slots, batch_slots, on_error, max_errors, sample_timeout, cache, path_of:
+        n_readers, read_slots, batch_slots, on_error, max_errors, sample_timeout, cache, cache_dir,
+        path_of:
             These mean the same as in `shmloader.DataLoader`.
 
     Raises:
@@ -78,18 +80,11 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         max_errors: float = 0.05,
         sample_timeout: float | None = None,
         cache: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         path_of: PathOf | None = None,
     ) -> None:
         if shuffle == "blocks":  # type: ignore[comparison-overlap]
             raise OptionError('shuffle="blocks" needs shmloader.DataLoader, which has no sampler')
-        super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
-            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-            in_order=in_order,
-        )
         ours: dict[str, Any] = {
             "native": native,
             "exact": exact,
@@ -101,9 +96,20 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
             "max_errors": max_errors,
             "sample_timeout": sample_timeout,
             "cache": cache,
+            "cache_dir": cache_dir,
             "path_of": path_of,
         }
-        self._torch_runner = runner = TorchRunner(Extras.of(**ours))
+        runner = TorchRunner(Extras.of(**ours))
+        runner.open_cache(dataset)  # before the sampler asks for the dataset's length
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self._torch_runner = runner
         ours |= {"native": runner.extras.options.native, "device": runner.extras.device}
         for name, value in ours.items():  # Lightning copies a loader by these attributes
             self.__dict__.setdefault(name, value)

@@ -49,12 +49,17 @@ class TorchRunner:
         """Raise OptionError if our options do not apply to this loader."""
         options = self.extras.options
         is_stream = isinstance(loader.dataset, data.IterableDataset)
-        if is_stream and (options.on_error != "raise" or options.cache):
-            raise OptionError("on_error= and cache= do not apply to an IterableDataset")
+        if is_stream and options.on_error != "raise":
+            raise OptionError("on_error= does not apply to an IterableDataset")
         if isinstance(loader.dataset, data.IterDataPipe) and self.extras.device is not None:
             raise OptionError("device= does not apply to a DataPipe")
-        if options.cache:
+        if options.has_cache and not options.native:
             Analysis(Arguments.of(loader, self.extras)).check_cache()
+        self.open_cache(loader.dataset)
+
+    def open_cache(self, dataset: Any) -> None:
+        """Open `cache_dir`. A dataset that has not listed its samples yet may find them there."""
+        self.epochs.cache.open_shared(self.extras.options, dataset)
 
     def start(self, loader: Any) -> TorchIterator:
         """Start an epoch. If it raises NeedsPyTorch, the generators are as they were."""
@@ -99,6 +104,7 @@ class TorchRunner:
             setup.set_epoch(loaded.sampler_epoch)
 
     def _start(self, given: Arguments) -> TorchIterator:
+        self.open_cache(given.dataset)
         analysis, setup = Analysis(given), SamplerSetup(given)
         analysis.check_cache()
         if self._is_loaded and self._state.can_resume(setup):

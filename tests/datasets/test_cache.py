@@ -134,7 +134,7 @@ def test_a_dataset_of_ones_own_has_its_reads_kept():
     assert epochs(loader, 2) == epochs(SequentialLoader(Numbers(50), 8), 2)
     assert (loader.stats().cache_hits, loader.stats().bytes_read) == (50, 0)
     with pytest.raises(OptionError, match="__getitem__"):
-        DataLoader(Computed(3, int), cache="1GB")
+        DataLoader(Computed(3, int), cache="1GB", native=False)
 
 
 @pytest.mark.parametrize("call", ["os.pwritev", "fcntl.lockf"])

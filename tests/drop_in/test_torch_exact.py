@@ -217,7 +217,7 @@ def test_a_state_is_exact_if_no_worker_has_to_continue(steps, workers):
 
 def test_options_that_cannot_apply_are_refused():
     with pytest.raises(OptionError, match="cache="):
-        Ours(noisy(), exact=True, cache="1MB")
+        Ours(noisy(), exact=True, cache="1MB", native=False)
     pipe = data.datapipes.map.SequenceWrapper(range(3))
     with pytest.raises(OptionError, match="DataPipe"):
         iter(Ours(pipe, exact=True, device="meta"))

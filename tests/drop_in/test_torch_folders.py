@@ -218,8 +218,6 @@ def test_our_own_imagefolder_works_too(folder):
     images, labels = next(iter(loader))
     assert (images.shape, labels.dtype) == ((4, 3, 16, 16), torch.int64)
     assert loader.stats().read_ring
-    with pytest.raises(OptionError, match="collate_fn"):
-        Ours(loader.dataset, num_workers=1, collate_fn=list, cache="1GB")
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -101,7 +101,8 @@ def test_an_option_that_does_not_fit_a_loader_is_left_out_with_one_warning():
         def __iter__(self):
             return iter(range(3))
 
-    install(exact=False, cache="8MB", on_error="skip", max_errors=1, path_of=[].__getitem__)
+    unfit = dict(native=False, cache="8MB", on_error="skip", max_errors=1)
+    install(exact=False, path_of=[].__getitem__, **unfit)
     indexed = Stock(Computed(3, lambda i: 2 // i), num_workers=1)
     for loader, values, left_out in [
         (indexed, [2, 1], ["cache="]),

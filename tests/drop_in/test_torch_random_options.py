@@ -102,7 +102,7 @@ def test_the_drop_in(
     order = [keys.tolist() for keys in data.DataLoader(range(23), size, sampler=sampler(good))]
     torch.manual_seed(size)
     options = dict(on_error=on_error, max_errors=30, native=native, num_workers=workers)
-    options["cache"] = cache if native and workers else None
+    options["cache"] = cache if native else None
     allowed = {i for keys in order for i in keys} if sampler in SAMPLERS[1:3] else set(range(23))
     with Ours(dataset, size, sampler=sampler(good), **options) as loader:
         batches = iter(loader)

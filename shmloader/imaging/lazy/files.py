@@ -6,12 +6,14 @@ unusual is left to Pillow. So every error comes from the call where Pillow raise
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from .. import png
+from ..caching import native_files, pillow_files
 from ..jpeg import Jpeg
 from .pending import CORE, Pending
 from .sources import JpegSource, Source
@@ -28,6 +30,7 @@ def load(image: Any) -> bool:
     decoder, box, _, arguments = image.tile[0]
     if decoder in Image.DECODERS or box != (0, 0, *image.size) or vars(image).get(CORE) is not None:
         return False
+    end = None
     if type(image) is JpegImagePlugin.JpegImageFile and image.mode in ("RGB", "L"):
         core = (decoder, arguments) == ("jpeg", (image.mode, "")) and _load_jpeg(image)
     elif type(image) is PngImagePlugin.PngImageFile and image.mode in _PNG_CHANNELS:
@@ -36,16 +39,15 @@ def load(image: Any) -> bool:
             and image.png.im_n_frames is None
             and not image.info.get("interlace")
         )
-        core = is_plain and (decoder, arguments) == ("zip", image.mode) and _load_png(image)
+        if not is_plain or (decoder, arguments) != ("zip", image.mode):
+            return False
+        core, end = _load_png(image)
     else:
         return False
     if core is False:
         return False
-    image.im, image.map, image.tile, image.readonly = core, None, [], 0
-    image.load_end()
-    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
-        image.fp.close()
-    image.fp = None
+    image.im = core
+    pillow_files.finish(image, end)
     return True
 
 
@@ -60,7 +62,8 @@ def _load_jpeg(image: Any) -> Any:
     file = Jpeg.recognise(_read(image), exif_transpose=False)
     if not file or file.size != image.size:
         return False
-    source: Source | None = JpegSource.of(file)
+    cached = native_files.whole(file, channels=1 if image.mode == "L" else 3)
+    source = JpegSource.of(file) if cached is None else Source(cached)
     if not source:
         if (pixels := file.region((0, 0, *file.size))) is None:
             return False
@@ -68,17 +71,19 @@ def _load_jpeg(image: Any) -> Any:
     return Pending(source, source.whole, image.mode)
 
 
-def _load_png(image: Any) -> Any:
-    """Return a Pending or a core, or False. `load_end` can then read the chunks that follow."""
+def _load_png(image: Any) -> tuple[Any, int]:
+    """Return a Pending, a core or False, and the offset of the chunks that follow the pixels."""
     (width, height), channels = image.size, _PNG_CHANNELS[image.mode]
     data = memoryview(_read(image))
     bodies, end = png.idat_chunks(data, image.tile[0][2] - 8)
-    # After a cut, what Pillow does depends on the size of its reads.
-    if end + 12 > len(data) or (rows := png.scanlines(bodies, width, height, channels)) is None:
-        return False
-    image.fp.seek(end)
-    image._PngImageFile__idat = 0  # the bytes that are left in the current chunk
+    if end + 12 > len(data):  # after a cut, what Pillow does depends on the size of its reads
+        return False, end
+    decode = functools.partial(png.scanlines, bodies, width, height, channels)
+    layout = "rows", image.tile[0], channels
+    rows = native_files.pixels_of(data, layout, width * height * channels, decode)
+    if rows is None and (rows := decode()) is None:
+        return False, end
     if channels == 4:
-        return Image.frombytes("RGBA", image.size, np.ascontiguousarray(rows).data).im
+        return Image.frombytes("RGBA", image.size, np.ascontiguousarray(rows).data).im, end
     source = Source(rows.reshape(height, width, channels))
-    return Pending(source, source.whole, image.mode)
+    return Pending(source, source.whole, image.mode), end

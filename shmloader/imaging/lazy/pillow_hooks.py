@@ -10,6 +10,7 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from ...diagnostics import decodes
 from .. import engines, native
+from ..caching import pillow_files
 from . import augmentation, files
 from .augmentation import RecordingCore
 from .operations import image_of_bytes
@@ -113,24 +114,29 @@ class _PixelAccess:
 
 def _load_file(original: Function) -> Function:
     def load(self: Any) -> Any:
-        if self.tile and is_enabled():
-            if not files.load(self):
-                access = original(self)
-                decodes.note_pillow()
-                return access
+        if not self.tile:
+            return original(self)
+        if is_enabled() and files.load(self):
             decodes.note_native()
-        return original(self)
+            return original(self)
+        access = pillow_files.load(self, original)
+        if is_enabled():
+            decodes.note_pillow()
+        return access
 
     return load
 
 
 def _count_file(original: Function) -> Function:
-    """With no native engine, only count the files. The loader warns if there are any."""
+    """With no native engine, only cache and count the files. The loader warns if there are any."""
 
     def load(self: Any) -> Any:
-        if self.tile and parts.get() is not None:
+        if not self.tile:
+            return original(self)
+        access = pillow_files.load(self, original)
+        if parts.get() is not None:
             decodes.note_pillow()
-        return original(self)
+        return access
 
     return load
 

@@ -91,9 +91,8 @@ class JpegSource(Source):
         return decoded
 
     def _from_pillow(self) -> Pixels:
-        decodes.note_declined()
         # Not `Image.open`, which would give its warnings a second time.
         with engines.using("pillow"):
-            return np.asarray(
-                JpegImagePlugin.JpegImageFile(io.BytesIO(self._file.data)).convert("RGB")
-            )
+            image = JpegImagePlugin.JpegImageFile(io.BytesIO(self._file.data)).convert("RGB")
+        decodes.note_declined()
+        return np.asarray(image)

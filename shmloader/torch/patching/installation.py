@@ -31,6 +31,9 @@ OPTION_NAMES = [
     if name not in inspect.signature(data.DataLoader.__init__).parameters
 ]
 
+# The options that may not fit a loader. Beside `cache_dir`, `cache` is a size on disk.
+_LIMITED: list[tuple[str, ...]] = [("cache", "cache_dir"), ("on_error",), ("device",)]
+
 _options: dict[str, Any] = {}  # empty unless installed
 _patches: list[Patch] = []
 
@@ -137,19 +140,19 @@ def _runner_for(loader: Any) -> TorchRunner:
         return record.runner
     runner = TorchRunner(extras)
     # A persistent iterator lasts for all epochs anyway, and its workers must end with it.
-    is_kept = (extras.options.cache or extras.device is not None) and not loader.persistent_workers
-    record.runner = runner if is_kept else None
+    is_kept = extras.options.has_cache or extras.device is not None
+    record.runner = runner if is_kept and not loader.persistent_workers else None
     return runner
 
 
 def _applicable_options(loader: Any) -> dict[str, Any]:
-    limited = {name: _options[name] for name in ("cache", "on_error", "device") if name in _options}
-    general = {name: value for name, value in _options.items() if name not in limited}
+    general = {name: value for name, value in _options.items() if name not in sum(_LIMITED, ())}
     applicable = dict(general)
-    for name, value in limited.items():
-        try:
-            TorchRunner(Extras.of(**general, **{name: value})).check(loader)
-            applicable[name] = value
-        except OptionError as error:
-            record_of(loader).warn_once(f"runs without {name}=: {error}.")
+    for names in _LIMITED:
+        if given := {name: _options[name] for name in names if name in _options}:
+            try:
+                TorchRunner(Extras.of(**general, **given)).check(loader)
+                applicable |= given
+            except OptionError as error:
+                record_of(loader).warn_once(f"runs without {'= and '.join(given)}=: {error}.")
     return applicable

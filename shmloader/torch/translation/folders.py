@@ -127,9 +127,9 @@ class FolderSource(ImageSource):
 
     def open_image(self, index: int, data: pillow.Data) -> PlannedImage:
         if not (file := native.recognise(data, exif_transpose=False)):
-            decodes.note_pillow()
             with engines.using("pillow"):  # this loader clips 16-bit images, where ours scales them
                 image = locate(self.dataset, index)[0].loader(self.path(index))
+            decodes.note_pillow()
             return PlannedImage(image)
         decodes.note_native()
         if not self.translations[self._folder_number(index)].needs_metadata:

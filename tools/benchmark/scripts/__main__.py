@@ -35,9 +35,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=int, help="files in an epoch")
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=2, help="the least time that a trial is timed for")
+    add("--cache", metavar="SIZE", help="time the drop-in from a warm cache of this size, as 8GB")
     add("--check", action="store_true", help="compare the samples with PyTorch's; time nothing")
     add("--redraw", type=Path, metavar="JSON", help="make the chart and Markdown of an earlier run")
-    add("--name", default="scripts", help="of the output files")
+    add("--name", help="of the output files; default: scripts, or scripts-cached")
     add("--out", type=Path, default=REPO / "results")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or (arguments.limit is not None and arguments.limit < 1):
@@ -45,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"{unknown[0]} is not a workload. Choose from {', '.join(WORKLOADS)}.")
     arguments.workloads = arguments.workloads or list(WORKLOADS)
+    arguments.name = arguments.name or ("scripts-cached" if arguments.cache else "scripts")
     return arguments
 
 
@@ -57,6 +59,7 @@ def run_workload(name: str, order: list[str], arguments: argparse.Namespace) -> 
             raise SystemExit("Found no jpeg or png files to run on.")
         request = {"name": name, "root": str(root), "scratch": scratch, "files": files}
         request |= {"order": order, "seconds": arguments.seconds, "check": arguments.check}
+        request |= {"cache": arguments.cache}
         command = [sys.executable, "-m", f"{__package__}.trials", json.dumps(request)]
         environment = harness.environment() | _QUIET_AND_OFFLINE
         if subprocess.run(command, cwd=REPO, env=environment).returncode:
@@ -100,6 +103,7 @@ def time_workloads(arguments: argparse.Namespace, stem: Path) -> list[str]:
         "libraries": libraries(),
         "workers": system.cpu_share(),
         "rounds": arguments.rounds,
+        "cache": arguments.cache,
         "workloads": results,
         "failed": failed,
     }

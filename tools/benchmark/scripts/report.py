@@ -38,6 +38,8 @@ def write(figures: dict[str, Any], stem: Path) -> str:
         "## Files in an epoch",
         table(["", "Files"], files),
     ]
+    if cache := figures.get("cache"):
+        parts.insert(2, f"**The drop-in runs from a warm cache of {cache}.**")
     if figures["failed"]:
         parts.insert(2, f"**These failed, and are left out: {', '.join(figures['failed'])}.**")
     Path(f"{stem}.md").write_text(text := "\n\n".join(parts) + "\n", encoding="utf-8")
@@ -84,17 +86,18 @@ def _details(results: Results) -> str:
             spread(values(runs[kind], "cpu_ms_per_image"), 2),
             spread(values(runs[kind], "peak_pss_mb"), 0),
             spread(values(runs[kind], "peak_memory_mb"), 0),
-            "" if kind == PYTORCH else _native_share(runs[kind]),
+            "" if kind == PYTORCH else _share(runs[kind], "native_share"),
+            "" if kind == PYTORCH else _share(runs[kind], "cached_share"),
         ]
         for name, runs in results.items()
         for kind in _KINDS
     ]
     header = ["", "Loader", "Images/s", "CPU ms/image", "Peak PSS MB", "PSS + unmapped MB"]
-    return table([*header, "Decoded natively"], rows)
+    return table([*header, "Decoded natively", "From the cache"], rows)
 
 
-def _native_share(runs: Runs) -> str:
-    return f"{median(runs, 'native_share'):.0%}" if values(runs, "native_share") else "none"
+def _share(runs: Runs, key: str) -> str:
+    return f"{median(runs, key):.0%}" if values(runs, key) else "none"
 
 
 def _draw(results: Results, workers: int, rounds: int, path: Path) -> None:

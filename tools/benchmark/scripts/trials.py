@@ -26,15 +26,16 @@ from ..trial import tree_cpu_seconds
 from . import EXACT, PYTORCH, user_code, workloads
 
 _WARM_UP_BATCHES = 2 * CPUS
+_FILLING_EPOCHS = 2  # a worker's first batch is not cached if that batch imports cv2
 _CHECKED_SAMPLES = 96
 
 
-def make_loader(kind: str, dataset: Any, **options: Any) -> Any:
+def make_loader(kind: str, dataset: Any, cache: str | None = None, **options: Any) -> Any:
     if kind == PYTORCH:
         return data.DataLoader(dataset, num_workers=CPUS, **options)
     from shmloader.torch import DataLoader
 
-    return DataLoader(dataset, num_workers=CPUS, exact=kind == EXACT, **options)
+    return DataLoader(dataset, num_workers=CPUS, exact=kind == EXACT, cache=cache, **options)
 
 
 def seed_generators(seed: int) -> None:
@@ -43,10 +44,15 @@ def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def measure(kind: str, script: workloads.Script, files: int, seconds: float) -> dict[str, Any]:
+def measure(
+    kind: str, script: workloads.Script, files: int, seconds: float, cache: str | None
+) -> dict[str, Any]:
     """Warm up, and then time whole epochs until `seconds` have passed."""
     dataset, options = script
-    loader = make_loader(kind, dataset, persistent_workers=True, **options)
+    loader = make_loader(kind, dataset, cache, persistent_workers=True, **options)
+    if cache and kind != PYTORCH:
+        for _ in range(_FILLING_EPOCHS):
+            sum(map(batch_length, loader))
     peak, with_unmapped = warm_up(loader)
     epochs, cpu_before, started = 0, tree_cpu_seconds(), time.perf_counter()
     while not epochs or time.perf_counter() - started < seconds:
@@ -66,6 +72,7 @@ def measure(kind: str, script: workloads.Script, files: int, seconds: float) -> 
     if kind != PYTORCH:
         stats = loader.stats()
         result |= {"native_share": stats.native_share, "full_decodes": stats.full_decodes}
+        result |= {"cached_share": stats.cache_hits / stats.images}
         loader.close()
     return result
 
@@ -119,12 +126,15 @@ class SeededByIndex(user_code.RowDataset):
         return self.rows[index]
 
 
-def compare(kind: str, dataset: Any) -> float | None:
+def compare(kind: str, dataset: Any, cache: str | None) -> float | None:
     """The largest difference from PyTorch's samples. None for a stream, which has no indices."""
     if isinstance(dataset, data.IterableDataset):
         return None
     options = {"batch_size": None, "sampler": range(min(len(dataset), _CHECKED_SAMPLES))}
-    loaders = [make_loader(each, SeededByIndex(dataset), **options) for each in (PYTORCH, kind)]
+    seeded = SeededByIndex(dataset)
+    loaders = [make_loader(each, seeded, cache, **options) for each in (PYTORCH, kind)]
+    if cache:
+        list(loaders[1])
     differences = []
     for samples in zip(*loaders, strict=True):
         for theirs, ours in zip(*map(_pytree.tree_leaves, samples), strict=True):
@@ -156,10 +166,11 @@ def main(request: dict[str, Any]) -> None:
     scratch = Path(request["scratch"])
     script = getattr(workloads, request["name"])(Path(request["root"]), scratch)
     results: dict[str, list[Any]] = {}
+    cache = request["cache"]
     for kind in request["order"]:
-        call: tuple[Any, ...] = measure, kind, script, request["files"], request["seconds"]
+        call: tuple[Any, ...] = measure, kind, script, request["files"], request["seconds"], cache
         if request["check"]:
-            call = compare, kind, script[0]
+            call = compare, kind, script[0], cache
         results.setdefault(kind, []).append(in_child(scratch / "trial.json", *call))
     (scratch / "results.json").write_text(json.dumps(results))
 
