@@ -25,7 +25,7 @@ def install() -> list[Patch]:
 
 @functools.cache
 def _available() -> list[tuple[Any, str, type[_Decoder], str]]:
-    found = []
+    found: list[tuple[Any, str, type[_Decoder], str]] = []
     for module, name, kind, version in (
         ("PIL._webp", "WebPAnimDecoder", _WebP, "webpdecoder_version"),
         ("PIL._avif", "AvifDecoder", _Avif, "libavif_version"),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image, JpegImagePlugin, MpoImagePlugin, PngImagePlugin
+from PIL import Image, JpegImagePlugin, MpoImagePlugin, PngImagePlugin, features
 
 from ...diagnostics import decodes
 from ...memory.cache import key_of
@@ -17,7 +17,7 @@ from .. import png, settings
 from .store import Record, current
 
 _JPEGS = JpegImagePlugin.JpegImageFile, MpoImagePlugin.MpoImageFile
-_LIBJPEG = [getattr(Image.core, f"{name}_version", None) for name in ("jpeglib", "libjpeg_turbo")]
+_LIBJPEG = features.version("jpg"), features.version("libjpeg_turbo")
 
 
 def load(image: Any, original: Callable[[Any], Any]) -> Any:

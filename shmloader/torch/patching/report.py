@@ -34,6 +34,8 @@ class Entry:
             lines.append(f"  decoded natively: {native / decoded:.0%} of {decoded} images")
         else:
             lines.append("  decoded natively: no image was seen being decoded")
+        if hits := sum(each.cache_hits for each in stats):
+            lines.append(f"  from the cache: {hits} samples")
         calls = sum((Counter(each.full_decodes) for each in stats), Counter[str]())
         if most := [f"{call} ({count})" for call, count in calls.most_common(_CALLS_SHOWN)]:
             lines.append(f"  full decodes were forced by: {', '.join(most)}")

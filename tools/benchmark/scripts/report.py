@@ -97,7 +97,7 @@ def _details(results: Results) -> str:
 
 
 def _share(runs: Runs, key: str) -> str:
-    return f"{median(runs, key):.0%}" if values(runs, key) else "none"
+    return f"{median(runs, key):.0%}" if key in runs[0] and values(runs, key) else "none"
 
 
 def _draw(results: Results, workers: int, rounds: int, path: Path) -> None:
