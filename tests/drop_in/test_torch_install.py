@@ -143,7 +143,7 @@ def test_a_loader_that_we_cannot_serve_runs_on_pytorchs_with_one_warning(make, r
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("options", [dict(num_workers=2), dict(cache="1GB"), dict(on_error="no")])
+@pytest.mark.parametrize("options", [dict(num_workers=2), dict(cache="lots"), dict(on_error="no")])
 def test_a_wrong_option_is_refused_and_changes_nothing(options):
     environment = dict(os.environ)
     with pytest.raises(OptionError, match=next(iter(options))):
