@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import ShmLoaderError
 from ..memory.ring import aligned
-from .records import Deferred
+from .records import Deferred, Uncollated
 
 Columns = list[NDArray[Any]]
 
@@ -140,6 +140,8 @@ def _stackable(value: object) -> NDArray[Any] | np.generic | Deferred | None:
 
 
 def _items(value: object) -> Iterator[tuple[Any, object]] | None:
+    if isinstance(value, Uncollated):
+        return None
     if isinstance(value, tuple | list):
         return enumerate(value)
     return iter(value.items()) if isinstance(value, Mapping) else None

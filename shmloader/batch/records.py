@@ -28,6 +28,20 @@ class Deferred(ABC):
         return out
 
 
+class Uncollated:
+    """Marks a dict or list that a batch keeps whole, so that its structure may vary by sample."""
+
+    __slots__ = ()
+
+
+class UncollatedDict(Uncollated, dict[str, Any]):
+    """A dict that becomes one item of a list in its batch."""
+
+
+class UncollatedList(Uncollated, list[Any]):
+    """A list that becomes one item of a list in its batch."""
+
+
 class BatchRequest(NamedTuple):
     """The samples of one batch."""
 

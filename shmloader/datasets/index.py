@@ -34,6 +34,14 @@ class PathTable(Sequence[str]):
         self._text = freeze(np.frombuffer(text, np.uint8))
         self._offsets = freeze(np.frombuffer(lengths, np.int64).cumsum())
 
+    @classmethod
+    def from_encoded(cls, text: bytes, lengths: NDArray[np.int64]) -> PathTable:
+        """Return the table of paths that are already encoded and joined, given their lengths."""
+        table = cls(())
+        table._text = freeze(np.frombuffer(text, np.uint8))
+        table._offsets = freeze(np.append(0, lengths.cumsum()))
+        return table
+
     def __len__(self) -> int:
         return len(self._offsets) - 1
 

@@ -44,17 +44,8 @@ class _TableBuilder:
             yield from zip(names, pool.map(self._index, names), strict=True)
 
     def _index(self, archive: str) -> Contents:
-        try:
-            with self._filesystem.open(archive) as file:
-                return archives.contents(file, archive)
-        except DatasetError as error:
-            if printable(archive) in str(error):
-                raise
-            raise DatasetError(f"Cannot open {printable(archive)}: {error}") from None
-        except Exception as error:
-            raise DatasetError(
-                f"Cannot open {printable(archive)}: {type(error).__name__}: {error}"
-            ) from error
+        with archives.opened(self._filesystem, archive) as file:
+            return archives.contents(file, archive)
 
     def add(self, archive: str, name: str, extent: Extent) -> int:
         """Record a file, and return its row number."""

@@ -27,7 +27,7 @@ def open_root(
 
     patterns = [root] if isinstance(root, str) else root
     found = [
-        _archive(location) for pattern in patterns for location in _expand(pattern, filesystem)
+        _archive(location) for pattern in patterns for location in expand_glob(pattern, filesystem)
     ]
     if not found or len(set(found)) < len(found):
         raise OptionError("If root is a list, it must name at least one archive, and none twice")
@@ -113,7 +113,7 @@ def _archive(location: str) -> tuple[str, str]:
     )
 
 
-def _expand(pattern: str, filesystem: FileSystem) -> list[str]:
+def expand_glob(pattern: str, filesystem: FileSystem) -> list[str]:
     """Return the sorted matches of a glob pattern, or `[pattern]` if it is a plain path."""
     if is_url(pattern):
         folder, _, name = pattern.rpartition("/")

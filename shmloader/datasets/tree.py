@@ -33,6 +33,13 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
+def image_suffixes() -> tuple[str, ...]:
+    """Return the extensions of images, with their dots. The user's Pillow plugins add to them."""
+    plugins = user_plugins()
+    added = (suffix for suffix, name in Image.EXTENSION.items() if name in plugins)
+    return (*(f".{suffix}" for suffix in _SUFFIXES.split()), *added)
+
+
 def is_visible(name: str) -> bool:
     return name[:1] != "." and name.lower() not in _SYSTEM_FOLDERS
 
@@ -71,9 +78,7 @@ class FolderTree:
     """
 
     def __init__(self, title: str, *, in_archive: bool = False) -> None:
-        plugins = user_plugins()
-        added = (suffix for suffix, name in Image.EXTENSION.items() if name in plugins)
-        self._suffixes = (*(f".{suffix}" for suffix in _SUFFIXES.split()), *added)
+        self._suffixes = image_suffixes()
         self.title = printable(title)
         self._folders: dict[str, Listing] = {}
         self._other_suffixes: list[Counter[str]] = []
@@ -146,7 +151,13 @@ class FolderTree:
         if ".cls" in others:
             yield (
                 f"The .cls files in {self.title} are not read: the labels come only from the names "
-                "of folders. To set the labels yourself, use ImageList."
+                "of folders. For WebDataset shards, use ImageShards. To set the labels yourself, "
+                "use ImageList."
+            )
+        elif suffix := self._label_suffix(others):
+            yield (
+                f"The {suffix} files in {self.title} are not read, and all images have the same "
+                f'label. For WebDataset shards, use ImageShards(..., label="{suffix[1:]}").'
             )
         # One archive is often a copy of the images. More are often classes that are not extracted.
         stems = {archive_stem(name) or "" for folder, name in self._archives if not folder}
@@ -160,6 +171,13 @@ class FolderTree:
                 f"{printable(min(self.dangling))} is a link to nothing. If it is a class folder, "
                 "its images are missing, and the classes after it get lower labels."
             )
+
+    def _label_suffix(self, others: Counter[str]) -> str | None:
+        """Return the extension of the files that seem to hold an archive's only labels."""
+        if not self._in_archive or len(self.classes) > 1:
+            return None
+        images = sum(len(listing.numbers) for listing in self._folders.values())
+        return next((s for s in (".txt", ".json", ".npy") if others[s] > max(1, images / 2)), None)
 
     def nothing_found(self) -> DatasetError:
         """Return the error for a tree without images. It lists the files that were found."""
@@ -183,7 +201,8 @@ class FolderTree:
         found = {(folder, os.path.splitext(name)[1]) for folder, name in self._archives}
         folder, suffix = min(found)
         if not self._in_archive and len(found) == 1 and suffix.lower() in (".tar", ".zip"):
-            return f'Pass them as the root: "{os.path.join(self.title, folder, "*" + suffix)}"'
+            pattern = os.path.join(self.title, folder, "*" + suffix)
+            return f'Pass them as the root: "{pattern}", or to ImageShards if they are WebDataset.'
         source = shlex.quote(self.title) if os.path.exists(self.title) else "LOCAL_COPY"
         return f"Convert them to one zip, and pass that: shmloader pack {source} OUT.zip"
 

@@ -14,7 +14,8 @@ from typing import IO, Literal
 
 from ..errors import DatasetError, ImageError, printable
 from . import tars, zips
-from .contents import Contents, Extent
+from .contents import Contents, Extent, Refuse
+from .filesystem import FileSystem
 
 Format = Literal["zip", "tar", "compressed", "zstd", "unknown"]
 
@@ -50,13 +51,56 @@ def format_of(file: IO[bytes]) -> Format:
 
 def contents(file: IO[bytes], location: str) -> Contents:
     """Return the index of a zip or an uncompressed tar. `location` is for error messages."""
+    format = _uncompressed_format(file, location)
+    with explaining_damage(location, format):
+        return zips.contents(file) if format == "zip" else tars.contents(file)
+
+
+def entries(file: IO[bytes], location: str, refuse: Refuse) -> Iterator[tuple[str, Extent]]:
+    """Yield the files of a zip or an uncompressed tar in stored order, as they are found.
+
+    The caller may read from `file` between two entries.
+    """
+    format = _uncompressed_format(file, location)
+    with explaining_damage(location, format):
+        if format == "zip":
+            found = zips.contents(file)
+            for name, problem in found.unusable.items():
+                refuse(name, problem)
+            yield from found.files.items()
+        else:
+            yield from tars.entries(file, set(), refuse)
+
+
+def _uncompressed_format(file: IO[bytes], location: str) -> Format:
     if (format := format_of(file)) == "compressed":
         raise DatasetError(
             f"{printable(location)} is compressed as a whole, so its files cannot be read one by "
             f"one. Convert it once: shmloader pack {printable(shlex.quote(location))} OUT.zip"
         )
-    with explaining_damage(location, format):
-        return zips.contents(file) if format == "zip" else tars.contents(file)
+    return format
+
+
+@contextmanager
+def opened(filesystem: FileSystem, location: str) -> Iterator[IO[bytes]]:
+    """Open an archive. Any error in the block becomes a DatasetError that names the archive."""
+    with naming_errors(location), filesystem.open(location) as file:
+        yield file
+
+
+@contextmanager
+def naming_errors(location: str) -> Iterator[None]:
+    """Turn any error into a DatasetError that names this archive."""
+    try:
+        yield
+    except DatasetError as error:
+        if printable(location) in str(error):
+            raise
+        raise DatasetError(f"Cannot open {printable(location)}: {error}") from None
+    except Exception as error:
+        raise DatasetError(
+            f"Cannot open {printable(location)}: {type(error).__name__}: {error}"
+        ) from error
 
 
 @contextmanager

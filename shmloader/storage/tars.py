@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+from . import tar_headers
 from .contents import Contents, Extent, Refuse, clean_name
 
 # The Extent.method of a tar member is negative, and zip's compression methods are not.
@@ -60,20 +61,48 @@ def follow_links(links: Mapping[str, str], found: dict[str, Any], refuse: Refuse
 
 def contents(file: IO[bytes]) -> Contents:
     """Return the index of an uncompressed tar."""
-    found, links = Contents({}, set(), {}), dict[str, str]()
+    found = Contents({}, set(), {})
+    found.files.update(entries(file, found.folders, found.refuse))
+    return found
+
+
+def entries(file: IO[bytes], folders: set[str], refuse: Refuse) -> Iterator[tuple[str, Extent]]:
+    """Yield each file of an uncompressed tar in stored order, and then each link to one.
+
+    A name may come twice. The caller may read from `file` between two entries.
+    """
+    found, links = dict[str, Extent](), dict[str, str]()
+    for name, extent in _extents(file, folders, links, refuse):
+        found[name] = extent
+        yield name, extent
+    follow_links(links, found, refuse)
+    yield from ((name, found[name]) for name in links if name in found)
+
+
+def _extents(
+    file: IO[bytes], folders: set[str], links: dict[str, str], refuse: Refuse
+) -> Iterator[tuple[str, Extent]]:
+    # A header's own checksum is the same for "0/1.png" and "1/0.png", and a long name is in a
+    # header of its own. So an extent has the CRC of all its headers.
+    offset = 0
+    while plain := tar_headers.read_plain(file, offset):
+        name, is_folder, size, headers = plain
+        stop = offset + len(headers) + size
+        if is_folder:
+            folders.add(clean_name(name))
+        else:
+            yield clean_name(name), Extent(offset, stop, size, METHOD, size, zlib.crc32(headers))
+        offset = stop + -size % tarfile.BLOCKSIZE
+    file.seek(offset)  # tarfile takes over at the first unusual member, or at the end marker
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        for name, member in files(archive, found.folders, links, found.refuse):
+        for name, member in files(archive, folders, links, refuse):
             if member.issparse():
-                found.refuse(name, "is a sparse file")
+                refuse(name, "is a sparse file")
             else:
                 start, size = member.offset_data, member.size
-                # A header's own checksum is the same for "0/1.png" and "1/0.png", and a long name
-                # is in a header of its own.
                 file.seek(member.offset)
                 crc = zlib.crc32(file.read(start - member.offset))
-                found.files[name] = Extent(member.offset, start + size, size, METHOD, size, crc)
-    follow_links(links, found.files, found.refuse)
-    return found
+                yield name, Extent(member.offset, start + size, size, METHOD, size, crc)
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview | None:

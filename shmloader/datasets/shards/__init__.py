@@ -1,0 +1,1 @@
+"""ImageShards, the dataset of WebDataset tars."""
