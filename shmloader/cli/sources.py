@@ -1,0 +1,110 @@
+"""Opens the data that a command names, as the kind of dataset that fits it."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import warnings
+from collections import Counter
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from ..datasets.images import ImageFolder, ImageList
+from ..datasets.shards.dataset import ImageShards
+from ..datasets.shards.decoding import is_decoded, is_integer
+from ..datasets.shards.grouping import group
+from ..datasets.shards.locations import find_shards
+from ..datasets.tree import archive_stem, image_suffixes, is_visible
+from ..errors import ShmLoaderError
+from ..storage import archives
+from ..storage.filesystem import FileSystem, is_url
+from ..transforms.compose import Transform
+from .pack_input import PackInput
+
+_MEMBERS_TO_JUDGE = 64
+
+
+class Shards(NamedTuple):
+    """The WebDataset shards of a source, and the labels that most of their first samples have."""
+
+    locations: list[str]
+    labels: tuple[str, ...]
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a folder of images, an archive, WebDataset shards or a URL")
+    add("--label-key", action="append", metavar="EXT", help="a label's extension in shards")
+    add("--image-key", metavar="EXT", help="the image's extension in shards")
+
+
+def open_dataset(
+    source: str,
+    transform: Transform | None = None,
+    *,
+    labels: list[str] | None = None,
+    image: str | None = None,
+) -> ImageList:
+    """Return the dataset for a command's DATA. `labels` and `image` name parts of a sample."""
+    source = os.path.expanduser(source)
+    kind = kind_of(source, has_keys=bool(labels or image))
+    if isinstance(kind, Shards):
+        label = tuple(labels or kind.labels) or None
+        return ImageShards(kind.locations, transform, label=label, image=image)
+    return ImageFolder(source, transform)
+
+
+def kind_of(source: str, *, has_keys: bool = False) -> Shards | type[ImageList]:
+    """Return the shards of a source, or else the class that opens it."""
+    return _shards_in(source, is_certain=has_keys) or ImageFolder
+
+
+def _shards_in(source: str, *, is_certain: bool) -> Shards | None:
+    """Return the shards that a path, pattern, URL or folder names, or None if it is not shards."""
+    has_braces = "{" in source.partition("?")[0] and not os.path.exists(source)
+    with closing(FileSystem(None)) as filesystem:
+        try:
+            locations = _locations(source, filesystem)
+            labels = _labels(locations[0], filesystem, is_certain=is_certain or has_braces)
+        except ShmLoaderError:
+            if is_certain or has_braces:
+                raise
+            return None  # ImageFolder says what is wrong
+    return None if labels is None else Shards(locations, labels)
+
+
+def _locations(source: str, filesystem: FileSystem) -> list[str]:
+    if is_url(source) or not os.path.isdir(source):
+        return find_shards([source], filesystem)
+    found, suffixes = [], image_suffixes()
+    for folder, folders, files in os.walk(source):
+        folders[:] = sorted(filter(is_visible, folders))
+        names = sorted(filter(is_visible, files))
+        if any(name.lower().endswith(suffixes) for name in names):
+            found = []
+            break
+        found += [os.path.join(folder, name) for name in names if archive_stem(name)]
+    return found or find_shards([source], filesystem)  # which explains that it is a folder
+
+
+def _labels(shard: str, filesystem: FileSystem, *, is_certain: bool) -> tuple[str, ...] | None:
+    """Return the labels in a shard's first samples, or None if it seems an ordinary archive."""
+    names: list[str] = []
+    with archives.opened(filesystem, shard) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come again when the archive is read
+        with suppress(ShmLoaderError), PackInput(shard, file).reading() as files:
+            names.extend(name for name, _ in itertools.islice(files, _MEMBERS_TO_JUDGE))
+    suffixes = image_suffixes()
+    samples = [
+        (key, members)
+        for key, members in group(zip(names, names, strict=True), shard)
+        if any(name.lower().endswith(suffixes) for name in members.values())
+    ]
+    counts = Counter(extension for _, members in samples for extension in members)
+    labels = [name for name in counts if is_decoded(name) and 2 * counts[name] >= len(samples)]
+    # Class folders may have a caption beside each image, too.
+    is_flat = not any("/" in key for key, _ in samples)
+    if not (is_certain or any(map(is_integer, labels)) or (labels and is_flat)):
+        return None
+    return tuple(sorted(labels, key=lambda name: (not is_integer(name), name != "txt", name)))

@@ -1,0 +1,208 @@
+"""Lists the samples of shards, and keeps each shard's listing in the cache."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import DatasetError, ImageError, printable
+from ...memory.cache import key_of
+from ...memory.disk_cache import DiskCache
+from ...storage import archives
+from ...storage.contents import Extent
+from ...storage.filesystem import FileSystem, is_url
+from ..file_tables import without_query
+from ..index import PathTable
+from ..tree import image_suffixes
+from .decoding import decode_member, is_integer
+from .grouping import group, split_name
+from .table import ShardMembers
+
+NO_CLASS = -1  # the target of a sample whose integer label is missing or not valid
+
+_RECORD_FORMAT = "shard listing 1"
+_FIELDS = len(Extent._fields)
+_URL_THREADS = 16
+_MOST_INTEGER_BYTES = 1024
+_ENOUGH_TO_JUDGE = 1000  # if a member is in none of the first samples, its name is a mistake
+
+
+class _Member(NamedTuple):
+    name: str
+    extent: Extent
+    number: int  # its value, if it is the integer label
+
+
+class _Listing(NamedTuple):
+    """The samples of one shard."""
+
+    rows: NDArray[np.int64]  # the target, the name's length, and an Extent for each wanted member
+    names: bytes  # of the images, each after a zero byte
+    extensions: bytes  # all that the samples have, each after a zero byte
+
+    def record(self) -> list[bytes]:
+        counts = np.array([len(self.rows), len(self.names)], np.int64)
+        return [counts.tobytes(), self.rows.tobytes(), self.names, self.extensions]
+
+    @classmethod
+    def from_record(cls, record: memoryview, columns: int) -> _Listing:
+        count, name_bytes = np.frombuffer(record, np.int64, 2).tolist()
+        rows = np.frombuffer(record, np.int64, count * columns, 16).reshape(count, columns)
+        text = record[16 + rows.nbytes :]
+        return cls(rows, bytes(text[:name_bytes]), bytes(text[name_bytes:]))
+
+
+class ShardLister:
+    """Finds each sample's image and labels. With `image=None`, any image extension will do."""
+
+    def __init__(
+        self,
+        filesystem: FileSystem,
+        image: str | None,
+        labels: tuple[str, ...],
+        cache: DiskCache | None,
+    ) -> None:
+        self._filesystem, self._cache = filesystem, cache
+        self._image, self._labels = image, labels
+        self._any_image = {suffix[1:] for suffix in image_suffixes()}
+        self._images = {image} if image else self._any_image - set(labels)
+        self._integer = next(filter(is_integer, labels), None)
+        self._columns = 2 + _FIELDS * (1 + len(labels))
+        self._choices = repr((sorted(self._any_image), image, labels))
+
+    def samples(self, shards: list[str]) -> tuple[ShardMembers, NDArray[np.int64]]:
+        """Return the table of samples, and the first integer label of each, or else zeros."""
+        listings, count = [], 0
+        # Threads would only wait for each other's GIL if the shards are local.
+        pool = ThreadPoolExecutor(_URL_THREADS)
+        try:
+            for listing in (pool.map if is_url(shards[0]) else map)(self._listing, shards):
+                listings.append(listing)
+                if count < _ENOUGH_TO_JUDGE <= (count := count + len(listing.rows)):
+                    self._check(shards, listings)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if count < _ENOUGH_TO_JUDGE:
+            self._check(shards, listings)
+        return self._table(shards, listings), np.concatenate([each.rows[:, 0] for each in listings])
+
+    def _table(self, shards: Sequence[str], listings: Sequence[_Listing]) -> ShardMembers:
+        pairs = [
+            (os.fsencode(without_query(shard) + "/"), listing)
+            for shard, listing in zip(shards, listings, strict=True)
+        ]
+        paths = PathTable.from_encoded(
+            b"".join(listing.names.replace(b"\0", prefix) for prefix, listing in pairs),
+            np.concatenate([listing.rows[:, 1] + len(prefix) for prefix, listing in pairs]),
+        )
+        table = np.concatenate([listing.rows[:, 1 : 2 + _FIELDS] for listing in listings])
+        table[:, 0] = np.repeat(np.arange(len(shards)), [len(each.rows) for each in listings])
+        labels = np.concatenate([listing.rows[:, 2 + _FIELDS :] for listing in listings])
+        labels = labels.reshape(len(table), len(self._labels), _FIELDS)
+        extensions = self._image, *self._labels
+        return ShardMembers(self._filesystem, paths, list(shards), table, labels, extensions)
+
+    def _check(self, shards: Sequence[str], listings: Sequence[_Listing]) -> None:
+        """Raise DatasetError unless each wanted member is in at least one sample."""
+        found = set(os.fsdecode(b"".join(each.extensions for each in listings)).split("\0")[1:])
+        where = printable(shards[0]) + (" and the shards after it" if len(listings) > 1 else "")
+        have = f"The members' extensions are: {', '.join(map(printable, sorted(found)[:20]))}."
+        if not found:
+            raise DatasetError(f"No samples in {where}. A member must be named KEY.EXTENSION.")
+        if not found & self._images:
+            wanted = f"a .{printable(self._image)} member" if self._image else "an image"
+            raise DatasetError(
+                f"No sample in {where} has {wanted}. {have} An extension starts at the first dot "
+                "of a file's name. Pass that of the image as image=."
+            )
+        for label in self._labels:
+            if label not in found:
+                raise DatasetError(
+                    f"No sample in {where} has a .{printable(label)} member. {have} Pass one of "
+                    "them as label=, or pass label=None. If folders are the classes, use "
+                    "ImageFolder."
+                )
+
+    def _listing(self, shard: str) -> _Listing:
+        with archives.naming_errors(shard):
+            version = self._filesystem.version(shard) if self._cache else None
+        if not self._cache or not version:
+            return self._scan(shard)
+        key = key_of(_RECORD_FORMAT, version, self._choices)
+        if (record := self._cache.get(key)) is not None:
+            return _Listing.from_record(record, self._columns)
+        listing = self._scan(shard)
+        self._cache.put(key, listing.record())
+        return listing
+
+    def _scan(self, shard: str) -> _Listing:
+        with archives.opened(self._filesystem, shard) as file:
+            samples = group(self._members(file, shard), shard)
+        rows, names, extensions = array("q"), [b""], {""}
+        for _, members in samples:
+            extensions.update(members)
+            image, first = self._image_of(members, shard), next(iter(members.values()))
+            if not image and self._is_stray(members):
+                continue
+            names.append(name := os.fsencode((image or first).name))
+            integer = members.get(self._integer) if self._integer else None
+            rows.extend((integer.number if integer else NO_CLASS if self._integer else 0, len(name)))
+            for member in (image, *map(members.get, self._labels)):
+                rows.extend(member.extent if member else _nothing_at(first.extent.start))
+        return _Listing(
+            np.frombuffer(rows, np.int64).reshape(-1, self._columns),
+            b"\0".join(names),
+            os.fsencode("\0".join(itertools.islice(sorted(extensions, key=self._rank), 100))),
+        )
+
+    def _rank(self, extension: str) -> tuple[bool, bool]:
+        """Sort the wanted extensions first, as names with dots may give thousands of others."""
+        return bool(extension), extension not in self._images and extension not in self._labels
+
+    def _is_stray(self, members: dict[str, _Member]) -> bool:
+        """Return whether members with no image are a file such as README.md, and not a sample."""
+        [extension, *others] = members
+        is_image = extension.rpartition(".")[2] in self._any_image
+        return not (others or is_image or extension in self._labels)
+
+    def _image_of(self, members: dict[str, _Member], shard: str) -> _Member | None:
+        images = self._images.intersection(members)
+        if len(images) > 1:
+            names = " and ".join(sorted(printable(members[image].name) for image in images))
+            raise DatasetError(
+                f"A sample in {printable(shard)} has several images: {names}. Choose one by its "
+                f'extension, as in image="{min(images)}".'
+            )
+        return members[images.pop()] if images else None
+
+    def _members(self, file: IO[bytes], shard: str) -> Iterator[tuple[str, _Member]]:
+        def refuse(name: str, problem: str) -> None:
+            if split_name(name):
+                raise DatasetError(f"In {printable(shard)}, {printable(name)} {problem}")
+
+        suffix = f".{self._integer}"
+        for name, extent in archives.entries(file, shard, refuse):
+            is_wanted = self._integer and name.lower().endswith(suffix)
+            yield name, _Member(name, extent, _integer(file, extent) if is_wanted else NO_CLASS)
+
+
+def _integer(file: IO[bytes], extent: Extent) -> int:
+    """Return an integer member's value. One that is not valid fails later, as a sample."""
+    if max(extent.size, extent.stored_size) <= _MOST_INTEGER_BYTES:
+        file.seek(extent.start)
+        with suppress(ImageError):
+            data = archives.extract(extent, memoryview(file.read(extent.stop - extent.start)))
+            return int(decode_member("cls", bytes(data)))
+    return NO_CLASS
+
+
+def _nothing_at(offset: int) -> Extent:
+    return Extent(offset, offset, 0, 0, 0, 0)
