@@ -2,6 +2,7 @@
 
 from . import transforms
 from .datasets.images import ImageFolder, ImageList, decode_image
+from .datasets.shards.dataset import ImageShards
 from .errors import (
     DatasetError,
     ImageError,
@@ -20,6 +21,7 @@ __all__ = [
     "ImageError",
     "ImageFolder",
     "ImageList",
+    "ImageShards",
     "OptionError",
     "SampleError",
     "SequentialLoader",

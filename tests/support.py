@@ -256,6 +256,16 @@ def tar_of(folder, out, name=".", mode="w", **options):
     return out
 
 
+def tar_with(out, members, mode="w", **options):
+    """A tar of (name, bytes) pairs. As in WebDataset's, each member has a PAX header."""
+    with tarfile.open(out, mode, **options) as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(data), 1700000000.25
+            archive.addfile(info, io.BytesIO(data))
+    return out
+
+
 def train(*arguments):
     command = [sys.executable, REPO / "train.py", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=90)

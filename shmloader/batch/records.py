@@ -35,11 +35,11 @@ class Uncollated:
 
 
 class UncollatedDict(Uncollated, dict[str, Any]):
-    """A dict that becomes one item of a list in its batch."""
+    """A dict that its batch holds as one item."""
 
 
 class UncollatedList(Uncollated, list[Any]):
-    """A list that becomes one item of a list in its batch."""
+    """A list that its batch holds as one item."""
 
 
 class BatchRequest(NamedTuple):

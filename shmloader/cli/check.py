@@ -8,27 +8,29 @@ import warnings
 from PIL import Image
 from tqdm import tqdm
 
-from ..datasets.images import ImageFolder
 from ..loader import DataLoader
+from .sources import add_source_arguments, open_dataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a folder of images, an archive or a URL")
+    add_source_arguments(parser)
     parser.add_argument(
         "--timeout", type=float, default=60.0, help="seconds allowed for one file (default: 60)"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    dataset = ImageFolder(arguments.data, _discard)
+    dataset = open_dataset(
+        arguments.data, _discard, labels=arguments.label_key, image=arguments.image_key
+    )
     loader = DataLoader(
         dataset, 32, on_error="skip", max_errors=1.0, sample_timeout=arguments.timeout
     )
     warnings.filterwarnings("ignore", "In epoch|Starting the workers")
     good = listed = 0
     with loader, tqdm(total=len(dataset), unit="image", leave=False) as progress:
-        for _, labels in loader:
-            good += len(labels)
+        for images, _ in loader:
+            good += len(images)
             listed = _list_new_errors(loader, listed)
             progress.update(good + listed - progress.n)
         listed = _list_new_errors(loader, listed)

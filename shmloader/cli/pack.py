@@ -1,4 +1,4 @@
-"""Convert a folder, tar or zip into one uncompressed zip, with the files in shuffled order."""
+"""Convert a folder, archive or shards into one uncompressed zip, in shuffled order."""
 
 from __future__ import annotations
 
@@ -12,52 +12,64 @@ from typing import IO
 
 from tqdm import tqdm
 
+from ..datasets.images import ImageFolder
 from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable
 from ..storage import zips
 from ..storage.pack_writer import PackWriter
 from .pack_gather import gather
 from .pack_input import PackInput
+from .pack_samples import gather_dataset, gather_shards, sample_key
+from .sources import Shards, kind_of, open_dataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a folder, a zip, or any tar")
+    parser.add_argument("source", metavar="SOURCE", help="a folder, a zip, any tar, or shards")
     parser.add_argument("out", metavar="OUT.zip")
     parser.add_argument("--force", action="store_true", help="replace OUT.zip if it exists")
 
 
 def run(arguments: argparse.Namespace) -> int:
     source, out = map(os.path.expanduser, (arguments.source, arguments.out))
+    kind = kind_of(source)
+    if kind is ImageFolder and not os.path.isdir(source) and not os.path.isfile(source):
+        raise DatasetError(f"{printable(source)} is not a local folder or regular file")
     _check(source, out, force=arguments.force)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the unfinished file is removed
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    inputs = PackInput(source)
-    with PackWriter(os.path.dirname(os.path.abspath(out))) as writer:
-        gather(source, inputs, writer, out)
+    scratch = os.path.dirname(os.path.abspath(out))
+    with PackWriter(scratch, str if kind is ImageFolder else sample_key) as writer:
+        folders, comment, labels = set[str](), b"", tuple[str, ...]()
+        if kind is ImageFolder:
+            gather(source, inputs := PackInput(source), writer, out)
+            folders, comment = inputs.folders - {""}, zips.UNWRAPPED if inputs.is_unwrapped else b""
+        elif isinstance(kind, Shards):
+            gather_shards(source, kind.locations, writer, out)
+            labels = kind.labels
+        else:
+            labels = gather_dataset(open_dataset(source), writer)
         total = sum(entry.size for entry in writer.files.values())
-        comment = zips.UNWRAPPED if inputs.is_unwrapped else b""
         with (
             _atomically(out, force=arguments.force) as file,
             tqdm(
                 desc="Writing", total=total, unit="B", unit_scale=True, leave=False, mininterval=0.5
             ) as progress,
         ):
-            writer.write(
-                file, filter(is_visible_path, inputs.folders - {""}), comment, progress.update
-            )
+            writer.write(file, filter(is_visible_path, folders), comment, progress.update)
     print(f"Packed {len(writer.files)} files, {total / 1e6:.1f} MB, into {printable(out)}")
+    if labels:
+        label = labels[0] if len(labels) == 1 else labels
+        print(f"Load it with ImageShards({printable(out)!r}, label={label!r})")
     return 0
 
 
 def _check(source: str, out: str, *, force: bool) -> None:
-    if not os.path.isdir(source) and not os.path.isfile(source):
-        raise DatasetError(f"{printable(source)} is not a local folder or regular file")
     if not out.lower().endswith(".zip") or os.path.isdir(out):
         raise OptionError(f"The output must be a file whose name ends in .zip: {printable(out)}")
     if not os.path.isdir(folder := os.path.dirname(os.path.abspath(out))):
         raise OptionError(f"There is no folder {printable(folder)} for the output")
-    if os.path.exists(out) and os.path.samefile(source, out):
+    if os.path.exists(out) and os.path.exists(source) and os.path.samefile(source, out):
         raise OptionError("The output must not be the source")
     _refuse_to_replace(out, force=force)
 

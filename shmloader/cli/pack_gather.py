@@ -6,6 +6,7 @@ import os
 import posixpath
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO
 
@@ -17,6 +18,7 @@ from ..errors import DatasetError, printable, warn
 from ..storage import tars
 from ..storage.pack_writer import PackWriter
 from .pack_input import InputFile, PackInput
+from .pack_samples import sample_key
 
 
 def gather(source: str, inputs: PackInput, writer: PackWriter, out: str) -> None:
@@ -91,16 +93,29 @@ class _InnerArchives:
     def choose_names(self) -> None:
         """Move the files to the folder that held their archive, or to a class folder in that."""
         are_classes, entries = self._are_classes(), self._writer.files
+        taken, labelled = set[str](), set[str]()  # the keys of samples
         for archive, names in sorted(self._files.items()):
             top = posixpath.dirname(archive)
             if are_classes:
                 self._inputs.folders.add(top := posixpath.join(top, _stem(archive)))
             self._inputs.folders |= {posixpath.join(top, name) for name in self._folders[archive]}
+            samples = defaultdict(list)
             for name in names:
-                folder, file = posixpath.split(posixpath.join(top, name))
-                while (new_name := posixpath.join(folder, file)) in entries:
-                    file = f"{_stem(archive)}-{file}"  # a name in two archives is two samples
-                entries[new_name] = entries.pop(f"{archive}/{name}")
+                samples[sample_key(name)].append(name)
+            for key, members in samples.items():
+                folder, stem = posixpath.split(posixpath.join(top, key))
+                ends = [name[len(key) :] for name in members]
+                has_label = not all(map(self._inputs.is_image, members))
+                # A name in two archives is two samples, and a label must stay with its own image.
+                new, avoided = posixpath.join(folder, stem), taken if has_label else labelled
+                while new in avoided or any(new + end in entries for end in ends):
+                    stem = f"{_stem(archive).replace('.', '_')}-{stem}"
+                    new = posixpath.join(folder, stem)
+                taken.add(new)
+                if has_label:
+                    labelled.add(new)
+                for name, end in zip(members, ends, strict=True):
+                    entries[new + end] = entries.pop(f"{archive}/{name}")
 
     def _are_classes(self) -> bool:
         filled = {

@@ -15,6 +15,7 @@ from tqdm import tqdm, trange
 
 from ..datasets.file_tables import without_query
 from ..datasets.images import ImageList
+from ..datasets.labels import what_archives_are
 from ..datasets.shards.grouping import group, split_name
 from ..datasets.tree import archive_stem, image_suffixes, is_visible, is_visible_path
 from ..errors import DatasetError, name_sample, printable, warn
@@ -34,11 +35,14 @@ def sample_key(name: str) -> str:
 def gather_shards(source: str, shards: list[str], writer: PackWriter, out: str) -> None:
     """Add every member of the shards. A sample whose key is taken gets another one."""
     shards = [shard for shard in shards if os.path.abspath(shard) != os.path.abspath(out)]
-    keys = set[str]()
+    stems = [archive_stem(posixpath.basename(without_query(s))) or "shard" for s in shards]
+    keys, may_be_classes = set[str](), what_archives_are(stems) == "classes"
     with closing(FileSystem(None)) as filesystem:
-        for shard in tqdm(shards, "Reading", leave=False, mininterval=0.5, unit="shard"):
+        progress = tqdm(shards, "Reading", leave=False, mininterval=0.5, unit="shard")
+        for shard, stem in zip(progress, stems, strict=True):
             top = os.path.relpath(os.path.dirname(shard), source) if os.path.isdir(source) else "."
-            stem = archive_stem(posixpath.basename(without_query(shard))) or "shard"
+            if may_be_classes:  # as in cat.tar and dog.tar, whose names must not be lost
+                top = posixpath.join(top, stem)
             members = _stored_members(shard, filesystem, writer)
             # Any other file is a group of its own.
             others = [(n, {"": e}) for n, e in members if is_visible_path(n) and not split_name(n)]
@@ -53,7 +57,9 @@ def gather_shards(source: str, shards: list[str], writer: PackWriter, out: str) 
         _warn_of_other_files(source, out)
 
 
-def _stored_members(shard: str, filesystem: FileSystem, writer: PackWriter) -> list[tuple[str, Any]]:
+def _stored_members(
+    shard: str, filesystem: FileSystem, writer: PackWriter
+) -> list[tuple[str, Any]]:
     """Store a shard's files in the writer, and return the name and the entry of each."""
     with archives.naming_errors(shard):
         inputs = PackInput(shard, filesystem.open(shard))
@@ -92,7 +98,7 @@ def gather_dataset(dataset: ImageList, writer: PackWriter) -> tuple[str, ...]:
             sample = name_sample(index, dataset._paths[index])
             raise DatasetError(f"Cannot pack {sample}: {error}") from error
         extensions |= dict.fromkeys(members)
-        members[_image_extension(image := bytes(file))] = image
+        members[_image_extension(bytes(file))] = bytes(file)
         for extension, content in members.items():
             writer.add(f"{index:09}.{extension}", io.BytesIO(content))
     if classes := getattr(dataset, "classes", None):

@@ -1,27 +1,31 @@
-"""Write one image with a grid of augmented samples, each labelled with its class."""
+"""Write one image with a grid of augmented samples, each labelled with its label."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
 import math
+import numbers
 import os
+from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ..datasets.images import ImageFolder
+from ..datasets.images import ImageList
 from ..errors import DatasetError, OptionError, printable
 from ..options import whole_number
 from ..sequential import SequentialLoader
 from ..transforms.recipes import IMAGE_SIZES, recipe
+from .sources import add_source_arguments, open_dataset
 
 _GAP, _CAPTION = 4, 14  # pixels
+_MAX_CAPTION = 300  # characters
 _MAX_PIXELS = 50_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
     add = parser.add_argument
-    add("data", metavar="DATA", help="a folder of images, an archive or a URL")
     add("-o", "--output", default="shmloader-preview.png", help="default: %(default)s")
     add("--count", type=int, default=24, help="samples or views to show (default: %(default)s)")
     add("--image-size", type=int, default=224, help="default: %(default)s")
@@ -43,12 +47,15 @@ def run(arguments: argparse.Namespace) -> int:
     extension = os.path.splitext(arguments.output)[1].lower()
     if Image.registered_extensions().get(extension) not in Image.SAVE:
         raise OptionError("--output must end in an image extension, such as .png or .jpg")
-    dataset = ImageFolder(arguments.data, recipe(arguments.recipe, size, normalize=False))
+    transform = recipe(arguments.recipe, size, normalize=False)
+    dataset = open_dataset(
+        arguments.data, transform, labels=arguments.label_key, image=arguments.image_key
+    )
     with SequentialLoader(
         dataset, shuffle=True, seed=arguments.seed, on_error="skip", max_errors=1.0
     ) as loader:
         views = (
-            (Image.fromarray(view[0]), dataset.classes[labels[0]])
+            (Image.fromarray(view[0]), _caption(dataset, labels))
             for images, labels in loader
             for view in (images if isinstance(images, list) else [images])
         )
@@ -58,6 +65,15 @@ def run(arguments: argparse.Namespace) -> int:
     _sheet(tiles, size).save(arguments.output)
     print(f"Wrote {len(tiles)} samples to {printable(arguments.output)}")
     return 0
+
+
+def _caption(dataset: ImageList, labels: Any) -> str:
+    """Return the text for the labels of a batch of one sample. Of several, it shows the first."""
+    while isinstance(labels, tuple | dict):
+        labels = next(iter(labels.values() if isinstance(labels, dict) else labels))
+    label, classes = labels[0], getattr(dataset, "classes", None) or ()
+    is_class = isinstance(label, numbers.Integral) and 0 <= int(label) < len(classes)
+    return str(classes[int(label)] if is_class else label)[:_MAX_CAPTION]
 
 
 def _sheet(tiles: list[tuple[Image.Image, str]], size: int) -> Image.Image:

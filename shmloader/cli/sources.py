@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from ..datasets.file_tables import without_query
 from ..datasets.images import ImageFolder, ImageList
 from ..datasets.shards.dataset import ImageShards
 from ..datasets.shards.decoding import is_decoded, is_integer
@@ -52,6 +53,9 @@ def open_dataset(
     if isinstance(kind, Shards):
         label = tuple(labels or kind.labels) or None
         return ImageShards(kind.locations, transform, label=label, image=image)
+    if _has_braces(source):
+        with closing(FileSystem(None)) as filesystem:
+            return ImageFolder(find_shards([source], filesystem), transform)
     return ImageFolder(source, transform)
 
 
@@ -62,22 +66,27 @@ def kind_of(source: str, *, has_keys: bool = False) -> Shards | type[ImageList]:
 
 def _shards_in(source: str, *, is_certain: bool) -> Shards | None:
     """Return the shards that a path, pattern, URL or folder names, or None if it is not shards."""
-    has_braces = "{" in source.partition("?")[0] and not os.path.exists(source)
     with closing(FileSystem(None)) as filesystem:
         try:
             locations = _locations(source, filesystem)
-            labels = _labels(locations[0], filesystem, is_certain=is_certain or has_braces)
+            labels = _labels(
+                locations[0], filesystem, is_certain=is_certain, are_many=len(locations) > 1
+            )
         except ShmLoaderError:
-            if is_certain or has_braces:
+            if is_certain or _has_braces(source):
                 raise
             return None  # ImageFolder says what is wrong
     return None if labels is None else Shards(locations, labels)
 
 
+def _has_braces(source: str) -> bool:
+    return "{" in without_query(source) and not os.path.exists(source)
+
+
 def _locations(source: str, filesystem: FileSystem) -> list[str]:
     if is_url(source) or not os.path.isdir(source):
         return find_shards([source], filesystem)
-    found, suffixes = [], image_suffixes()
+    found, suffixes = list[str](), image_suffixes()
     for folder, folders, files in os.walk(source):
         folders[:] = sorted(filter(is_visible, folders))
         names = sorted(filter(is_visible, files))
@@ -88,7 +97,9 @@ def _locations(source: str, filesystem: FileSystem) -> list[str]:
     return found or find_shards([source], filesystem)  # which explains that it is a folder
 
 
-def _labels(shard: str, filesystem: FileSystem, *, is_certain: bool) -> tuple[str, ...] | None:
+def _labels(
+    shard: str, filesystem: FileSystem, *, is_certain: bool, are_many: bool
+) -> tuple[str, ...] | None:
     """Return the labels in a shard's first samples, or None if it seems an ordinary archive."""
     names: list[str] = []
     with archives.opened(filesystem, shard) as file, warnings.catch_warnings():
@@ -98,13 +109,13 @@ def _labels(shard: str, filesystem: FileSystem, *, is_certain: bool) -> tuple[st
     suffixes = image_suffixes()
     samples = [
         (key, members)
-        for key, members in group(zip(names, names, strict=True), shard)
+        for key, members in group({name: name for name in names}.items(), shard)
         if any(name.lower().endswith(suffixes) for name in members.values())
     ]
     counts = Counter(extension for _, members in samples for extension in members)
     labels = [name for name in counts if is_decoded(name) and 2 * counts[name] >= len(samples)]
     # Class folders may have a caption beside each image, too.
     is_flat = not any("/" in key for key, _ in samples)
-    if not (is_certain or any(map(is_integer, labels)) or (labels and is_flat)):
+    if not (is_certain or any(map(is_integer, labels)) or (labels and (is_flat or are_many))):
         return None
     return tuple(sorted(labels, key=lambda name: (not is_integer(name), name != "txt", name)))

@@ -35,7 +35,7 @@ class PathTable(Sequence[str]):
         self._offsets = freeze(np.frombuffer(lengths, np.int64).cumsum())
 
     @classmethod
-    def from_encoded(cls, text: bytes, lengths: NDArray[np.int64]) -> PathTable:
+    def from_encoded(cls, text: bytearray, lengths: NDArray[np.int64]) -> PathTable:
         """Return the table of paths that are already encoded and joined, given their lengths."""
         table = cls(())
         table._text = freeze(np.frombuffer(text, np.uint8))

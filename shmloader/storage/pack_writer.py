@@ -45,22 +45,28 @@ class PackWriter(ExitStack):
     """Collects files with `add`, and then writes the zip with `write`. Use it in a `with` block.
 
     The buckets are unnamed files in the folder `scratch`, so a crash leaves nothing behind.
+    Files for which `group_of` gives the same text stay together.
     """
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, group_of: Callable[[str], str] = str) -> None:
         super().__init__()
+        self._group_of = group_of
         self.files: dict[str, _BucketEntry] = {}
         self.scratch = scratch
         self._buckets: dict[int, IO[bytes]] = {}
 
     def add(self, name: str, file: IO[bytes]) -> None:
-        """Copy a file into the bucket that the hash of its name selects."""
-        if (number := _hash(name)[0] % _BUCKETS) not in self._buckets:
+        """Copy a file, to be written under this name."""
+        self.files[name] = self.store(self._group_of(name), file)
+
+    def store(self, group: str, file: IO[bytes]) -> _BucketEntry:
+        """Copy a file into the bucket that the hash of `group` selects, and return its entry."""
+        if (number := _hash(group)[0] % _BUCKETS) not in self._buckets:
             self._buckets[number] = self._new_bucket()
         bucket = self._buckets[number]
         start = bucket.tell()
         shutil.copyfileobj(file, bucket)
-        self.files[name] = _BucketEntry(number, start, bucket.tell() - start)
+        return _BucketEntry(number, start, bucket.tell() - start)
 
     def write(
         self,
@@ -82,7 +88,7 @@ class PackWriter(ExitStack):
                     bucket.seek(0)
                     while bucket.read(_CHUNK):  # load the page cache without seeking
                         pass
-                    for name in sorted(names[number], key=_hash):
+                    for name in sorted(names[number], key=lambda n: _hash(self._group_of(n))):
                         self._copy(name, bucket, archive, progress)
 
     def _new_bucket(self) -> IO[bytes]:

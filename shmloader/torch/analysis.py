@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 from torch.utils.data import BatchSampler, IterDataPipe, MapDataPipe, default_collate
 
-from ..datasets.images import ImageFolder, ImageList
+from ..datasets.images import ImageList
 from ..datasets.source import source_for
 from ..errors import OptionError
 from ..imaging.lazy import hooks
@@ -42,7 +42,7 @@ class Analysis:
                 self.native = _native_source(loader.dataset)
             except NotNative as reason:
                 self._why_not_native = str(reason)
-        self._is_ours = type(loader.dataset) in (ImageFolder, ImageList)
+        self._is_ours = _is_ours(loader.dataset)
         self.why_not_by_row = self._obstacle(loader)
         self.by_row = self.why_not_by_row is None
         self.floats_on_device = (
@@ -137,6 +137,11 @@ class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
         if value.is_shared():  # a tensor on a GPU always is
             raise pickle.PicklingError("it has a tensor in shared memory or on a GPU")
         return 0
+
+
+def _is_ours(dataset: Any) -> bool:
+    """Return whether this is one of our image datasets, and not a user's subclass of one."""
+    return isinstance(dataset, ImageList) and type(dataset).__module__.startswith("shmloader.")
 
 
 def _native_source(dataset: Any) -> FolderSource:

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
-from support import REPO, photo, run_script
+from support import REPO, encode, photo, run_script, tar_with
 
 import shmloader
 
@@ -24,6 +24,19 @@ def data(tmp_path, monkeypatch):
     for folder in ("train/cat", "images", "masks"):
         (tmp_path / "data" / folder).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "data/shards").mkdir()
+    for shard in range(2):
+        members = [
+            (f"{number}.{extension}", content)
+            for number in range(3 * shard, 3 * shard + 3)
+            for extension, content in {
+                "cls": b"%d" % number,
+                "jpg": encode(photo(80, 70, number), "JPEG"),
+                "json": b'{"width": 80}',
+                "txt": b"a photo",
+            }.items()
+        ]
+        tar_with(tmp_path / f"data/shards/train-{shard:03}.tar", members)
     for number in range(5):
         photo(80, 70, number).save(f"data/train/cat/{number}.jpg")
         mask = np.random.default_rng(number).integers(0, 2, (5, 6), np.uint8)

@@ -12,13 +12,26 @@ from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 import pytest
-from support import PNG, Threaded, augment, epochs, frozen, noise, run_script, seen, tar_of, zip_of
+from support import (
+    PNG,
+    Threaded,
+    augment,
+    epochs,
+    frozen,
+    noise,
+    run_script,
+    seen,
+    tar_of,
+    tar_with,
+    zip_of,
+)
 
 from shmloader import (
     DataLoader,
     DatasetError,
     ImageFolder,
     ImageList,
+    ImageShards,
     SampleError,
     SequentialLoader,
 )
@@ -342,3 +355,15 @@ def test_closing_ends_the_requests_that_threads_wait_for(site, shuffle):
             batches = iter(loader)
             assert stalled.wait(20)
         assert batches and not [t for t in threading.enumerate() if "shmloader" in t.name]
+
+
+@pytest.mark.parametrize("pattern", ["*.tar", "{0..1}.tar?sig=a*{b}/c"])
+def test_shards_are_read_from_a_server(tmp_path, pattern):
+    for number in range(2):
+        tar_with(tmp_path / f"{number}.tar", [("a.cls", b"%d" % number), ("a.png", PNG)])
+    with http_server(tmp_path) as (url, _):
+        dataset = ImageShards(f"{url}/{pattern}")
+        assert dataset.samples == [(f"{url}/{number}.tar/a.png", number) for number in range(2)]
+        assert epochs(Threaded(dataset, 2)) == epochs(Threaded(ImageShards(tmp_path / "*.tar"), 2))
+        with pytest.raises(DatasetError, match=r"2\.tar\?\*\*\*.*404"):
+            len(ImageShards(url + "/{0..2}.tar?sig=secret"))

@@ -91,6 +91,7 @@ class ImageShards(ListedImages):
         self._label_extensions = tuple(_extension("label", each) for each in given)
         if self._is_tuple and not given:
             raise OptionError("label must name at least one extension, or be None")
+        self._is_label_listed = not self._is_tuple and all(map(is_integer, self._label_extensions))
         self._init_cache(cache_dir)
         patterns = _patterns(shards)
         with closing(FileSystem(storage_options)) as self._filesystem:
@@ -107,11 +108,10 @@ class ImageShards(ListedImages):
 
     def _label(self, index: int) -> Any:
         """Return the label for `targets`, where a member that cannot be used raises no error."""
-        extensions = self._label_extensions
-        if not self._is_tuple and all(map(is_integer, extensions)):
-            return int(self._labels[index])
+        if self._is_label_listed:
+            return self._labels.item(index)
         members = self._files.read_labels(index, self._max_file_bytes)
-        return self._as_label(list(map(_value_or_none, extensions, members)))
+        return self._as_label(list(map(_value_or_none, self._label_extensions, members)))
 
     def _split(self, index: int, data: Data) -> tuple[Data, Data]:
         view, size = memoryview(data), self._files.image_size(index)

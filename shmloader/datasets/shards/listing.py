@@ -60,6 +60,26 @@ class _Listing(NamedTuple):
         return cls(rows, bytes(text[:name_bytes]), bytes(text[name_bytes:]))
 
 
+class _Joined:
+    """The columns of all shards' listings. They grow, so that no listing has to be kept."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.paths, self.path_lengths, self.targets = bytearray(), bytearray(), bytearray()
+        self.images, self.labels = bytearray(), bytearray()
+
+    def add(self, number: int, shard: str, listing: _Listing) -> None:
+        rows, prefix = listing.rows, os.fsencode(without_query(shard) + "/")
+        images = rows[:, 1 : 2 + _FIELDS].copy()
+        images[:, 0] = number
+        self.count += len(rows)
+        self.paths += listing.names.replace(b"\0", prefix)
+        self.path_lengths += (rows[:, 1] + len(prefix)).tobytes()
+        self.targets += rows[:, 0].tobytes()
+        self.images += images.tobytes()
+        self.labels += rows[:, 2 + _FIELDS :].tobytes()
+
+
 class ShardLister:
     """Finds each sample's image and labels. With `image=None`, any image extension will do."""
 
@@ -80,40 +100,35 @@ class ShardLister:
 
     def samples(self, shards: list[str]) -> tuple[ShardMembers, NDArray[np.int64]]:
         """Return the table of samples, and the first integer label of each, or else zeros."""
-        listings, count = [], 0
-        # Threads would only wait for each other's GIL if the shards are local.
+        joined, extensions = _Joined(), set[bytes]()
         pool = ThreadPoolExecutor(_URL_THREADS)
         try:
-            for listing in (pool.map if is_url(shards[0]) else map)(self._listing, shards):
-                listings.append(listing)
-                if count < _ENOUGH_TO_JUDGE <= (count := count + len(listing.rows)):
-                    self._check(shards, listings)
+            # For local shards, threads would only wait for each other's GIL.
+            listings = (pool.map if is_url(shards[0]) else map)(self._listing, shards)
+            for number, listing in enumerate(listings):
+                is_judged = joined.count >= _ENOUGH_TO_JUDGE
+                joined.add(number, shards[number], listing)
+                if not is_judged:
+                    extensions.update(listing.extensions.split(b"\0")[1:])
+                    if joined.count >= _ENOUGH_TO_JUDGE or number == len(shards) - 1:
+                        self._check(shards[: number + 1], set(map(os.fsdecode, extensions)))
         finally:
             pool.shutdown(cancel_futures=True)
-        if count < _ENOUGH_TO_JUDGE:
-            self._check(shards, listings)
-        return self._table(shards, listings), np.concatenate([each.rows[:, 0] for each in listings])
-
-    def _table(self, shards: Sequence[str], listings: Sequence[_Listing]) -> ShardMembers:
-        pairs = [
-            (os.fsencode(without_query(shard) + "/"), listing)
-            for shard, listing in zip(shards, listings, strict=True)
-        ]
-        paths = PathTable.from_encoded(
-            b"".join(listing.names.replace(b"\0", prefix) for prefix, listing in pairs),
-            np.concatenate([listing.rows[:, 1] + len(prefix) for prefix, listing in pairs]),
+        table = ShardMembers(
+            self._filesystem,
+            PathTable.from_encoded(joined.paths, np.frombuffer(joined.path_lengths, np.int64)),
+            list(shards),
+            np.frombuffer(joined.images, np.int64).reshape(joined.count, 1 + _FIELDS),
+            np.frombuffer(joined.labels, np.int64).reshape(
+                joined.count, len(self._labels), _FIELDS
+            ),
+            (self._image, *self._labels),
         )
-        table = np.concatenate([listing.rows[:, 1 : 2 + _FIELDS] for listing in listings])
-        table[:, 0] = np.repeat(np.arange(len(shards)), [len(each.rows) for each in listings])
-        labels = np.concatenate([listing.rows[:, 2 + _FIELDS :] for listing in listings])
-        labels = labels.reshape(len(table), len(self._labels), _FIELDS)
-        extensions = self._image, *self._labels
-        return ShardMembers(self._filesystem, paths, list(shards), table, labels, extensions)
+        return table, np.frombuffer(joined.targets, np.int64)
 
-    def _check(self, shards: Sequence[str], listings: Sequence[_Listing]) -> None:
+    def _check(self, shards: Sequence[str], found: set[str]) -> None:
         """Raise DatasetError unless each wanted member is in at least one sample."""
-        found = set(os.fsdecode(b"".join(each.extensions for each in listings)).split("\0")[1:])
-        where = printable(shards[0]) + (" and the shards after it" if len(listings) > 1 else "")
+        where = printable(shards[0]) + (" and the shards after it" if len(shards) > 1 else "")
         have = f"The members' extensions are: {', '.join(map(printable, sorted(found)[:20]))}."
         if not found:
             raise DatasetError(f"No samples in {where}. A member must be named KEY.EXTENSION.")
@@ -154,7 +169,9 @@ class ShardLister:
                 continue
             names.append(name := os.fsencode((image or first).name))
             integer = members.get(self._integer) if self._integer else None
-            rows.extend((integer.number if integer else NO_CLASS if self._integer else 0, len(name)))
+            rows.extend(
+                (integer.number if integer else NO_CLASS if self._integer else 0, len(name))
+            )
             for member in (image, *map(members.get, self._labels)):
                 rows.extend(member.extent if member else _nothing_at(first.extent.start))
         return _Listing(

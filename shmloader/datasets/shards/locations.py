@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ...errors import DatasetError, OptionError, printable
 from ...storage import archives
@@ -56,7 +56,7 @@ def _expand(pattern: str, filesystem: FileSystem) -> Iterator[str]:
     query = pattern[len(path) :]  # a signature may hold braces and stars
     try:
         choices = [path] if os.path.exists(path) else braceexpand(path, escape=False)
-    except UnbalancedBracesError:
+    except ValueError:
         raise OptionError(f"The braces in {printable(pattern)} do not match") from None
     for choice in choices:
         yield from [choice + query] if query else expand_glob(choice, filesystem)

@@ -44,6 +44,10 @@ class ShardMembers(ArchiveMembers):
     def read_together(self, indices: Sequence[int], limit: int) -> Iterator[bytes]:
         return self._read_samples(indices[: self.neighbours(indices)], limit)
 
+    def identity(self, index: int) -> str | None:
+        image = super().identity(index)  # with links, two samples may share it
+        return image and f"{image} {self._label_extents[index].tolist()}"
+
     def sizes(self, indices: Sequence[int]) -> list[int]:
         rows = list(indices)
         return (self._table[rows, 3] + self._label_extents[rows, :, 2].sum(1)).tolist()  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import BatchSampler, default_collate
@@ -38,9 +39,13 @@ class TensorRowFormat(RowFormat):
 
 
 def _as_tensors(data: Any) -> Any:
-    """The image of a row is a list if it has several views."""
-    is_group = isinstance(data, list | tuple)
-    return list(map(_as_tensors, data)) if is_group else torch.from_numpy(data)
+    """The image of a row is a list if it has several views. A label may be a string or a tuple."""
+    if isinstance(data, np.ndarray):
+        return torch.from_numpy(data)
+    if isinstance(data, dict):
+        return {key: _as_tensors(value) for key, value in data.items()}
+    is_group = isinstance(data[0], np.ndarray) or type(data[0]) in (list, tuple, dict)
+    return list(map(_as_tensors, data)) if is_group else tuple(data)
 
 
 class CollatedFormat(BatchFormat):

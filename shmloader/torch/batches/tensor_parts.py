@@ -15,11 +15,19 @@ import torch
 from torch.utils.data._utils import collate
 
 from ...batch.parts import Part, part_of
+from ...batch.records import Uncollated
 from ...imaging.lazy.patches import Function, Patch
 from ...imaging.lazy.tensors import allocator, empty
 from ...memory.leases import Bytes
 
 StartOf = Callable[[list[Any]], int | None]
+
+
+def _keep_whole(values: Any, *, collate_fn_map: Any = None) -> Any:
+    return values  # as for strings
+
+
+collate.default_collate_fn_map[Uncollated] = _keep_whole
 
 
 def parts_of(batch: Any, start_of: StartOf) -> list[Part]:
@@ -43,7 +51,7 @@ def collate_lazily(samples: Any) -> Any:
     stock = collate.default_collate_fn_map
     # A user's own collate function or container must be given real tensors.
     ours = (
-        f is stack_privately or getattr(f, "__module__", None) == collate.__name__
+        f in (stack_privately, _keep_whole) or getattr(f, "__module__", None) == collate.__name__
         for f in stock.values()
     )
     if not (all(ours) and isinstance(samples, list) and samples and _is_simple(samples[0])):
@@ -54,7 +62,8 @@ def collate_lazily(samples: Any) -> Any:
 def _is_simple(sample: Any) -> bool:
     if type(sample) in (dict, list, tuple):
         return all(map(_is_simple, sample.values() if type(sample) is dict else sample))
-    return isinstance(sample, torch.Tensor | np.ndarray | np.generic | int | float | str | bytes)
+    plain = torch.Tensor | np.ndarray | np.generic | int | float | str | bytes | Uncollated
+    return isinstance(sample, plain)
 
 
 def keep_out_of_dev_shm() -> None:
