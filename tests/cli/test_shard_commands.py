@@ -100,7 +100,8 @@ def test_archives_that_are_classes_keep_their_names(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [[3, 4], ["a", "bb"], [0.5, 1.5], np.eye(2), [{"a": 1}, {}]])
-def test_any_image_dataset_can_be_packed(folder, tmp_path, labels):
+def test_any_image_dataset_can_be_packed(folder, tmp_path, labels, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # its thread would stay
     dataset = ImageList(sorted(folder.glob("*/*"))[:2], labels)
     dataset.classes = ["zebra", "ant"]
     with PackWriter(tmp_path, sample_key) as writer, open(tmp_path / "a.zip", "wb") as out:

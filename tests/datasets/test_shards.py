@@ -192,7 +192,8 @@ def test_a_missing_or_bad_member_fails_its_sample_alone(shard, kind, shuffle):
 def test_nothing_is_unpickled(shard):
     members = "a.png", ("a.npy", npy(np.array([{}]))), ("a.pyd", pickle.dumps(1))
     assert shard(*members, label="pyd")[0][1] == pickle.dumps(1)
-    assert (dataset := shard(*members, label="npy")).targets == [None]
+    dataset = shard(*members, label="npy")
+    assert dataset.targets == [None]
     with pytest.raises(ImageError, match="allow_pickle"):
         dataset[0]
 
