@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ class ListedImages(ImageList, ABC):
     """
 
     _disk_cache: DiskCache | None = None
+    _listed_at = math.inf  # the time at which it last read or wrote its listing
     _listed_names: tuple[str, ...] = ("_files", "_labels")  # the attributes that `_list` sets
 
     def _init_cache(self, cache_dir: PathLike | None) -> None:
@@ -35,5 +38,6 @@ class ListedImages(ImageList, ABC):
 
         def __getattr__(self, name: str) -> Any:
             if name in self._listed_names:
+                self._listed_at = time.time()
                 self._list(self._disk_cache)
             return object.__getattribute__(self, name)

@@ -18,6 +18,7 @@ from ..transforms.compose import split_fixed
 
 _BYTES_IN_A_BUCKET = 32 << 10  # of a cache whose keys are not indices
 _MOST_BUCKETS = 1 << 24
+_CLOCK_TICK = 0.01  # seconds by which the time of a file may lag
 
 
 class CacheOwner:
@@ -26,8 +27,8 @@ class CacheOwner:
     def __init__(self) -> None:
         self._held: tuple[MemoryCache, object] | None = None
         self._shared: DiskCache | None = None
-        self._first_epoch_at: float | None = None
-        self._may_evict = True
+        self._in_use_since = time.time()
+        self._has_started, self._may_evict = False, True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheOwner, ()  # a copy of a loader starts with an empty cache
@@ -38,6 +39,7 @@ class CacheOwner:
             self._shared = DiskCache(os.fspath(options.cache_dir), int(options.cache or 0))
         if self._shared and isinstance(dataset, ListedImages):
             dataset._use_cache(self._shared)
+            self._in_use_since = min(self._in_use_since, dataset._listed_at)
         return self._shared
 
     def start_epoch(self, options: Options) -> None:
@@ -48,11 +50,11 @@ class CacheOwner:
         """
         if not (shared := self.open_shared(options)):
             return
-        if self._first_epoch_at is None:
-            self._first_epoch_at = time.time()
+        if not self._has_started:
+            self._has_started = True
             shared.forget_refusals()
         elif self._may_evict:
-            self._may_evict = shared.evict(unused_since=self._first_epoch_at)
+            self._may_evict = shared.evict(unused_since=self._in_use_since - _CLOCK_TICK)
 
     def cache_for(self, source: SampleSource, options: Options) -> Cache | None:
         """Return the cache. One in memory is new if the source has changed since the last call."""
