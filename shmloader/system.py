@@ -181,6 +181,19 @@ def unshare_read_positions() -> None:
                     os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
 
 
+def mapped_files() -> list[tuple[int, int, int, str]]:
+    """Return the first and last address, the offset and the path of each read-only file mapping."""
+    found = []
+    with suppress(OSError), open("/proc/self/maps", "rb") as lines:
+        for line in lines:
+            span, access, offset, _, _, *path = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
+            # A file that was deleted or replaced has " (deleted)" after its path.
+            if access.startswith("r--") and path and os.path.isfile(path[0]):
+                first, last = (int(address, 16) for address in span.split("-"))
+                found.append((first, last, int(offset, 16), path[0]))
+    return found
+
+
 def will_read(fd: int) -> None:
     """Have the kernel start to bring this file into the page cache."""
     with suppress(OSError):

@@ -62,6 +62,10 @@ class FileTable(ABC):
         """Return text that is the same only for the same bytes, without reading them, or None."""
         return None
 
+    def for_order(self, *, is_sequential: bool) -> FileTable:
+        """Return the table to read one epoch from. A sequential epoch reads in storage order."""
+        return self
+
     def neighbours(self, indices: Sequence[int]) -> int:
         """Return how many of the first `indices` can be read in one sequential run."""
         return len(indices)

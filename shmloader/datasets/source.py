@@ -63,6 +63,11 @@ class SampleSource:
         """The number of samples."""
         return len(self.dataset)
 
+    def expect_order(self, *, is_sequential: bool) -> None:
+        """Learn, in the training process, whether the epoch reads its samples in storage order."""
+        if self.direct_files:
+            self.direct_files = self.direct_files.for_order(is_sequential=is_sequential)
+
     def start_worker(self, worker_id: int) -> None:
         """Prepare a decoder, before it loads anything."""
 

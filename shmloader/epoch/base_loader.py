@@ -47,6 +47,7 @@ class BaseLoader:
         sampler = self._sampler(source, progress)
         progress.splits = sampler.splits
         sampler.batches_left(progress.position)  # it raises now if the ranks cannot share the epoch
+        source.expect_order(is_sequential=self._options.shuffle is not True)
         batch_format = RowFormat(min(sampler.batch_size, sampler.size))
         config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
         config = config._replace(on_startup=self._on_startup)

@@ -30,13 +30,21 @@ def freeze(array: NDArray[Any]) -> NDArray[Any]:
     try:
         with open(fd, "wb", closefd=False) as stream:
             stream.write(np.ascontiguousarray(array).data)
-        file = _File(fd, array.nbytes, access=mmap.ACCESS_READ)
-    except BaseException:
+        return np.frombuffer(_map(fd, array.nbytes), array.dtype).reshape(array.shape)
+    finally:
         os.close(fd)
-        raise
-    file.fd = fd
-    interrupts.Finalizer(file, functools.partial(os.close, fd), at_exit=False)
-    return np.frombuffer(file, array.dtype).reshape(array.shape)
+
+
+def map_file(fd: int, length: int) -> NDArray[np.uint8]:
+    """Return the first bytes of a file as a frozen array. The caller still owns `fd`."""
+    return np.frombuffer(_map(fd, length), np.uint8)
+
+
+def _map(fd: int, length: int) -> _File:
+    file = _File(fd, length, access=mmap.ACCESS_READ)
+    file.fd = os.dup(fd)
+    interrupts.Finalizer(file, functools.partial(os.close, file.fd), at_exit=False)
+    return file
 
 
 def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
@@ -48,7 +56,9 @@ def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
     return owner.fd if isinstance(owner, _File) and len(owner) == len(view) else None
 
 
-def attach(fd: int) -> mmap.mmap:
+def attach(fd: int, length: int) -> mmap.mmap:
     """Map a descriptor from `descriptor_of` for reading, and close it."""
-    with open(fd, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        return _map(fd, length)
+    finally:
+        os.close(fd)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import SequentialSampler
 
 from ..batch.formats import BatchFormat
 from ..datasets.source import SampleSource, source_for
@@ -70,9 +71,10 @@ def _source_and_format(
     if not analysis.by_row:
         source = TorchSource(loader, seed, analysis.native, loader.extras.path_of)
         return source, CollatedFormat(loader, never_empty=_world_size() > 1)
-    rows = unwrapped(loader.batch_sampler).batch_size
-    batch_format = TensorRowFormat(min(rows, setup.inner_length or rows))
-    return analysis.native or source_for(loader.dataset), batch_format
+    batches = unwrapped(loader.batch_sampler)
+    rows, by_row = batches.batch_size, analysis.native or source_for(loader.dataset)
+    by_row.expect_order(is_sequential=type(batches.sampler) is SequentialSampler)
+    return by_row, TensorRowFormat(min(rows, setup.inner_length or rows))
 
 
 def _describer(

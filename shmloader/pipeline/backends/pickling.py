@@ -18,17 +18,17 @@ class PickledJob(NamedTuple):
     """A pickled job, and the descriptors that are needed to load it."""
 
     pickled: bytes
-    fds: list[int]  # of the frozen arrays in it, which the child inherits
+    fds: dict[int, int]  # of the frozen arrays in it, which the child inherits, with their lengths
 
 
 def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
     """Pickle a job, with a function that `load_job` will call. Frozen arrays are not copied."""
-    fds: list[int] = []
+    fds: dict[int, int] = {}
 
     def must_be_copied(buffer: pickle.PickleBuffer) -> bool:
         if (fd := frozen.descriptor_of(buffer)) is None or fd in fds:
             return True
-        fds.append(fd)
+        fds[fd] = buffer.raw().nbytes
         return False
 
     try:
@@ -44,9 +44,8 @@ def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
 def load_job(pickled_job: PickledJob) -> Job:
     """Unpickle a job, call its `prepare` function, and return the job."""
     try:
-        job, prepare = pickle.loads(
-            pickled_job.pickled, buffers=map(frozen.attach, pickled_job.fds)
-        )
+        buffers = (frozen.attach(fd, length) for fd, length in pickled_job.fds.items())
+        job, prepare = pickle.loads(pickled_job.pickled, buffers=buffers)
         prepare()
     except Exception:
         raise DatasetError(
