@@ -3,6 +3,7 @@
 from . import transforms
 from .datasets.images import ImageFolder, ImageList, decode_image
 from .datasets.shards.dataset import ImageShards
+from .datasets.tables.dataset import ImageTable
 from .errors import (
     DatasetError,
     ImageError,
@@ -22,6 +23,7 @@ __all__ = [
     "ImageFolder",
     "ImageList",
     "ImageShards",
+    "ImageTable",
     "OptionError",
     "SampleError",
     "SequentialLoader",

@@ -1,0 +1,193 @@
+"""Lists the rows of one file or one table in memory.
+
+A listing is an Arrow table with the columns `file`, `group`, `start` and `size` (see `rows.py`),
+`path` for the rows of size 0, and `label`. Its metadata has the class names. A `group` that is not
+negative is a row group's number in its file.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ... import system
+from ...errors import DatasetError, printable
+from ...memory import frozen
+from ...memory.cache import key_of
+from ...memory.disk_cache import DiskCache
+from ...storage.filesystem import FileSystem, is_url
+from . import columns, scratch
+from .parquet import ImageColumn, open_parquet
+from .rows import IN_COPY, IN_FILE
+from .table_files import TableFile, naming_errors, open_file
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
+
+_Mapping = tuple[int, int, int, str]  # two addresses, the first one's offset, and the file
+_Part = tuple[NDArray[np.int64], Sequence[str | None]]  # (file, group, start, size), and paths
+
+
+class Lister:
+    """Lists files and tables. Threads may share it. Close it when all are listed."""
+
+    def __init__(
+        self, filesystem: FileSystem, image: str, label: str | None, cache: DiskCache | None
+    ) -> None:
+        self._filesystem, self._image, self._label, self._cache = filesystem, image, label, cache
+        self._copies: IO[bytes] | None = None
+        self._copying = threading.Lock()
+
+    def close(self) -> None:
+        if self._copies:
+            self._copies.close()
+
+    def copied(self) -> NDArray[np.uint8] | None:
+        """Return the images that the listings place IN_COPY."""
+        size = self._copies.tell() if self._copies else 0
+        return frozen.map_file(self._copies.fileno(), size) if self._copies and size else None
+
+    def check_file(self, location: str) -> list[str] | None:
+        """Raise unless a file has the columns. Return its class names."""
+        with naming_errors(location), open_file(location, self._filesystem) as stream:
+            if (kind := _format_of(stream, location)) == _PARQUET:
+                schema = open_parquet(stream).schema_arrow
+            else:
+                schema = _open_arrow(stream, kind).schema
+        columns.check_schema(schema, self._image, self._label, location)
+        return columns.class_names(schema, self._label)
+
+    def list_file(self, location: str) -> tuple[TableFile, Any]:
+        """Return a file's listing, from the cache if it is there."""
+        with naming_errors(location):
+            file = TableFile.at(location, self._filesystem)
+            cache = self._cache if file.version else None
+            key = key_of("table listing 1", repr((file.version, self._image, self._label)))
+            if cache and (record := cache.get(key)):
+                return file, pa.ipc.open_stream(pa.py_buffer(record)).read_all()
+            with open_file(location, self._filesystem) as stream:
+                kind = _format_of(stream, location)
+                list_rows = self._list_parquet if kind == _PARQUET else self._list_arrow
+                listing = list_rows(stream, location, kind)
+            file.check(self._filesystem)
+        if cache and IN_COPY not in listing["group"].to_numpy():
+            with pa.ipc.new_stream(record := pa.BufferOutputStream(), listing.schema) as writer:
+                writer.write_table(listing)
+            cache.put(key, [record.getvalue().to_pybytes()])
+        return file, listing
+
+    def list_table(self, table: Any) -> tuple[list[TableFile], Any]:
+        """Return the files that a table is mapped from, and its listing, which numbers them."""
+        columns.check_schema(table.schema, self._image, self._label, "The table")
+        mappings = system.mapped_files()
+        parts = [self._locate(images, mappings) for images in table[self._image].chunks]
+        used = sorted({int(places[0, 0]) for places, _ in parts if len(places)} - {-1})
+        for places, _ in parts:
+            places[:, 0] = np.searchsorted(used, places[:, 0])
+        labels = table[self._label].chunks if self._label else []
+        files = [TableFile.at(mappings[number][3], self._filesystem) for number in used]
+        return files, self._listing(parts, labels, table.schema)
+
+    def _list_parquet(self, stream: IO[bytes], location: str, _: bytes) -> Any:
+        parquet = open_parquet(stream)
+        columns.check_schema(parquet.schema_arrow, self._image, self._label, location)
+        column = ImageColumn(stream, parquet, self._image)
+        parts: list[_Part] = []
+        for group in range(parquet.num_row_groups):
+            if not (rows := parquet.metadata.row_group(group).num_rows):
+                continue
+            # At a URL, finding each value would take a request of its own.
+            if not is_url(location) and (spans := column.spans(group)) is not None:
+                places = _places(0, IN_FILE, spans[:, 0], spans[:, 1])
+            else:
+                sizes = column.rough_sizes(group)
+                places = _places(0, group if sizes.any() else IN_FILE, np.arange(rows), sizes)
+            parts.append((places, [None] * rows if places[:, 3].all() else column.paths(group)))
+        labels = []
+        if self._label and parts:
+            labels = parquet.read([self._label], use_threads=False)[self._label].chunks
+        return self._listing(parts, labels, parquet.schema_arrow)
+
+    def _list_arrow(self, stream: Any, location: str, kind: bytes) -> Any:
+        parts, labels, mappings = [], [], []
+        with ExitStack() as stack:
+            if not is_url(location):  # the pages that hold images are then never touched
+                whole = stack.enter_context(pa.memory_map(location)).read_buffer()
+                mappings = [(whole.address, whole.address + whole.size, 0, location)]
+                stream = pa.BufferReader(whole)
+            reader = _open_arrow(stream, kind)
+            columns.check_schema(reader.schema, self._image, self._label, location)
+            for batch in _batches(reader):
+                parts.append(self._locate(batch.column(self._image), mappings))
+                if self._label:  # a copy, as a slice would keep the batch's images in memory
+                    labels.append(pa.concat_arrays([batch.column(self._label)]))
+            return self._listing(parts, labels, reader.schema)
+
+    def _locate(self, images: Any, mappings: Sequence[_Mapping]) -> _Part:
+        """Find an array's images in mapped files, or else copy them. File -1 is no file."""
+        data, paths = columns.image_parts(images)
+        starts = sizes = np.zeros(len(images), np.int64)
+        file, group = -1, IN_FILE
+        if data is not None and len(data):
+            buffer, starts, sizes = columns.spans_of(data)
+        if sizes.any():
+            for number, (first, last, offset, _) in enumerate(mappings):
+                if first <= buffer.address <= last - buffer.size:
+                    file, starts = number, starts + (buffer.address - first + offset)
+                    break
+            else:
+                first, last = int(starts[0]), int((starts + sizes).max())
+                group, starts = IN_COPY, starts + (self._copy(buffer[first:last]) - first)
+        names = [None] * len(images) if paths is None or sizes.all() else paths.to_pylist()
+        return _places(file, group, starts, sizes), names
+
+    def _copy(self, data: Any) -> int:
+        """Append bytes to the temporary file, and return where they start."""
+        with self._copying, scratch.explaining_errors():
+            self._copies = self._copies or scratch.new_file()
+            start = self._copies.tell()
+            self._copies.write(data)
+            self._copies.flush()
+            return start
+
+    def _listing(self, parts: list[_Part], labels: list[Any], schema: Any) -> Any:
+        places = np.concatenate([np.empty((0, 4), np.int64), *(places for places, _ in parts)])
+        paths = pa.array([path for _, paths in parts for path in paths], pa.large_string())
+        listing = dict(zip(("file", "group", "start", "size"), places.T, strict=True), path=paths)
+        if self._label:
+            kind = schema.field(self._label).type
+            listing["label"] = columns.plain_labels(pa.chunked_array(labels, kind))
+        classes = json.dumps(columns.class_names(schema, self._label))
+        return pa.table(listing, metadata={"classes": classes})
+
+
+def _places(file: int, group: int, starts: NDArray[Any], sizes: NDArray[Any]) -> NDArray[np.int64]:
+    return np.column_stack(np.broadcast_arrays(file, group, starts, sizes)).astype(np.int64)
+
+
+def _format_of(stream: IO[bytes], location: str) -> bytes:
+    start = stream.read(24)
+    stream.seek(0)
+    if start[:4] in (_PARQUET, _ARROW_FILE, _ARROW_STREAM):
+        return start[:4]
+    hint = f"It starts with {start!r}." if start else "It is empty."
+    if start.startswith(b"version https://git-lfs"):
+        hint = "It is a pointer of Git LFS. To get the file itself, run: git lfs pull"
+    raise DatasetError(f"{printable(location)} is not a Parquet or Arrow file. {hint}")
+
+
+def _open_arrow(stream: Any, kind: bytes) -> Any:
+    open_reader = pa.ipc.open_file if kind == _ARROW_FILE else pa.ipc.open_stream
+    return open_reader(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+
+def _batches(reader: Any) -> Iterator[Any]:
+    if isinstance(reader, Iterable):
+        return iter(reader)
+    return map(reader.get_batch, range(reader.num_record_batches))
