@@ -1,4 +1,4 @@
-"""Convert a folder, archive or shards into one uncompressed zip, in shuffled order."""
+"""Convert a folder, an archive, shards or a table into one uncompressed zip, in shuffled order."""
 
 from __future__ import annotations
 
@@ -13,25 +13,31 @@ from typing import IO
 from tqdm import tqdm
 
 from ..datasets.images import ImageFolder
+from ..datasets.tables.dataset import ImageTable, column_names
 from ..datasets.tree import is_visible_path
-from ..errors import DatasetError, OptionError, printable
+from ..errors import DatasetError, OptionError, printable, warn
 from ..storage import zips
 from ..storage.pack_writer import PackWriter
 from .pack_gather import gather
 from .pack_input import PackInput
 from .pack_samples import gather_dataset, gather_shards, sample_key
-from .sources import Shards, kind_of, open_dataset
+from .sources import Shards, add_key_arguments, kind_of, open_dataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a folder, a zip, any tar, or shards")
+    parser.add_argument("source", metavar="SOURCE", help="a folder, an archive, shards or a table")
     parser.add_argument("out", metavar="OUT.zip")
     parser.add_argument("--force", action="store_true", help="replace OUT.zip if it exists")
+    add_key_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     source, out = map(os.path.expanduser, (arguments.source, arguments.out))
     kind = kind_of(source)
+    if kind is not ImageTable and (arguments.label_key or arguments.image_key):
+        raise OptionError(
+            "pack keeps all files, so it takes --label-key and --image-key only for a table"
+        )
     if kind is ImageFolder and not os.path.isdir(source) and not os.path.isfile(source):
         raise DatasetError(f"{printable(source)} is not a local folder or regular file")
     _check(source, out, force=arguments.force)
@@ -48,7 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
             gather_shards(source, kind.locations, writer, out)
             labels = kind.labels
         else:
-            labels = gather_dataset(open_dataset(source), writer)
+            table = open_dataset(source, labels=arguments.label_key, image=arguments.image_key)
+            assert isinstance(table, ImageTable)
+            labels = gather_dataset(table, writer)
+            _warn_of_other_columns(source, table)
         total = sum(entry.size for entry in writer.files.values())
         with (
             _atomically(out, force=arguments.force) as file,
@@ -62,6 +71,14 @@ def run(arguments: argparse.Namespace) -> int:
         label = labels[0] if len(labels) == 1 else labels
         print(f"Load it with ImageShards({printable(out)!r}, label={label!r})")
     return 0
+
+
+def _warn_of_other_columns(source: str, table: ImageTable) -> None:
+    if others := [name for name in column_names(source) if name not in table._columns]:
+        warn(
+            f"The pack does not have the columns {', '.join(map(repr, others))}. To make one of "
+            "them its label, pass --label-key."
+        )
 
 
 def _check(source: str, out: str, *, force: bool) -> None:

@@ -16,8 +16,10 @@ from ..datasets.shards.dataset import ImageShards
 from ..datasets.shards.decoding import is_decoded, is_integer
 from ..datasets.shards.grouping import group
 from ..datasets.shards.locations import find_shards
+from ..datasets.tables.dataset import ImageTable, column_names
+from ..datasets.tables.table_files import TABLE_SUFFIX
 from ..datasets.tree import archive_stem, image_suffixes, is_visible
-from ..errors import ShmLoaderError
+from ..errors import OptionError, ShmLoaderError
 from ..storage import archives
 from ..storage.filesystem import FileSystem, is_url
 from ..transforms.compose import Transform
@@ -34,10 +36,15 @@ class Shards(NamedTuple):
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("data", metavar="DATA", help="a folder of images, an archive, WebDataset shards or a URL")
-    add("--label-key", action="append", metavar="EXT", help="a label's extension in shards")
-    add("--image-key", metavar="EXT", help="the image's extension in shards")
+    kinds = "a folder of images, an archive, WebDataset shards, Parquet or Arrow files, or a URL"
+    parser.add_argument("data", metavar="DATA", help=kinds)
+    add_key_arguments(parser)
+
+
+def add_key_arguments(parser: argparse.ArgumentParser) -> None:
+    add, where = parser.add_argument, "extension in shards, or its column in a table"
+    add("--label-key", action="append", metavar="KEY", help=f"a label's {where}")
+    add("--image-key", metavar="KEY", help=f"the image's {where}")
 
 
 def open_dataset(
@@ -53,6 +60,11 @@ def open_dataset(
     if isinstance(kind, Shards):
         label = tuple(labels or kind.labels) or None
         return ImageShards(kind.locations, transform, label=label, image=image)
+    if kind is ImageTable:
+        if len(labels := labels or []) > 1:
+            raise OptionError("A table takes only one --label-key")
+        column = labels[0] if labels else "label" if "label" in column_names(source) else None
+        return ImageTable(source, transform, image=image or "image", label=column)
     if _has_braces(source):
         with closing(FileSystem(None)) as filesystem:
             return ImageFolder(find_shards([source], filesystem), transform)
@@ -61,7 +73,23 @@ def open_dataset(
 
 def kind_of(source: str, *, has_keys: bool = False) -> Shards | type[ImageList]:
     """Return the shards of a source, or else the class that opens it."""
+    if _is_table(source):
+        return ImageTable
     return _shards_in(source, is_certain=has_keys) or ImageFolder
+
+
+def _is_table(source: str) -> bool:
+    """Table files beside images or shards are taken for their metadata, as img2dataset's are."""
+    if is_url(source) or not os.path.isdir(source):
+        return bool(TABLE_SUFFIX.search(without_query(source)))
+    has_table, suffixes = False, image_suffixes()
+    for _, folders, files in os.walk(source):
+        folders[:] = filter(is_visible, folders)
+        for name in filter(is_visible, files):
+            if name.lower().endswith(suffixes) or archive_stem(name):
+                return False
+            has_table |= bool(TABLE_SUFFIX.search(name))
+    return has_table
 
 
 def _shards_in(source: str, *, is_certain: bool) -> Shards | None:

@@ -121,6 +121,16 @@ class ImageTable(ListedImages):
         self.class_to_idx = classes and {name: label for label, name in enumerate(classes)}
 
 
+def column_names(source: str) -> list[str]:
+    """Return the columns of the first file that a path, URL or pattern names."""
+    _require_pyarrow()
+    from .listing import Lister
+
+    with closing(FileSystem(None)) as filesystem:
+        first = find_files([source], filesystem)[0]
+        return list(Lister(filesystem, "", None, None).schema(first).names)
+
+
 def _require_pyarrow() -> None:
     try:
         import pyarrow.parquet  # noqa: F401

@@ -53,14 +53,15 @@ class Lister:
         size = self._copies.tell() if self._copies else 0
         return frozen.map_file(self._copies.fileno(), size) if self._copies and size else None
 
-    def check_file(self, location: str) -> list[str] | None:
-        """Raise unless a file has the columns. Return its class names."""
+    def schema(self, location: str) -> Any:
         with naming_errors(location), open_file(location, self._filesystem) as stream:
             if (kind := _format_of(stream, location)) == _PARQUET:
-                schema = open_parquet(stream).schema_arrow
-            else:
-                schema = _open_arrow(stream, kind).schema
-        columns.check_schema(schema, self._image, self._label, location)
+                return open_parquet(stream).schema_arrow
+            return _open_arrow(stream, kind).schema
+
+    def check_file(self, location: str) -> list[str] | None:
+        """Raise unless a file has the columns. Return its class names."""
+        columns.check_schema(schema := self.schema(location), self._image, self._label, location)
         return columns.class_names(schema, self._label)
 
     def list_file(self, location: str) -> tuple[TableFile, Any]:

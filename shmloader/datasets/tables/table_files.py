@@ -16,7 +16,7 @@ from ..roots import expand_glob
 from ..scan import list_url
 from ..tree import is_visible
 
-_SUFFIX = re.compile(r"\.(parquet|parq|pq|arrow|arrows|feather|ipc)$", re.I)
+TABLE_SUFFIX = re.compile(r"\.(parquet|parq|pq|arrow|arrows|feather|ipc)$", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|dev|test|eval)(?![a-z])", re.I)
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 _MOST_LINKS = 4  # in one path, as links may form a circle. Any remote folder may be a link.
@@ -89,7 +89,7 @@ def naming_errors(location: str) -> Iterator[None]:
 
 def _is_folder(location: str) -> bool:
     if is_url(location):
-        return without_query(location) == location and not _SUFFIX.search(location)
+        return without_query(location) == location and not TABLE_SUFFIX.search(location)
     return os.path.isdir(location)
 
 
@@ -97,7 +97,9 @@ def _files_in(folder: str, filesystem: FileSystem) -> list[str]:
     """Return the tables below a folder. They must be of one split."""
     names = sorted(_walk(folder, filesystem, _MOST_LINKS))
     # `Dataset.map` writes its results beside the files that it read.
-    tables = [n for n in names if _SUFFIX.search(n) and not re.search(r"(^|/)cache-.*arrow$", n)]
+    tables = [
+        n for n in names if TABLE_SUFFIX.search(n) and not re.search(r"(^|/)cache-.*arrow$", n)
+    ]
     if not tables:
         raise DatasetError(
             f"{printable(folder)} has no .parquet or .arrow files. For a folder of image files, "
