@@ -35,10 +35,10 @@ class PathTable(Sequence[str]):
         self._offsets = freeze(np.frombuffer(lengths, np.int64).cumsum())
 
     @classmethod
-    def from_encoded(cls, text: bytearray, lengths: NDArray[np.int64]) -> PathTable:
+    def from_encoded(cls, text: NDArray[np.uint8], lengths: NDArray[np.int64]) -> PathTable:
         """Return the table of paths that are already encoded and joined, given their lengths."""
         table = cls(())
-        table._text = freeze(np.frombuffer(text, np.uint8))
+        table._text = freeze(text)
         table._offsets = freeze(np.append(0, lengths.cumsum()))
         return table
 

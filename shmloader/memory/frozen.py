@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 import pickle
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ class _File(mmap.mmap):
 
 def freeze(array: NDArray[Any]) -> NDArray[Any]:
     """Return a read-only copy in shared memory, or the array itself if small or not numeric."""
-    if array.nbytes < _WORTH_SHARING or array.dtype.kind not in "biuf":
+    if array.nbytes < _WORTH_SHARING or array.dtype.kind not in "biuf" or _file_of(array):
         return array
     fd = system.nameless_memory(array.nbytes)
     try:
@@ -33,6 +33,35 @@ def freeze(array: NDArray[Any]) -> NDArray[Any]:
         return np.frombuffer(_map(fd, array.nbytes), array.dtype).reshape(array.shape)
     finally:
         os.close(fd)
+
+
+class FrozenBuilder:
+    """Builds a frozen array from parts, without ever holding a second copy. Close it after use."""
+
+    def __init__(self) -> None:
+        self._recent = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def append(self, data: bytes) -> None:
+        self._recent += data
+        if len(self._recent) >= _WORTH_SHARING:
+            self._flush()
+
+    def array(self, dtype: type[np.generic]) -> NDArray[Any]:
+        if not self._file:
+            return np.frombuffer(self._recent, dtype)
+        self._flush()
+        return map_file(self._file.fileno(), self._file.tell()).view(dtype)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _flush(self) -> None:
+        self._file = self._file or os.fdopen(system.nameless_memory(0), "wb")
+        self._file.write(self._recent)
+        self._file.flush()
+        self._recent.clear()
 
 
 def map_file(fd: int, length: int) -> NDArray[np.uint8]:
@@ -49,11 +78,14 @@ def _map(fd: int, length: int) -> _File:
 
 def descriptor_of(buffer: pickle.PickleBuffer) -> int | None:
     """Return the descriptor of a buffer that is a whole frozen array, or else None."""
-    view = buffer.raw()
+    return file.fd if (file := _file_of(buffer.raw())) else None
+
+
+def _file_of(view: memoryview | NDArray[Any]) -> _File | None:
     owner: Any = view
     while isinstance(owner, memoryview | np.ndarray):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return owner.fd if isinstance(owner, _File) and len(owner) == len(view) else None
+    return owner if isinstance(owner, _File) and len(owner) == view.nbytes else None
 
 
 def attach(fd: int, length: int) -> mmap.mmap:

@@ -7,7 +7,7 @@ import os
 from array import array
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ...errors import DatasetError, ImageError, printable
 from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
+from ...memory.frozen import FrozenBuilder
 from ...storage import archives
 from ...storage.contents import Extent
 from ...storage.filesystem import FileSystem, is_url
@@ -65,19 +66,23 @@ class _Joined:
 
     def __init__(self) -> None:
         self.count = 0
-        self.paths, self.path_lengths, self.targets = bytearray(), bytearray(), bytearray()
-        self.images, self.labels = bytearray(), bytearray()
+        self._columns = [FrozenBuilder() for _ in range(5)]
+        self.paths, self.path_lengths, self.targets, self.images, self.labels = self._columns
+
+    def close(self) -> None:
+        for column in self._columns:
+            column.close()
 
     def add(self, number: int, shard: str, listing: _Listing) -> None:
         rows, prefix = listing.rows, os.fsencode(without_query(shard) + "/")
         images = rows[:, 1 : 2 + _FIELDS].copy()
         images[:, 0] = number
         self.count += len(rows)
-        self.paths += listing.names.replace(b"\0", prefix)
-        self.path_lengths += (rows[:, 1] + len(prefix)).tobytes()
-        self.targets += rows[:, 0].tobytes()
-        self.images += images.tobytes()
-        self.labels += rows[:, 2 + _FIELDS :].tobytes()
+        self.paths.append(listing.names.replace(b"\0", prefix))
+        self.path_lengths.append((rows[:, 1] + len(prefix)).tobytes())
+        self.targets.append(rows[:, 0].tobytes())
+        self.images.append(images.tobytes())
+        self.labels.append(rows[:, 2 + _FIELDS :].tobytes())
 
 
 class ShardLister:
@@ -100,8 +105,22 @@ class ShardLister:
 
     def samples(self, shards: list[str]) -> tuple[ShardMembers, NDArray[np.int64]]:
         """Return the table of samples, and the first integer label of each, or else zeros."""
-        joined, extensions = _Joined(), set[bytes]()
-        pool = ThreadPoolExecutor(_URL_THREADS)
+        with closing(_Joined()) as joined:
+            self._join(shards, joined)
+            table = ShardMembers(
+                self._filesystem,
+                PathTable.from_encoded(
+                    joined.paths.array(np.uint8), joined.path_lengths.array(np.int64)
+                ),
+                list(shards),
+                joined.images.array(np.int64).reshape(joined.count, 1 + _FIELDS),
+                joined.labels.array(np.int64).reshape(joined.count, len(self._labels), _FIELDS),
+                (self._image, *self._labels),
+            )
+            return table, joined.targets.array(np.int64)
+
+    def _join(self, shards: list[str], joined: _Joined) -> None:
+        extensions, pool = set[bytes](), ThreadPoolExecutor(_URL_THREADS)
         try:
             # For local shards, threads would only wait for each other's GIL.
             listings = (pool.map if is_url(shards[0]) else map)(self._listing, shards)
@@ -114,17 +133,6 @@ class ShardLister:
                         self._check(shards[: number + 1], set(map(os.fsdecode, extensions)))
         finally:
             pool.shutdown(cancel_futures=True)
-        table = ShardMembers(
-            self._filesystem,
-            PathTable.from_encoded(joined.paths, np.frombuffer(joined.path_lengths, np.int64)),
-            list(shards),
-            np.frombuffer(joined.images, np.int64).reshape(joined.count, 1 + _FIELDS),
-            np.frombuffer(joined.labels, np.int64).reshape(
-                joined.count, len(self._labels), _FIELDS
-            ),
-            (self._image, *self._labels),
-        )
-        return table, np.frombuffer(joined.targets, np.int64)
 
     def _check(self, shards: Sequence[str], found: set[str]) -> None:
         """Raise DatasetError unless each wanted member is in at least one sample."""
