@@ -119,15 +119,15 @@ def many_files(setting: Setting) -> Outcome:
                 )
                 for number in range(1, count):  # only the listing is measured, so copies will do
                     shutil.copyfile(first, first.with_stem(f"{number:04}"))
-                options = {"samples": job.batch_size, "kind": kind}
+                options = {"samples": job.batch_size, "kind": kind, "cache_dir": f"{scratch}/cache"}
                 root = f"{scratch}/*.{suffix}"
-                plain = Trial("ours.first_samples", options, root, job, job.batch_size, epochs=1)
-                again = plain._replace(options=options | {"cache_dir": f"{scratch}/cache"})
-                run_trial(again)
-                results = alternate({"first": plain, "second": again}, setting.rounds)
-                peak = run_trial(plain, profile_memory=True)["peak_pss_mb"]
-            data[f"{kind} {count}"] = results
-            starts = (spread(values(runs, "first_batch_seconds"), 2) for runs in results.values())
-            rows.append([f"`{kind}`, {count:,} files", *starts, f"{peak:.0f}"])
-    header = ["", "First batch s", "Second start with `cache_dir`, s", "Peak PSS MB"]
+                trial = Trial("ours.first_samples", options, root, job, job.batch_size, epochs=1)
+                runs = [run_trial(trial) for _ in range(1 + setting.rounds)]
+                peak = run_trial(trial, profile_memory=True)["peak_pss_mb"]
+            data[f"{kind} {count}"] = runs
+            first, *later = values(runs, "first_batch_seconds")
+            rows.append(
+                [f"`{kind}`, {count:,} files", f"{first:.1f}", spread(later, 2), f"{peak:.0f}"]
+            )
+    header = ["", "First start, s", "Later starts, s", "Peak PSS MB"]
     return tables.table(header, rows), data
