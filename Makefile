@@ -66,9 +66,9 @@ dist: $(VENV)/.installed-dist ## Build the sdist and the wheel
 	cp build/dist/*.tar.gz dist
 
 # Where no free-threaded Python can be had, the report says that its rows are missing.
-bench: $(VENV)/.installed-bench ## Measure the loaders, the backends and the pipeline's own cost
+bench: $(VENV)/.installed-bench ## Measure the loaders, their features, the backends and the pipeline's own cost
 	$(MAKE) .venv-3.14t/.installed && also=--free-threaded=.venv-3.14t/bin/python; \
-		$(RUN) -m tools.benchmark loaders backends overhead --name bench $$also $(BENCH_OPTIONS)
+		$(RUN) -m tools.benchmark loaders features backends overhead --name bench $$also $(BENCH_OPTIONS)
 
 bench-imagenette: $(VENV)/.installed-bench ## Measure the JPEG job on the downloaded Imagenette
 	$(RUN) -m tools.benchmark loaders --name imagenette --job jpeg --downloaded require $(BENCH_OPTIONS)

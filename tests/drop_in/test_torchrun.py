@@ -1,13 +1,15 @@
 """Two gloo ranks under torchrun, on loopback."""
 
+import csv
 import json
 import shutil
 import socket
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 from PIL import Image
-from support import REPO, script, train, wait_until
+from support import REPO, photo, script, train, wait_until
 from torch_support import assert_same, torch
 
 from shmloader import ImageFolder
@@ -110,3 +112,28 @@ def test_alone_it_learns(tmp_path):
     assert losses[-1] < losses[0] / 5
     again = train(tmp_path, *options.split(), tmp_path / "a.pt")
     assert again.returncode == 0 and "for 0 images" in again.stdout
+
+
+def test_the_example_project_resumes_and_predicts_each_file_once(tmp_path):
+    root, colours = tmp_path / "photos", {"=red": (200, 30, 30), "blue": (30, 30, 200)}
+    for (name, colour), count in zip(colours.items(), (10, 25), strict=True):
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            image = Image.blend(Image.new("RGB", (48, 40), colour), photo(48, 40, number), 0.2)
+            image.save(root / name / f"{number}.jpg")
+    held_out = [path for path, _ in ImageFolder(root).split([0.8, 0.2])[1].samples]
+    Path(held_out[-1]).write_bytes(b"damaged")
+
+    def run(out, epochs):
+        options = f"--epochs={epochs}", "--batch-size=4", "--image-size=32"
+        finish(REPO / "examples" / "fine_tune.py", root, tmp_path / out, *options)
+        return torch.load(tmp_path / out / "checkpoint.pt")
+
+    assert run("resumed", 2)["loader"]["epoch"] == 2
+    resumed, whole = run("resumed", 8), run("whole", 8)
+    assert resumed["loader"] == whole["loader"]
+    assert_same(resumed["model"], whole["model"])
+    with (tmp_path / "resumed" / "predictions.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    classes = ["'=red"] * 2 + ["blue"] * 5
+    assert rows == list(map(list, zip(held_out, classes, [*classes[:-1], ""], strict=True)))

@@ -20,6 +20,7 @@ EXPERIMENTS = {
     "peers": comparisons.peers,
     "drop-in": comparisons.drop_in,
     "augmentation": augmentation.augmentation,
+    "features": comparisons.features,
     "sweep": comparisons.sweep,
     "memory": comparisons.memory,
     "overhead": overheads.overhead,

@@ -132,6 +132,22 @@ SWEEP = {
 }
 
 
+def features(setting: Setting) -> Outcome:
+    """Subsets, weights and half precision"""
+    sections, data = [], {}
+    for title, plain in setting.trials.items():
+        half = plain.job._replace(dtype="float16")
+        trials = {
+            "plain": plain,
+            "a subset": plain._replace(factory="ours.subset"),
+            "balanced": plain._replace(options=plain.options | {"weights": "balanced"}),
+            "float16": plain._replace(factory="ours.half_precision", job=half),
+        }
+        data[title] = results = alternate(trials, setting.rounds)
+        sections += [f"### {title}", tables.comparison(results, "plain")]
+    return "\n\n".join(sections), data
+
+
 def sweep(setting: Setting) -> Outcome:
     """One option at a time"""
     sections, data = [], {}

@@ -101,7 +101,7 @@ def containers(setting: Setting) -> Outcome:
         pairs = ("ImageShards", "webdataset"), ("ImageTable", "datasets")
         gains = (f"{a} runs at {ratio(results[a], results[b])}x {b}." for a, b in pairs)
         sections += [f"### {title}", tables.comparison(results, "ImageFolder"), " ".join(gains)]
-    return setting.document(sections), data
+    return "\n\n".join(sections), data
 
 
 def many_files(setting: Setting) -> Outcome:

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     batch_size: int
     suffixes: tuple[str, ...]
     files: int  # a smaller sample is copied until it has this many
+    dtype: str = "float32"
 
 
 JOBS = {

@@ -32,6 +32,19 @@ def concurrent(root: str, job: Job, kind: str = "ImageFolder", **options: Any) -
     return DataLoader(_dataset(root, job, kind), job.batch_size, shuffle=True, **options)
 
 
+def subset(root: str, job: Job, **options: Any) -> DataLoader:
+    """A subset that has every file, in another order, so that the work is the same."""
+    dataset = _dataset(root, job)
+    return DataLoader(dataset.subset(range(len(dataset))[::-1]), job.batch_size, True, **options)
+
+
+def half_precision(root: str, job: Job, **options: Any) -> DataLoader:
+    *geometry, _, normalize = steps(job).transforms
+    transform = T.Compose([*geometry, T.ToTensor(dtype="float16"), normalize])
+    dataset = ImageFolder(root, transform, engine="native")
+    return DataLoader(dataset, job.batch_size, shuffle=True, **options)
+
+
 def rand_augment(root: str, job: Job, **options: Any) -> DataLoader:
     dataset = ImageFolder(root, recipes.rand_augment(T, job), engine="native")
     return DataLoader(dataset, job.batch_size, shuffle=True, **options)

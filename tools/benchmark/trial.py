@@ -128,7 +128,7 @@ def check_batch(images: Any, job: Job) -> None:
             check_batch(crops, job._replace(image_size=view.side))
     elif job.image_size:
         assert tuple(images.shape[1:]) == (3, job.image_size, job.image_size), images.shape
-        assert "float32" in str(images.dtype), images.dtype
+        assert job.dtype in str(images.dtype), images.dtype
         assert -2.2 < float(images[0].min()) <= float(images[0].max()) < 2.7, "not normalised"
 
 
