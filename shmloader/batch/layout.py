@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import ShmLoaderError
 from ..memory.ring import aligned
+from .dtypes import to_numpy
 from .records import Deferred, Uncollated
 
 Columns = list[NDArray[Any]]
@@ -129,7 +130,7 @@ def _stackable(value: object) -> NDArray[Any] | np.generic | Deferred | None:
     if type(value).__name__ == "MaskedArray":
         raise TypeError("a masked array would lose its mask: return .filled() and .mask instead")
     if isinstance(value, np.generic) or hasattr(value, "__array__"):
-        array = np.asarray(value)
+        array = to_numpy(value)
     elif isinstance(value, int | float | complex):
         return next(to(value) for kind, to in _NUMBERS.items() if isinstance(value, kind))  # type: ignore[no-any-return]
     elif hasattr(value, "__array_interface__"):

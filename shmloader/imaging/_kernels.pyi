@@ -20,9 +20,13 @@ def render(
     mean: tuple[float, float, float],
     std: tuple[float, float, float],
     avx2: bool,
+    table: NDArray[Any] | None = None,
     /,
 ) -> None:
-    """Crop, flip, resize and convert into `out`. `pixels` starts at (left, top) of the source."""
+    """Crop, flip, resize and convert into `out`. `pixels` starts at (left, top) of the source.
+
+    With a `table`, as for `look_up`, the forms HWC and CHW write its entries in place of levels.
+    """
 
 def look_up(pixels: Any, channels: int, table: Any, out: Any, planes: bool, /) -> None:
     """Write each level's entry in `table`, which has 256 entries for each channel, to `out`."""

@@ -14,7 +14,7 @@ from .caching import native_files
 from .encoded import Encoded, Pixels
 from .jpeg import Jpeg
 from .pillow import Data
-from .plan import Conversion, Form, Plan
+from .plan import Conversion, Form, Plan, table_for
 from .png import Png
 
 _INTERLEAVED = Conversion(Form.HWC)
@@ -72,7 +72,9 @@ def _render(
 ) -> None:
     """Run the kernel. `pixels` is the part of the source whose top left is at `corner`."""
     resample = plan.resample or Image.Resampling.NEAREST
-    form, mean, std = conversion
+    form, table = conversion.form, table_for(conversion)
+    if table is not None:
+        form = Form.HWC if conversion.channels_last else Form.CHW
     engines.kernels.render(
         pixels,
         *corner,
@@ -82,9 +84,10 @@ def _render(
         vertical_first,
         out,
         form,
-        mean,
-        std,
+        conversion.mean,
+        conversion.std,
         engines.avx2,
+        table,
     )
 
 

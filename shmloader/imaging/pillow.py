@@ -14,7 +14,7 @@ from PIL.Image import Transpose
 
 from ..errors import ImageError
 from . import modes
-from .plan import Conversion, Form, Plan
+from .plan import Conversion, Form, Plan, table_for
 
 Data = bytes | bytearray | memoryview
 Info = dict[Any, Any]  # an image's metadata, as in `Image.info`
@@ -144,6 +144,10 @@ def render(image: Image.Image, plan: Plan) -> Image.Image:
 def write(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
     """Run a plan on an RGB image, and write the result to `out`."""
     pixels = np.asarray(render(image, plan))
+    if (table := table_for(conversion)) is not None:
+        for channel, plane in enumerate(np.moveaxis(out, -1 if conversion.channels_last else 0, 0)):
+            plane[...] = table[channel].take(pixels[..., channel])
+        return
     out[...] = pixels if conversion.form == Form.HWC else pixels.transpose(2, 0, 1)
     if conversion.form == Form.FLOAT:
         out /= np.float32(255)

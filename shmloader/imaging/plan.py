@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Resampling
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom, as in Pillow
@@ -109,7 +111,10 @@ class Form(enum.IntEnum):
 
     HWC = 0  # uint8
     CHW = 1  # uint8
-    FLOAT = 2  # float32 CHW: (level / 255 - mean) / std
+    FLOAT = 2  # (level / 255 - mean) / std, computed in float32
+
+
+FLOAT32 = np.dtype(np.float32)
 
 
 class Conversion(NamedTuple):
@@ -118,3 +123,21 @@ class Conversion(NamedTuple):
     form: Form
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    dtype: np.dtype[Any] = FLOAT32  # to which the floats are rounded
+    channels_last: bool = False  # whether the floats are HWC, and not CHW
+
+
+@functools.lru_cache(64)
+def table_for(conversion: Conversion) -> NDArray[Any] | None:
+    """Return each channel's floats for all 256 levels, or None if the engines compute them.
+
+    They compute only float32 CHW. A table needs no rounding of theirs, so it is always NumPy's.
+    """
+    form, mean, std, dtype, channels_last = conversion
+    if form != Form.FLOAT or (dtype == FLOAT32 and not channels_last):
+        return None
+    shift, spread = (np.array(each, np.float32)[:, None] for each in (mean, std))
+    with np.errstate(over="ignore"):  # the image may not have the levels that overflow
+        unit = np.arange(256, dtype=np.float32) / np.float32(255)
+        table: NDArray[Any] = ((unit - shift) / spread).astype(dtype)
+    return table

@@ -4,7 +4,7 @@ from .affine import RandomAffine, RandomRotation
 from .arguments import InterpolationMode
 from .auto_augment import RandAugment, TrivialAugmentWide
 from .compose import Compose
-from .containers import MultiCrop, RandomApply, RandomChoice
+from .containers import Lambda, MultiCrop, RandomApply, RandomChoice
 from .erasing import RandomErasing
 from .geometry import (
     CenterCrop,
@@ -25,6 +25,7 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "InterpolationMode",
+    "Lambda",
     "MultiCrop",
     "Normalize",
     "PILToTensor",

@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import math
 import numbers
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL.Image import Resampling
 
+from ..batch.dtypes import dtype_named
 from ..errors import OptionError
 from ..imaging.plan import SUPPORT
 from ..options import whole_number
@@ -55,6 +58,27 @@ def resampling(interpolation: Interpolation) -> Resampling:
     except (KeyError, TypeError):
         names = ", ".join(repr(mode.value) for mode in InterpolationMode)
         raise OptionError(f"interpolation must be one of {names}, not {interpolation!r}") from None
+
+
+def shown(value: object) -> str:
+    """Return an argument as a step's repr shows it: a filter by its name, and with no address."""
+    if isinstance(value, enum.Enum):
+        return repr(value.value if isinstance(value.value, str) else value.name.lower())
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def float_name(dtype: Any) -> str:
+    """Return the name of a float type that is given by name, or as NumPy's or torch's dtype."""
+    name = str(dtype).removeprefix("torch.")
+    with suppress(TypeError, ValueError, SyntaxError):
+        name = np.dtype(dtype).name
+    if name not in ("float32", "float16", "bfloat16"):
+        raise OptionError(
+            f'dtype must be "float32", "float16" or "bfloat16", not {dtype!r}. For uint8, use '
+            "PILToTensor, or no such step for (H, W, C)."
+        )
+    dtype_named(name)  # it raises now if a package is missing
+    return name
 
 
 def whole_numbers(name: str, value: Any, counts: tuple[int, ...], least: int) -> tuple[int, ...]:

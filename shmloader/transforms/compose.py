@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from ..batch.records import Deferred
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
+from .arguments import shown
 from .values import PlannedArray, Views, for_torchvision, plain
 
 Transform = Callable[[Any], Any]
@@ -45,7 +47,10 @@ class Step(ABC):
         return plain(self._apply(image))
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        # The caches use it as a key, so it must show all that decides the result.
+        given = vars(self)
+        names = [name for name in inspect.signature(type(self)).parameters if name in given]
+        arguments = ", ".join(f"{n}={shown(given[n])}" for n in dict.fromkeys([*names, *given]))
         return f"{type(self).__name__}({arguments})"
 
 

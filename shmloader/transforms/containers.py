@@ -1,4 +1,4 @@
-"""Steps that run other transforms: at random, or side by side for several views of an image."""
+"""Steps that run other transforms: as they are, at random, or side by side for several views."""
 
 from __future__ import annotations
 
@@ -18,6 +18,34 @@ def _common(outputs: Iterable[StepOutput]) -> StepOutput:
     """Return what is known of a result that may be any one of these."""
     sizes, dtypes = map(set, zip(*outputs, strict=True))
     return StepOutput(*(each.pop() if len(each) == 1 else None for each in (sizes, dtypes)))
+
+
+class Lambda(Compose):
+    """Runs a function as a step. It does the same as the bare function in a Compose.
+
+    Args:
+        lambd: The function. It is given a PIL image, or a NumPy array if it comes after ToTensor.
+
+    Raises:
+        OptionError: `lambd` cannot be called.
+
+    Example:
+        >>> from PIL import Image
+        >>> from shmloader import transforms as T
+        >>> T.Lambda(lambda image: image.rotate(90, expand=True))(Image.new("RGB", (4, 3))).size
+        (3, 4)
+    """
+
+    def __init__(self, lambd: Transform) -> None:
+        super().__init__([lambd])
+
+    @property
+    def lambd(self) -> Transform:
+        """The function."""
+        return self.transforms[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(lambd={arguments.shown(self.lambd)})"
 
 
 class RandomApply(Compose):

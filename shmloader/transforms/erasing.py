@@ -11,25 +11,32 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..batch.records import Deferred
+from ..batch.dtypes import is_float
 from ..errors import OptionError
 from ..rng.seeds import uniform_source
 from . import arguments
 from .compose import Step, StepOutput
 from .pixels import between
-from .values import ArrayImage, as_image
+from .values import ArrayImage, DeferredImage, as_image
 
 Patch = tuple[Any, NDArray[Any]]  # an index into a (..., H, W) array, and the values to put there
 
 
-class _Erased(Deferred):
-    def __init__(self, array: Deferred, patch: Patch) -> None:
-        self.shape, self.dtype = array.shape, array.dtype
+class _Erased(DeferredImage):
+    def __init__(self, array: DeferredImage, patch: Patch) -> None:
+        self.shape, self.dtype, self.channels_last = array.shape, array.dtype, array.channels_last
         self._array, self._patch = array, patch
 
     def write(self, out: NDArray[Any]) -> None:
         self._array.write(out)
-        out[self._patch[0]] = self._patch[1]
+        where, values = self._patch
+        planes = np.moveaxis(out, -1, 0) if self.channels_last else out
+        planes[where] = values.astype(np.float32, copy=False) if is_float(self.dtype) else values
+
+    def to_image(self) -> ArrayImage:
+        image = self._array.to_image()
+        image.array[self._patch[0]] = self._patch[1]
+        return image
 
 
 class RandomErasing(Step):
@@ -79,8 +86,9 @@ class RandomErasing(Step):
         return given
 
     def _apply(self, value: Any) -> Any:
-        if isinstance(value, Deferred):
-            patch = self._patch(value.shape, value.dtype)
+        if isinstance(value, DeferredImage):
+            shape = (value.shape[-1], *value.shape[:-1]) if value.channels_last else value.shape
+            patch = self._patch(shape, value.dtype)
             return _Erased(value, patch) if patch else value
         image = as_image(value)
         if not isinstance(image, ArrayImage):
@@ -105,7 +113,7 @@ class RandomErasing(Step):
         """Draw the rectangle and its values. Returns None if nothing is to be erased."""
         channels = shape[-3:-2]  # it is empty for an array with two axes
         if isinstance(self.value, str):
-            if dtype.kind != "f":
+            if not is_float(dtype):
                 raise TypeError(f"value='random' needs floats, not {dtype}: put ToTensor first")
         elif len(self.value) not in (1, *channels):
             raise ValueError(f"value has {len(self.value)} numbers, but the shape is {shape}")

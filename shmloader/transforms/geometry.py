@@ -13,7 +13,7 @@ from . import arguments
 from .arguments import Interpolation, InterpolationMode, Size
 from .compose import Step, StepOutput
 from .padding import MODES, pad
-from .values import AnyImage, ArrayImage, as_image
+from .values import AnyImage, ArrayImage, PlannedArray, as_image
 
 
 class _Resizing(Step):
@@ -294,8 +294,8 @@ class _RandomFlip(Step):
     def _output(self, given: StepOutput) -> StepOutput:
         return given
 
-    def _apply(self, value: Any) -> AnyImage:
-        image = as_image(value)
+    def _apply(self, value: Any) -> AnyImage | PlannedArray:
+        image = value if isinstance(value, PlannedArray) else as_image(value)
         return image.flip(vertical=self._vertical) if uniform_source()() < self.p else image
 
 

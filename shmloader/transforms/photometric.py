@@ -45,6 +45,7 @@ class ColorJitter(PixelStep):
 
     Args:
         brightness: The (least, most) factor. One number x means (max(0, 1 - x), 1 + x).
+            0 and None change nothing.
         contrast: The same, for the contrast.
         saturation: The same, for the saturation.
         hue: The (least, most) shift, in turns from -0.5 to 0.5. One number x means (-x, x).
@@ -61,7 +62,11 @@ class ColorJitter(PixelStep):
     """
 
     def __init__(
-        self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0
+        self,
+        brightness: Amount | None = 0,
+        contrast: Amount | None = 0,
+        saturation: Amount | None = 0,
+        hue: Amount | None = 0,
     ) -> None:
         self.brightness = _jitter("brightness", brightness, 1, (0, math.inf))
         self.contrast = _jitter("contrast", contrast, 1, (0, math.inf))
@@ -90,9 +95,9 @@ class ColorJitter(PixelStep):
         return image
 
 
-def _jitter(name: str, value: Amount, centre: float, allowed: Range) -> Range | None:
+def _jitter(name: str, value: Amount | None, centre: float, allowed: Range) -> Range | None:
     """Return the range to draw from, or None if it changes nothing."""
-    values = arguments.real_numbers(name, value)
+    values = arguments.real_numbers(name, 0 if value is None else value)
     if len(values) == 1:
         low = centre - values[0]
         values = max(low, 0.0) if centre else low, centre + values[0]

@@ -1,28 +1,41 @@
-"""Steps that turn an image into a channels-first NumPy array, and normalise it."""
+"""Steps that turn an image into a NumPy array, and normalise it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..batch.dtypes import dtype_named, is_float
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
+from ..options import flag
 from . import arguments
 from .compose import Step, StepOutput
-from .values import ArrayImage, PlannedArray, as_array, is_channels_first, is_tensor
+from .values import ArrayImage, PlannedArray, as_array, as_image, is_tensor, stands_for_tensor
+
+_UNIT_FLOATS = Conversion(Form.FLOAT)[:3]  # the form, mean and std before any Normalize
 
 
 class ToTensor(Step):
-    """Turns an image or an (H, W, C) array into a (C, H, W) NumPy array. It has no arguments.
+    """Turns an image or an (H, W, C) array into a NumPy array of floats, by default (C, H, W).
 
-    Levels from 0 to 255 become float32 values from 0 to 1.
+    Levels from 0 to 255 become values from 0 to 1. Built-in steps that follow, such as Normalize,
+    keep the dtype and the order of the axes. They compute in float32, and their result is rounded
+    once. A function of your own is given the rounded array.
+
+    Args:
+        dtype: "float32", "float16" or "bfloat16", or NumPy's or torch's dtype of that name.
+            bfloat16 needs the package ml_dtypes.
+        channels_last: Whether the result is (H, W, C).
 
     Raises:
+        OptionError: An argument is invalid, or bfloat16 is asked for without ml_dtypes.
         TypeError: When called, the input is no image, or is a tensor already.
 
     Example:
@@ -30,22 +43,33 @@ class ToTensor(Step):
         >>> from shmloader import transforms as T
         >>> T.ToTensor()(Image.new("RGB", (1, 1), "red")).tolist()
         [[[1.0]], [[0.0]], [[0.0]]]
+        >>> T.ToTensor("float16", channels_last=True)(Image.new("RGB", (1, 1), "red"))
+        array([[[1., 0., 0.]]], dtype=float16)
     """
 
     _is_random = False
+    dtype, channels_last = "float32", False  # a pickle from release 1 has neither
+
+    def __init__(self, dtype: Any = "float32", channels_last: bool = False) -> None:
+        self.dtype = arguments.float_name(dtype)
+        self.channels_last = flag("channels_last", channels_last)
 
     def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(dtype="float32")
+        return given._replace(dtype=self.dtype)
 
     def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        if planned := _join_plan(value, Form.FLOAT):
+        dtype = dtype_named(self.dtype)
+        conversion = Conversion(Form.FLOAT, dtype=dtype, channels_last=self.channels_last)
+        if planned := _join_plan(value, conversion):
             return planned
         array = _channels_first(value)
         if array.dtype == np.uint8:
             array = array.astype(np.float32) / np.float32(255)
         elif array.dtype == bool and isinstance(value, Image.Image | PlannedImage):
             array = array.astype(np.float32)
-        return ArrayImage(array)
+        if self.dtype == "float32":  # as in torchvision, other types than uint8 stay as they are
+            dtype = array.dtype
+        return ArrayImage(array, self.channels_last, dtype=dtype)
 
 
 class PILToTensor(Step):
@@ -67,23 +91,26 @@ class PILToTensor(Step):
         return given._replace(dtype="uint8")
 
     def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        return _join_plan(value, Form.CHW) or ArrayImage(_channels_first(value))
+        return _join_plan(value, Conversion(Form.CHW)) or ArrayImage(_channels_first(value))
 
 
-def _join_plan(value: Any, form: Form) -> PlannedArray | None:
+def _join_plan(value: Any, conversion: Conversion) -> PlannedArray | None:
     image = PlannedImage(value) if isinstance(value, Image.Image) else value
     joins = isinstance(image, PlannedImage) and image.is_rgb
-    return PlannedArray(image, Conversion(form)) if joins else None
+    return PlannedArray(image, conversion) if joins else None
 
 
 def _channels_first(value: Any) -> NDArray[Any]:
-    if is_tensor(value) or (is_channels_first(value) and as_array(value).ndim == 3):
+    if is_tensor(value) or (stands_for_tensor(value) and as_array(value).ndim == 3):
         raise TypeError("ToTensor and PILToTensor take an image, but this is a tensor already")
     return np.atleast_3d(as_array(value)).transpose(2, 0, 1).copy()
 
 
 class Normalize(Step):
-    """Computes (value - mean) / std for each channel of a (C, H, W) array of floats.
+    """Computes (value - mean) / std for each channel of an array of floats.
+
+    The result has the input's dtype and order of axes. An array that does not come straight from
+    a built-in step is (H, W, C) if C is at most 4 and H is more, and otherwise (..., C, H, W).
 
     Args:
         mean: One number, or one for each channel.
@@ -124,13 +151,23 @@ class Normalize(Step):
 
     def _apply(self, value: Any) -> PlannedArray | ArrayImage:
         channels = max(len(self.mean), len(self.std))
-        unit_floats = isinstance(value, PlannedArray) and value.conversion == Conversion(Form.FLOAT)
-        if unit_floats and channels in (1, 3):
-            return PlannedArray(value.image, self._rgb_conversion())
-        array = as_array(value)
-        if array.dtype.kind != "f":
+        if isinstance(value, PlannedArray) and channels in (1, 3):
+            given = value.conversion
+            if given[:3] == _UNIT_FLOATS:
+                mean, std = self._rgb_conversion()[1:3]
+                return PlannedArray(value.image, given._replace(mean=mean, std=std))
+        image = as_image(value)
+        if not isinstance(image, ArrayImage):
+            image = ArrayImage(as_array(image))
+        elif channels > 4 and not stands_for_tensor(image):  # many channels, and a narrow image
+            image = ArrayImage(image.to_array())
+        array = image.array
+        if not is_float(array.dtype):
             raise TypeError(f"Normalize needs floats, not {array.dtype}: put ToTensor before it")
         if array.ndim < 3 or channels not in (1, array.shape[-3]):
-            raise ValueError(f"Normalize needs shape ({channels}, H, W), not {array.shape}")
-        shift, spread = (np.array(v, array.dtype).reshape(-1, 1, 1) for v in (self.mean, self.std))
-        return ArrayImage((array - shift) / spread, tensor=is_tensor(value))
+            wanted = f"H, W, {channels}" if image.channels_last else f"{channels}, H, W"
+            raise ValueError(f"Normalize needs shape ({wanted}), not {as_array(image).shape}")
+        wide = array.astype(np.float32) if array.itemsize < 4 else array
+        shift, spread = (np.array(v, wide.dtype).reshape(-1, 1, 1) for v in (self.mean, self.std))
+        dtype = array.dtype if image.dtype is None else image.dtype
+        return replace(image, array=(wide - shift) / spread, dtype=dtype)

@@ -2,12 +2,14 @@
 
     PlannedImage  --ToTensor-->  PlannedArray  --a step that cannot join the plan-->  ArrayImage
 
-Any other function is given a PIL image or an array instead, which `plain` makes.
+Any other function is given a PIL image or an array instead, which `plain` makes. Floats stay
+float32 until then, so they are rounded to ToTensor's dtype only once.
 """
 
 from __future__ import annotations
 
 import sys
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,22 +17,42 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..batch.dtypes import is_float, to_numpy, to_torch
 from ..batch.records import Deferred
-from ..imaging.plan import Conversion, Form
+from ..imaging.plan import FLOAT32, Conversion, Form
 from ..imaging.planned import PlannedImage
 
 
-class PlannedArray(Deferred):
+class DeferredImage(Deferred):
+    """An image's array that is not computed yet."""
+
+    channels_last: bool
+
+    @abstractmethod
+    def to_image(self) -> ArrayImage:
+        """Compute it for a further step, without rounding."""
+
+
+class PlannedArray(DeferredImage):
     """An RGB PlannedImage, and the kind of array that it is to become."""
 
     def __init__(self, image: PlannedImage, conversion: Conversion) -> None:
         width, height = image.size
-        self.shape = (height, width, 3) if conversion.form == Form.HWC else (3, height, width)
-        self.dtype = np.dtype(np.float32 if conversion.form == Form.FLOAT else np.uint8)
+        self.channels_last = conversion.form == Form.HWC or conversion.channels_last
+        self.shape = (height, width, 3) if self.channels_last else (3, height, width)
+        self.dtype = conversion.dtype if conversion.form == Form.FLOAT else np.dtype(np.uint8)
         self.image, self.conversion = image, conversion
 
     def write(self, out: NDArray[Any]) -> None:
         self.image.write(out, self.conversion)
+
+    def flip(self, *, vertical: bool) -> PlannedArray:
+        return PlannedArray(self.image.flip(vertical=vertical), self.conversion)
+
+    def to_image(self) -> ArrayImage:
+        unrounded = self.conversion._replace(dtype=FLOAT32, channels_last=False)
+        planes = PlannedArray(self.image, unrounded).compute()
+        return ArrayImage(planes, self.channels_last, dtype=self.dtype)
 
 
 @dataclass(frozen=True)
@@ -38,8 +60,9 @@ class ArrayImage:
     """An array with the operations of PlannedImage. `array` is always (..., H, W)."""
 
     array: NDArray[Any]
-    channels_last: bool = False  # it came as (H, W, C), and leaves as that
+    channels_last: bool = False  # it leaves as (H, W, C)
     tensor: bool = False  # it came as a torch tensor, and leaves as one
+    dtype: np.dtype[Any] | None = None  # it leaves as this; ToTensor and Normalize set it
 
     @property
     def size(self) -> tuple[int, int]:
@@ -58,13 +81,15 @@ class ArrayImage:
         planes = source.reshape(-1, *source.shape[-2:])
         images = [Image.fromarray(plane).resize((width, height), resample) for plane in planes]
         resized = np.stack([np.asarray(image) for image in images])
-        if resized.dtype.kind == "f" and self.array.dtype.kind != "f":
+        if is_float(resized.dtype) and not is_float(self.array.dtype):
             resized = resized.round()
         shape = (*source.shape[:-2], height, width)
         return replace(self, array=resized.astype(self.array.dtype).reshape(shape))
 
     def to_array(self) -> Any:
         array = np.moveaxis(self.array, 0, -1) if self.channels_last else self.array
+        if self.dtype is not None and self.dtype != array.dtype:
+            array = array.astype(self.dtype, order="C")
         return as_tensor(array) if self.tensor else np.ascontiguousarray(array)
 
 
@@ -81,8 +106,8 @@ def as_image(value: Any) -> AnyImage:
         return value
     if isinstance(value, Image.Image):
         return PlannedImage(value)
-    if isinstance(value, Deferred):
-        return ArrayImage(value.compute())
+    if isinstance(value, DeferredImage):
+        return value.to_image()
     array = as_array(value)
     if not is_tensor(value) and array.ndim == 3 and array.shape[2] <= 4 < array.shape[0]:
         return ArrayImage(np.moveaxis(array, -1, 0), channels_last=True)
@@ -92,16 +117,16 @@ def as_image(value: Any) -> AnyImage:
 def as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, Views):
         raise TypeError("no built-in step can follow MultiCrop: put it into each view's Compose")
-    array = np.asarray(value.render() if isinstance(value, PlannedImage) else plain(value))
+    array = to_numpy(value.render() if isinstance(value, PlannedImage) else plain(value))
     if array.ndim < 2:
         raise TypeError(f"a transform needs a PIL image or an array, not {type(value).__name__}")
     return array
 
 
-def is_channels_first(value: object) -> bool:
-    """Return whether the value is a (C, H, W) array that a built-in step has made."""
-    return isinstance(value, Deferred) or (
-        isinstance(value, ArrayImage) and not value.channels_last
+def stands_for_tensor(value: object) -> bool:
+    """Return whether a built-in step has made this array where torchvision's makes a tensor."""
+    return isinstance(value, DeferredImage) or (
+        isinstance(value, ArrayImage) and (not value.channels_last or value.dtype is not None)
     )
 
 
@@ -112,14 +137,21 @@ def is_tensor(value: object) -> bool:
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
-    return sys.modules["torch"].from_numpy(np.require(array, requirements=["C", "W"]))
+    return to_torch(np.require(array, requirements=["C", "W"]))
 
 
 def for_torchvision(value: Any) -> Any:
     """Return the value for a torchvision step. Those need tensors: v2 silently ignores arrays."""
     if isinstance(value, Views):
         return list(map(for_torchvision, value))
-    return as_tensor(as_array(value)) if is_channels_first(value) else plain(value)
+    if not stands_for_tensor(value):
+        return plain(value)
+    if value.channels_last:
+        raise TypeError(
+            "torchvision's steps need (C, H, W), but this array is (H, W, C): use shmloader's "
+            "steps after ToTensor(channels_last=True)"
+        )
+    return as_tensor(as_array(value))
 
 
 def plain(value: Any) -> Any:

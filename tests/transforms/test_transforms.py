@@ -216,6 +216,7 @@ def test_without_the_extensions_pillow_does_the_work(folder):
 STEPS = [
     *(T.Resize(9), T.Resize((5, 7)), T.CenterCrop((5, 7)), T.RandomCrop((5, 7))),
     *(T.RandomResizedCrop((5, 7)), T.RandomHorizontalFlip(), T.RandomVerticalFlip()),
+    T.ToTensor("float16"),
     *(T.ToTensor(), T.PILToTensor(), T.Compose([T.RandomCrop(4), T.ToTensor(), T.Normalize(1, 2)])),
 ]
 

@@ -17,7 +17,7 @@ from shmloader.imaging import engines, native
 from shmloader.imaging.plan import SUPPORT
 from shmloader.transforms.compose import Transform
 
-from .kernel_cases import check_kernels
+from .kernel_cases import check_kernels, check_render_with_table
 from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
 
@@ -31,7 +31,8 @@ def random_steps(rng: random.Random) -> T.Compose:
         T.RandomHorizontalFlip(),
         T.RandomVerticalFlip(),
     ]
-    endings: list[list[Transform]] = [[], [T.PILToTensor()], [T.ToTensor(), T.Normalize(0.4, 0.2)]]
+    to_tensor = T.ToTensor(rng.choice(["float32", "float16"]), channels_last=rng.random() < 0.5)
+    endings: list[list[Transform]] = [[], [T.PILToTensor()], [to_tensor, T.Normalize(0.4, 0.2)]]
     return T.Compose([*rng.sample(steps, rng.randint(1, 4)), *rng.choice(endings)])
 
 
@@ -59,6 +60,7 @@ def run_case(number: int) -> str:
     postponed = check_lazy(data, rng)
     check_look_up(rng)
     check_kernels(rng)
+    check_render_with_table(rng)
     if postponed:
         return "postponed"
     if expected is None:

@@ -1,4 +1,4 @@
-"""Calls the augmentation kernels directly, with arguments that fit and with ones that do not."""
+"""Calls the kernels directly, with arguments that fit and with ones that do not."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from shmloader.imaging import engines
 from shmloader.imaging.encoded import Pixels
+from shmloader.imaging.plan import Axis, Form
 
 # Those near a kernel's limit are the largest that it accepts, and the next above.
 _EXTREMES = [math.nan, math.inf, 1e300, 1e-40, 0, 32, 32.001, 31_000, 99_999, 999_999, 2**31]
@@ -25,6 +26,26 @@ def check_kernels(rng: random.Random) -> None:
             arguments[at] = _spoiled(arguments[at], rng)
         vector, plain = (_outcome(name, arguments, avx2) for avx2 in (True, False))
         assert vector == plain, f"the two versions of {name} differ"
+
+
+def check_render_with_table(rng: random.Random) -> None:
+    """Render through a table. It must give the table's entries, or refuse what does not fit."""
+    pixels = _pixels(rng, _side(rng), _side(rng), rng.choice([1, 3]))
+    (height, width, channels), form = pixels.shape, rng.choice(list(Form))
+    entry_bytes = rng.choice([0, 1, 2, 2, 3, 4, 8, 16])
+    table = _pixels(rng, channels, 256, entry_bytes)
+    expected = table[np.arange(channels), pixels]
+    out = np.empty(max(0, expected.size + rng.choice([0, 0, 0, 0, -1, entry_bytes])), np.uint8)
+    fits = entry_bytes in (1, 2, 4, 8) and out.size == expected.size
+    fits &= form == Form.HWC or (form == Form.CHW and channels == 3)
+    plan = Axis.whole(width), Axis.whole(height), 0, False
+    try:
+        engines.kernels.render(pixels, 0, 0, *plan, out, form, (0, 0, 0), (1, 1, 1), True, table)
+    except ValueError:
+        assert not fits, "a table that fits was refused"
+        return
+    expected = np.moveaxis(expected, 2, 0) if form == Form.CHW else expected
+    assert fits and out.tobytes() == expected.tobytes(), "a render through a table differs"
 
 
 def _calls(rng: random.Random) -> dict[str, list[Any]]:

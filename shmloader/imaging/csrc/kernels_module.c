@@ -27,10 +27,19 @@ static bool is_pixel_rows(const Py_buffer *pixels) {
            (strides[0] >= shape[2] * shape[1] || shape[0] == 1);
 }
 
-static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const Py_buffer *out) {
-    size_t element = job->form == FLOATS ? sizeof(float) : 1;
+/* The bytes of each entry, or 0 if `look_up` cannot take the table. */
+static size_t entry_bytes(const Py_buffer *table, int channels) {
+    size_t bytes = channels == 1 || channels == 3 ? table->len / (256 * channels) : 0;
+    return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8 ? bytes : 0;
+}
+
+static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const Py_buffer *out,
+                                const Py_buffer *table) {
     size_t area = (size_t)job->x.size * job->y.size;
     job->channels = is_pixel_rows(pixels) ? (int)pixels->shape[2] : 0;
+    job->table = table->buf;
+    job->entry_bytes = job->form == FLOATS ? 0 : entry_bytes(table, job->channels);
+    size_t element = job->table ? job->entry_bytes : job->form == FLOATS ? sizeof(float) : 1;
     size_t pixel = job->channels * element;
     if (!pixel || job->left < 0 || job->top < 0 || job->filter > HAMMING ||
         job->form > (job->channels == 3 ? FLOATS : INTERLEAVED) || out->len % pixel ||
@@ -54,22 +63,23 @@ static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const 
 static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args) {
     struct job job;
     PyObject *source, *result = NULL;
-    Py_buffer pixels, out;
+    Py_buffer pixels, out, table = {0};
     unsigned filter, form;
     int vertical_first, avx2;
     float *mean = job.mean, *std = job.std;
-    if (!PyArg_ParseTuple(args, "OiiO&O&Ipw*I(fff)(fff)p", &source, &job.left, &job.top, read_axis,
+    if (!PyArg_ParseTuple(args, "OiiO&O&Ipw*I(fff)(fff)p|z*", &source, &job.left, &job.top, read_axis,
                           &job.x, read_axis, &job.y, &filter, &vertical_first, &out, &form, mean,
-                          mean + 1, mean + 2, std, std + 1, std + 2, &avx2))
+                          mean + 1, mean + 2, std, std + 1, std + 2, &avx2, &table))
         return NULL;
     job.filter = filter;
     job.form = form;
     job.vertical_first = vertical_first;
     job.avx2 = avx2 && cpu_has_avx2();
     if (PyObject_GetBuffer(source, &pixels, PyBUF_STRIDES) == 0) {
-        result = render_checked(&job, &pixels, &out);
+        result = render_checked(&job, &pixels, &out, &table);
         PyBuffer_Release(&pixels);
     }
+    PyBuffer_Release(&table);
     PyBuffer_Release(&out);
     return result;
 }
@@ -78,10 +88,11 @@ static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer pixels, table, out;
     int channels, planes;
     if (!PyArg_ParseTuple(args, "y*iy*w*p", &pixels, &channels, &table, &out, &planes)) return NULL;
-    bool fits = (channels == 1 || channels == 3) && pixels.len % channels == 0;
-    Py_ssize_t bytes = fits ? table.len / (256 * channels) : 0;
-    if ((fits = (bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8) && out.len == bytes * pixels.len)) {
-        struct lookup job = {pixels.buf, table.buf, out.buf, pixels.len / channels, channels, bytes, planes};
+    Py_ssize_t bytes = entry_bytes(&table, channels);
+    bool fits = bytes && pixels.len % channels == 0 && out.len == bytes * pixels.len;
+    if (fits) {
+        size_t area = pixels.len / channels;
+        struct lookup job = {pixels.buf, table.buf, out.buf, area, channels, bytes, planes ? area : 0};
         Py_BEGIN_ALLOW_THREADS
         look_up(&job);
         Py_END_ALLOW_THREADS

@@ -8,7 +8,7 @@ struct lookup {
     const void *table;     /* 256 entries for each channel */
     void *out;
     size_t area, channels, entry_bytes;
-    bool planes; /* whether `out` is (C, H, W), and not (H, W, C) */
+    size_t plane; /* the entries from one channel of `out` to the next, or 0 for (H, W, C) */
 };
 
 /* `channels` is 1 or 3, and `entry_bytes` is 1, 2, 4 or 8. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lookup.h"
 #include "rows.h"
 
 struct work {
@@ -19,7 +20,12 @@ struct work {
 static void emit(const struct work *work, int row, const uint8_t *pixels) {
     const struct job *job = work->job;
     size_t width = work->x.size, start = row * width, plane = width * work->y.size;
-    if (job->form == INTERLEAVED)
+    if (job->table) {
+        bool planes = job->form == PLANES;
+        uint8_t *out = (uint8_t *)job->out + (planes ? 1 : job->channels) * start * job->entry_bytes;
+        look_up(&(struct lookup){pixels, job->table, out, width, job->channels, job->entry_bytes,
+                                 planes ? plane : 0});
+    } else if (job->form == INTERLEAVED)
         memcpy((uint8_t *)job->out + job->channels * start, pixels, work->out_bytes);
     else if (job->form == PLANES)
         work->kernels->to_planes(pixels, width, (uint8_t *)job->out + start, plane);

@@ -16,6 +16,8 @@ struct job {
     void *out;
     enum form form;
     float mean[3], std[3];
+    const void *table; /* NULL, or 256 entries for each channel, to write in place of the levels */
+    size_t entry_bytes;
 };
 
 enum outcome { RENDERED, NO_MEMORY, OUTSIDE_REGION };

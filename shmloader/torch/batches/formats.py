@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
-import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import BatchSampler, default_collate
+from torch.utils.data import BatchSampler, default_collate, default_convert
 
+from ...batch.dtypes import to_torch
 from ...batch.formats import BatchFormat, RowFormat, WrittenRows
 from ...batch.layout import Columns
 from ...batch.parts import read_parts, write_parts
@@ -41,7 +41,7 @@ class TensorRowFormat(RowFormat):
 def _as_tensors(data: Any) -> Any:
     """The image of a row is a list if it has several views. A label may be a string or a tuple."""
     if isinstance(data, np.ndarray):
-        return torch.from_numpy(data)
+        return to_torch(data)
     if isinstance(data, dict):
         return {key: _as_tensors(value) for key, value in data.items()}
     is_group = isinstance(data[0], np.ndarray) or type(data[0]) in (list, tuple, dict)
@@ -112,6 +112,8 @@ class CollatedFormat(BatchFormat):
 
     def _collate(self, source: TorchSource, samples: Any) -> Any:
         samples = samples if self._batched else samples[0]
+        if self._collate_fn is default_convert:
+            samples = tensor_parts.with_bfloat16_tensors(samples)
         if source.where and self._collate_fn is default_collate:
             return tensor_parts.collate_lazily(samples)
         with tensor_parts.stacking_in_slot() if source.where and is_enabled() else nullcontext():

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
+from ...batch.dtypes import is_bfloat16, to_torch
 from ...batch.parts import Part, part_of
 from ...batch.records import Uncollated
 from ...imaging.lazy.patches import Function, Patch
@@ -27,7 +28,26 @@ def _keep_whole(values: Any, *, collate_fn_map: Any = None) -> Any:
     return values  # as for strings
 
 
+def _collate_arrays(arrays: Any, *, collate_fn_map: Any = None) -> Any:
+    if is_bfloat16(arrays[0].dtype):
+        return collate.collate(with_bfloat16_tensors(list(arrays)), collate_fn_map=collate_fn_map)
+    return collate.collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
+
+
+# These are in PyTorch's own table, because a user's collate_fn may call `default_collate`.
 collate.default_collate_fn_map[Uncollated] = _keep_whole
+if collate.default_collate_fn_map.get(np.ndarray) is collate.collate_numpy_array_fn:
+    collate.default_collate_fn_map[np.ndarray] = _collate_arrays
+
+
+def with_bfloat16_tensors(sample: Any) -> Any:
+    """Return a sample with tensors for its arrays of bfloat16, which PyTorch cannot convert."""
+    if type(sample) is dict:
+        return {key: with_bfloat16_tensors(value) for key, value in sample.items()}
+    if type(sample) in (list, tuple):
+        return type(sample)(map(with_bfloat16_tensors, sample))
+    is_ours = isinstance(sample, np.ndarray) and is_bfloat16(sample.dtype)
+    return to_torch(sample) if is_ours else sample
 
 
 def parts_of(batch: Any, start_of: StartOf) -> list[Part]:
@@ -50,10 +70,7 @@ def collate_lazily(samples: Any) -> Any:
     """Collate as `default_collate` does, but stack the tensors only when they are written."""
     stock = collate.default_collate_fn_map
     # A user's own collate function or container must be given real tensors.
-    ours = (
-        f in (stack_privately, _keep_whole) or getattr(f, "__module__", None) == collate.__name__
-        for f in stock.values()
-    )
+    ours = (getattr(f, "__module__", None) in (__name__, collate.__name__) for f in stock.values())
     if not (all(ours) and isinstance(samples, list) and samples and _is_simple(samples[0])):
         return collate.default_collate(samples)
     return collate.collate(samples, collate_fn_map=stock | {torch.Tensor: _stack_later})
@@ -160,7 +177,7 @@ def _taken_apart(value: Any, start_of: StartOf) -> tuple[Any, ...] | None:
             start_of(value.tensors),
         )
         return part, _tensor, dtype, shape
-    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.size:
+    if type(value) is np.ndarray and _holds_numbers(value.dtype) and value.size:
         layout = value.dtype, value.shape, np.isfortran(value)
         return (
             Part(value.nbytes, lambda out: np.copyto(_array(out, *layout), value)),
@@ -177,6 +194,10 @@ def _taken_apart(value: Any, start_of: StartOf) -> tuple[Any, ...] | None:
         torch.save(value, saved := io.BytesIO())  # plain unpickling keeps these alive for good
         return part_of(saved.getvalue()), _loaded
     return None
+
+
+def _holds_numbers(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or is_bfloat16(dtype)
 
 
 def _loaded(data: Bytes) -> Any:
