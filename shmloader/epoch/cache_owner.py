@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .. import interrupts
+from ..datasets.caching.records import records_for
 from ..datasets.index import LazyList
 from ..datasets.listed import ListedImages
 from ..datasets.source import ImageSource, SampleSource
+from ..errors import warn
 from ..memory.cache import Cache
 from ..memory.disk_cache import DiskCache
 from ..memory.memory_cache import MemoryCache
 from ..options import Options
 from ..transforms.compose import split_fixed
+from .recheck import SAMPLES, Recheck, holds_open_file
 
 _BYTES_IN_A_BUCKET = 32 << 10  # of a cache whose keys are not indices
 _MOST_BUCKETS = 1 << 24
@@ -29,6 +33,8 @@ class CacheOwner:
         self._shared: DiskCache | None = None
         self._in_use_since = time.time()
         self._has_started, self._may_evict = False, True
+        self._recheck: Recheck | None = None  # while one runs
+        self._rechecks, self._has_warned = 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheOwner, ()  # a copy of a loader starts with an empty cache
@@ -56,6 +62,50 @@ class CacheOwner:
         elif self._may_evict:
             self._may_evict = shared.evict(unused_since=self._in_use_since - _CLOCK_TICK)
 
+    def recheck(
+        self, source: SampleSource, options: Options, stop_workers: Callable[[], None]
+    ) -> None:
+        """Start afresh if a user's `read` no longer gives what the cache in memory has kept.
+
+        Persistent workers are then stopped, because they have the old cache and batches from it.
+        """
+        if not (digests := self._some_digests(source)):
+            return
+        if not options.in_threads and holds_open_file(source.dataset):
+            stop_workers()  # the new workers would move the offset under their reads
+        recheck = None
+        try:
+            with interrupts.postponed():
+                recheck = self._recheck = Recheck(source, options, digests)
+            finding = recheck.finding()
+        finally:
+            self._recheck = None
+            if recheck:
+                recheck.close()
+        if finding is None:
+            return
+        stop_workers()
+        self._held = None  # not closed, because an unfinished epoch may still use it
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The cache starts afresh, because {type(source.dataset).__name__}.read() "
+                f"{finding}. It finds a sample by its index, and checks only {SAMPLES} in each "
+                "epoch. If an index may change its meaning, use cache_dir=, or weights= to draw "
+                "samples."
+            )
+
+    def _some_digests(self, source: SampleSource) -> dict[int, int]:
+        """Choose cached samples that a user's `read` gave, and return the digest of each."""
+        if not (held := self._held) or not source.reads_separately or source.direct_files:
+            return {}
+        cache, signature = held
+        if signature != (os.getpid(), _signature(source)):
+            return {}
+        self._rechecks += 1
+        records, indices = records_for(source, cache), cache.some_indices(SAMPLES, self._rechecks)
+        return {i: records.digest(stored) for i in indices if (stored := cache.get(i)) is not None}
+
     def cache_for(self, source: SampleSource, options: Options) -> Cache | None:
         """Return the cache. One in memory is new if the source has changed since the last call."""
         if options.cache_dir or not options.cache:
@@ -73,6 +123,8 @@ class CacheOwner:
 
     def drop(self) -> None:
         """Free a cache in memory. The workers that use it must have stopped."""
+        if recheck := self._recheck:  # another thread, or a signal handler, is closing the loader
+            recheck.close()
         held, self._held = self._held, None
         if held:
             held[0].close()

@@ -20,6 +20,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from .. import interrupts, system
 from ..errors import OptionError, warn
 from .cache import Cache, runs_short_of_memory
@@ -96,6 +98,12 @@ class MemoryCache(Cache):
             return None
         # Make a new view. With no GIL, Python miscounts the slices of a view that threads share.
         return memoryview(words.obj).toreadonly()[start + _HEADER.size :][: words[start // 8]]
+
+    def some_indices(self, count: int, seed: int) -> list[int]:
+        """Return up to `count` keys that have a record, at random, if the keys are indices."""
+        kept = np.flatnonzero(np.asarray(self._words[1 : 1 + self._buckets]))
+        chosen = np.random.default_rng(seed).choice(kept, min(count, len(kept)), replace=False)
+        return sorted(chosen.tolist())
 
     def has_room(self, length: int) -> bool:
         stop = self._first + self._words[0] + aligned(_HEADER.size + length)

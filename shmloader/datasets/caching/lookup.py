@@ -10,7 +10,7 @@ from ...memory.cache import Cache, key_of
 from ...memory.disk_cache import DiskCache
 from ..source import ImageSource, SampleSource
 from .reader import CachingReader
-from .records import BytesRecords, PixelRecords
+from .records import PixelRecords, records_for
 
 
 class Lookup(NamedTuple):
@@ -44,18 +44,14 @@ class SampleCaching:
 
 
 class _ByIndex(SampleCaching):
-    """For the cache of one loader, where an index always means the same sample."""
+    """For the cache of one loader, which expects an index to keep meaning the same sample."""
 
     keeps_samples = True
 
     def __init__(self, source: SampleSource, cache: Cache) -> None:
         super().__init__(source)
         self._cache, self._size = cache, source.size
-        self._records = (
-            PixelRecords(source, cache)
-            if isinstance(source, ImageSource)
-            else BytesRecords(source, cache)
-        )
+        self._records = records_for(source, cache)
 
     def __contains__(self, index: Any) -> bool:
         return 0 <= index < self._size and int(index) in self._cache

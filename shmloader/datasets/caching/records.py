@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xxhash
 from PIL import Image
 
 from ...errors import DatasetError
@@ -18,9 +19,14 @@ from ...memory.cache import Cache
 from ...transforms.compose import Compose, split_fixed, transform_image
 from ..source import ImageSource, SampleSource
 
-_HEADER = struct.Struct("=IIII")  # height, width, channels, the length of the label's bytes
+# Height, width, channels, the length of the label's bytes, and the digest of what `read` returned.
+_HEADER = struct.Struct("=IIIIQ")
 
 HasRoom = Callable[[int], bool]
+
+
+def digest_of(data: memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
 
 
 class BytesRecords:
@@ -37,6 +43,10 @@ class BytesRecords:
 
     def decode_stored(self, index: int, stored: memoryview) -> Any:
         return self._source.decode(index, stored)
+
+    def digest(self, stored: memoryview) -> int:
+        """Return the digest of the bytes from which a record was made."""
+        return digest_of(stored)
 
 
 class PixelRecords(BytesRecords):
@@ -67,11 +77,12 @@ class PixelRecords(BytesRecords):
         file, label = self._source.split(index, data)
         with engines.using(self._source.engine):
             fixed, rest, _ = self._parts_of(index)
-            image = self._store(key, fixed._apply(self._source.open_image(index, file)), label)
+            image = fixed._apply(self._source.open_image(index, file))
+            image = self._store(key, image, label, data)
             return transform_image(image, rest), self._source.label(index, label)
 
     def decode_stored(self, index: int, stored: memoryview) -> Any:
-        height, width, channels, label_bytes = _HEADER.unpack_from(stored)
+        height, width, channels, label_bytes, _ = _HEADER.unpack_from(stored)
         shape = (height, width, channels) if channels > 1 else (height, width)
         pixels = np.ndarray(shape, np.uint8, stored, _HEADER.size)
         tail = stored[_HEADER.size + pixels.size :]
@@ -79,7 +90,10 @@ class PixelRecords(BytesRecords):
             image = transform_image(_image_of(pixels, tail[label_bytes:]), self._parts_of(index)[1])
             return image, self._source.label(index, tail[:label_bytes])
 
-    def _store(self, key: int, image: PlannedImage, label: Data) -> PlannedImage:
+    def digest(self, stored: memoryview) -> int:
+        return int(_HEADER.unpack_from(stored)[-1])
+
+    def _store(self, key: int, image: PlannedImage, label: Data, data: memoryview) -> PlannedImage:
         """Store an image if that is possible. Returns an equal one, which may be decoded."""
         (width, height), channels = image.size, Image.getmodebands(image.mode)
         if not self._has_room(_HEADER.size + channels * width * height + len(label)):
@@ -90,7 +104,7 @@ class PixelRecords(BytesRecords):
             return image
         if (pixels := image.undamaged_pixels()) is None:
             return image
-        header = _HEADER.pack(height, width, channels, len(label))
+        header = _HEADER.pack(height, width, channels, len(label), digest_of(data))
         self._cache.put(key, [header, pixels.data.cast("B"), bytes(label), info])
         return _image_of(pixels, info)
 
@@ -98,6 +112,12 @@ class PixelRecords(BytesRecords):
         if parts := self._parts.get(id(self._source.transform_of(index))):
             return parts
         raise DatasetError("the transform was replaced under running threads: call close() first")
+
+
+def records_for(source: SampleSource, cache: Cache) -> BytesRecords:
+    if isinstance(source, ImageSource):
+        return PixelRecords(source, cache)
+    return BytesRecords(source, cache)
 
 
 def _image_of(pixels: Pixels, info: bytes | memoryview) -> PlannedImage:
