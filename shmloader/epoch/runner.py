@@ -38,6 +38,7 @@ class EpochRunner:
         self.cache.start_epoch(config.options)
         closes = self._closes  # another thread, or a signal handler, may call close() meanwhile
         try:
+            self.cache.recheck(config.source, config.options, self._stop_persistent_workers)
             iterator = EpochIterator(config, prefetcher, counters)
         except Exception:
             if self._closes != closes:
@@ -49,6 +50,10 @@ class EpochRunner:
         if self._closes != closes:
             iterator.abort()
         return iterator
+
+    def _stop_persistent_workers(self) -> None:
+        with self.persistent.lock():
+            self.persistent.close()
 
     def stats(self) -> Stats:
         return self.counters.stats(len(self.errors))
