@@ -24,7 +24,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
             "NumPy needs the package ml_dtypes for bfloat16. Run `pip install ml_dtypes`, or use "
             "float16."
         ) from None
-    return np.dtype(ml_dtypes.bfloat16)
+    kind: type[np.generic] = ml_dtypes.bfloat16
+    return np.dtype(kind)
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
@@ -37,8 +38,9 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def to_numpy(value: Any) -> NDArray[Any]:
     """Do what `np.asarray` does, also for a tensor of bfloat16."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, getattr(torch, "Tensor", ())) and value.dtype == torch.bfloat16:
+    torch: Any = sys.modules.get("torch")
+    is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
+    if is_tensor and value.dtype == torch.bfloat16:
         return np.asarray(value.view(torch.int16)).view(dtype_named("bfloat16"))
     return np.asarray(value)
 
