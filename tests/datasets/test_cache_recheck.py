@@ -132,14 +132,18 @@ class InOneFile(Numbers):
             self.file.seek(3000 * i)
             return self.file.read(3000)
 
+    def decode(self, i, data):
+        return os.getpid(), int(data)
+
 
 @pytest.mark.slow
-def test_it_never_moves_the_offset_of_a_file_that_persistent_workers_read(tmp_path):
+def test_persistent_workers_never_share_an_open_file_with_the_check(tmp_path):
     (path := tmp_path / "numbers").write_bytes(b"".join(b"%3000d" % i for i in range(60)))
     options = dict(cache=30_000, persistent_workers=True, read_slots=4, n_readers=1)
-    with path.open("rb") as file:
-        ours = epochs(DataLoader(InOneFile(60, file), 7, **options), 4)
-    assert ours == epochs(SequentialLoader(Numbers(60), 7), 4)
+    with path.open("rb") as file, DataLoader(InOneFile(60, file), 60, **options) as loader:
+        [(old_pids, first)], [(new_pids, second)] = list(loader), list(loader)
+    assert first.tolist() == second.tolist() == list(range(60)) and loader.stats().cache_hits
+    assert set(old_pids).isdisjoint(new_pids)
 
 
 class Troubled(Numbers):
