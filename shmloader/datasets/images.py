@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import closing
+from types import EllipsisType
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from ..batch.records import Deferred
 from ..errors import PATH_NOTE, OptionError
 from ..imaging import engines, modes
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
+from ..memory.disk_cache import DiskCache
 from ..memory.frozen import freeze
 from ..options import flag, whole_number
 from ..storage.filesystem import FileSystem
 from ..transforms.compose import Transform, check_transform, transform_image
+from .display import preview, summary
 from .file_tables import FileTable
 from .index import LazyList, PathTable
 from .labels import class_list, folder_labels, label_array
 from .old_pickles import renamed
-from .roots import open_paths, open_root
+from .roots import check_path, check_root, open_paths, open_root
+from .subsets.indices import index_array
+from .subsets.selection import Selection
+from .subsets.splitting import Labels, part_sizes, split_indices
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Background = str | int | Sequence[int] | None
@@ -104,6 +112,8 @@ class ImageList:
         ((3, 64, 64), 7)
     """
 
+    _listed_at = math.inf  # the time at which it last read or wrote a listing in a cache
+
     def __init__(
         self,
         paths: Iterable[PathLike],
@@ -121,7 +131,7 @@ class ImageList:
             raise OptionError("ImageList takes a list of paths; for a folder, use ImageFolder")
         self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
         with closing(FileSystem(storage_options)) as filesystem:
-            self._files: FileTable = open_paths(PathTable(map(_expand_path, paths)), filesystem)
+            self._files: FileTable = open_paths(PathTable(map(check_path, paths)), filesystem)
         self._labels = freeze(label_array(labels, len(self._paths)))
 
     def _init_loading(
@@ -151,8 +161,17 @@ class ImageList:
     def __len__(self) -> int:
         return len(self._paths)
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        """Read and decode a sample, and return `(image, label)`."""
+    def __repr__(self) -> str:
+        return summary.summary(self)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[Any, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> ImageSubset: ...
+    def __getitem__(self, index: int | slice) -> tuple[Any, Any] | ImageSubset:
+        """Read and decode a sample, and return `(image, label)`. A slice gives a subset."""
+        if isinstance(index, slice):
+            return ImageSubset(self, index_array(index, len(self)))
         path = self._paths[index]
         try:
             return self.decode(index, self.read(index))
@@ -170,6 +189,82 @@ class ImageList:
         with engines.using(self._engine):
             image = _computed(transform_image(self._open(file), self.transform))
         return image, self._decode_label(index, label)
+
+    def subset(
+        self,
+        indices: Iterable[int] | ArrayLike | slice,
+        transform: Transform | EllipsisType | None = ...,
+    ) -> ImageSubset:
+        """Return a dataset of some of the samples. It loads them as fast as this one does.
+
+        Args:
+            indices: The samples, in the order wanted: a list, a range, a slice, an array, a tensor
+                or a mask of booleans. An index may be negative, and may be repeated.
+            transform: The subset's own transform, or None for none. The default is this dataset's.
+
+        Raises:
+            OptionError: An argument is invalid, or an index is out of range.
+
+        Example:
+            >>> from shmloader import ImageFolder, transforms as T
+            >>> part = ImageFolder("data/train").subset([4, 0], T.CenterCrop(64))
+            >>> len(part), part[0][0].shape
+            (2, (64, 64, 3))
+        """
+        part = ImageSubset(self, index_array(indices, len(self)))
+        if not isinstance(transform, EllipsisType):
+            if transform is not None:
+                check_transform(transform)
+            part.transform = transform
+        return part
+
+    def split(
+        self, fractions: Iterable[float], seed: int = 0, stratify: bool = True
+    ) -> list[ImageSubset]:
+        """Divide the samples at random, and return a subset for each part.
+
+        The same arguments and labels give the same parts in every process and release.
+
+        Args:
+            fractions: The share of each part, such as [0.8, 0.2], or its number of samples.
+            seed: Another seed gives another split.
+            stratify: Whether each part gets its share of every class. Equal labels form a class.
+
+        Raises:
+            OptionError: An argument is invalid, or `fractions` add up to neither 1 nor the length.
+
+        Example:
+            >>> from shmloader import ImageFolder
+            >>> train, validation = ImageFolder("data/train").split([0.8, 0.2])
+            >>> len(train), len(validation)
+            (4, 1)
+        """
+        seed, sizes = whole_number("seed", seed, least=None), part_sizes(fractions, len(self))
+        if isinstance(stratify, Iterable):  # scikit-learn takes the labels here
+            raise OptionError("stratify must be True or False. The dataset's own labels are used.")
+        labels = self._class_labels() if flag("stratify", stratify) else None
+        return [ImageSubset(self, indices) for indices in split_indices(sizes, seed, labels)]
+
+    def preview(
+        self, path: PathLike | None = None, *, count: int = 24, seed: int = 0
+    ) -> Image.Image:
+        """Return a picture of random samples after the transform. A notebook shows it.
+
+        Args:
+            path: An image file to write the picture to, such as "preview.png".
+            count: The number of images to draw. Each view of a MultiCrop counts as one.
+            seed: It chooses the samples and their augmentation.
+
+        Raises:
+            OptionError: An argument is invalid.
+            DatasetError: No sample can be loaded, or the transform returns no image.
+
+        Example:
+            >>> from shmloader import ImageFolder, transforms as T
+            >>> ImageFolder("data/train", T.RandomResizedCrop(128)).preview("preview.png").mode
+            'RGB'
+        """
+        return preview.preview(self, path, count, seed)
 
     @property
     def targets(self) -> Sequence[Any]:
@@ -191,6 +286,21 @@ class ImageList:
             return label.copy()
         return label.item() if self._labels.dtype.kind in "iUS" else label
 
+    def _class_labels(self) -> Labels:
+        """Return the labels that say which class each sample has, as an array if that is free."""
+        is_stock = type(self).targets is ImageList.targets and not self._has_own_length()
+        return self._labels if is_stock else self.targets
+
+    def _has_own_length(self) -> bool:
+        """Return whether a subclass overrides `__len__`, so that an index may mean another file."""
+        return type(self).__len__ is not ImageList.__len__
+
+    def _use_cache(self, cache: DiskCache) -> None:
+        """Take the cache of a loader. It is called before that loader needs any sample."""
+
+    def _repr_title(self) -> str:
+        return summary.title(self, getattr(self, "root", None))
+
     def _split(self, index: int, data: Data) -> tuple[Data, Data]:
         """Split what `read` returned into the image file, and any bytes that hold the label."""
         return data, b""
@@ -209,8 +319,8 @@ class ImageList:
         )
 
 
-def _expand_path(path: PathLike) -> str:
-    return os.path.expanduser(os.fsdecode(path))
+class ImageSubset(Selection, ImageList):
+    """A part of an image dataset. `subset` and `split` return it, and describe it."""
 
 
 class ImageFolder(ImageList):
@@ -266,21 +376,10 @@ class ImageFolder(ImageList):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
-        self.root = _check_root(root)
+        self.root = check_root(root)
         given = None if classes is None else class_list(classes)
         with closing(FileSystem(storage_options)) as filesystem:
             tree, self._files = open_root(self.root, filesystem, given or ())
         self.classes, labels = folder_labels(tree, self._paths, given)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         self._labels = freeze(labels)
-
-
-def _check_root(root: object) -> Any:
-    if isinstance(root, str | bytes | os.PathLike):
-        return _expand_path(root)
-    if isinstance(root, Iterable):
-        with suppress(TypeError):
-            return [_expand_path(archive) for archive in root]
-    raise OptionError(
-        f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,6 @@ class ListedImages(ImageList, ABC):
     """
 
     _disk_cache: DiskCache | None = None
-    _listed_at = math.inf  # the time at which it last read or wrote its listing
     _listed_names: tuple[str, ...] = ("_files", "_labels")  # the attributes that `_list` sets
 
     def _init_cache(self, cache_dir: PathLike | None) -> None:
@@ -31,7 +29,6 @@ class ListedImages(ImageList, ABC):
         """Find the samples, and set the attributes in `_listed_names`."""
 
     def _use_cache(self, cache: DiskCache) -> None:
-        """Take the cache of a loader. It is called before that loader needs any sample."""
         self._disk_cache = cache
 
     if not TYPE_CHECKING:  # or mypy would accept any attribute

@@ -5,7 +5,9 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,34 @@ from .file_tables import FileTable, LooseFiles, without_query
 from .index import PathTable
 from .scan import list_url, scan_folder, scan_url
 from .tree import ARCHIVE_SUFFIX, FolderTree, is_visible
+
+
+def expand_path(path: Any) -> str:
+    return os.path.expanduser(os.fsdecode(path))
+
+
+def check_path(path: object) -> str:
+    """Return one of the paths of an ImageList as a string, or raise OptionError."""
+    try:
+        return expand_path(path)
+    except TypeError:
+        raise OptionError(
+            f"ImageList takes a list of paths, but this one holds a {type(path).__name__}. Pass "
+            "the labels as the second argument. For some of the samples of another dataset, use "
+            "dataset.subset(indices)."
+        ) from None
+
+
+def check_root(root: object) -> Any:
+    """Return the root of an ImageFolder as a string or a list of them, or raise OptionError."""
+    if isinstance(root, str | bytes | os.PathLike):
+        return expand_path(root)
+    if isinstance(root, Iterable):
+        with suppress(TypeError):
+            return [expand_path(archive) for archive in root]
+    raise OptionError(
+        f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
+    )
 
 
 def open_root(

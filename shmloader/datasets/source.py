@@ -17,7 +17,7 @@ from ..imaging.planned import PlannedImage
 from ..storage import files
 from ..transforms.compose import Transform, calls_pillow, is_builtin, transform_image
 from .file_tables import FileTable
-from .images import MAX_FILE_BYTES, ImageList
+from .images import MAX_FILE_BYTES, ImageList, ImageSubset
 
 PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
 
@@ -224,7 +224,8 @@ def source_for(
 ) -> SampleSource:
     """Return the source that fits a dataset. Any method that a subclass overrides is called."""
     source: SampleSource
-    if not _has_read_and_decode(dataset):
+    whole = dataset._whole if isinstance(dataset, ImageSubset) else dataset  # it has the methods
+    if not _has_read_and_decode(whole):
         source = SampleSource(dataset, path_of, loop)
     elif _is_stock(dataset, "decode"):
         source = _ImageListSource(dataset, path_of, loop)
@@ -232,14 +233,14 @@ def source_for(
         source.steps_call_pillow = calls_pillow(dataset.transform)
     else:
         source = SplitSource(dataset, path_of, loop)
-    source.is_async = source.reads_separately and inspect.iscoroutinefunction(dataset.read)
+    source.is_async = source.reads_separately and inspect.iscoroutinefunction(whole.read)
     if _is_stock(dataset, "decode"):
         source.engine = dataset._engine
     if _is_stock(dataset, "__len__"):  # with another length, indices may mean other files
         source.file_table = dataset._files
         if source.reads_separately and _is_stock(dataset, "read"):
             source.direct_files, source.max_file_bytes = dataset._files, dataset._max_file_bytes
-    is_ours = type(dataset).__module__.startswith(f"{__package__}.")
+    is_ours = type(whole).__module__.startswith(f"{__package__}.")
     if is_ours and source.engine and source.direct_files:
         source.runs_user_code = path_of is not None or not is_builtin(dataset.transform)
     return source
@@ -253,6 +254,8 @@ def _as_bytes(data: Any) -> memoryview:
 
 
 def _is_stock(dataset: object, name: str) -> bool:
+    if isinstance(dataset, ImageSubset):
+        return name not in vars(dataset) and _is_stock(dataset._whole, name)
     method = getattr(dataset, name, None) if isinstance(dataset, ImageList) else None
     return getattr(method, "__func__", None) is getattr(ImageList, name)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import interrupts
 from ..datasets.caching.records import records_for
+from ..datasets.images import ImageList
 from ..datasets.index import LazyList
-from ..datasets.listed import ListedImages
 from ..datasets.source import ImageSource, SampleSource
 from ..errors import warn
 from ..memory.cache import Cache
@@ -43,7 +43,7 @@ class CacheOwner:
         """Return the cache in `cache_dir`, if there is one, and offer it to the dataset."""
         if not self._shared and options.cache_dir and options.has_cache:
             self._shared = DiskCache(os.fspath(options.cache_dir), int(options.cache or 0))
-        if self._shared and isinstance(dataset, ListedImages):
+        if self._shared and isinstance(dataset, ImageList):
             dataset._use_cache(self._shared)
             self._in_use_since = min(self._in_use_since, dataset._listed_at)
         return self._shared

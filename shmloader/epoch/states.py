@@ -17,8 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..datasets.file_tables import ArchiveMembers, without_query
+from ..datasets.images import ImageSubset
 from ..datasets.index import PathTable
-from ..datasets.source import SampleSource
+from ..datasets.source import SampleSource, source_for
 from ..errors import DatasetError, OptionError
 from ..storage.filesystem import is_http
 
@@ -47,6 +48,10 @@ def describe(dataset: Any, samples: Iterable[tuple[str, Any]] | None) -> str:
 
 def describe_source(source: SampleSource) -> str:
     """Return what `describe` gives for a source. It is quick for millions of files."""
+    if isinstance(part := source.dataset, ImageSubset):
+        # Names and labels would not tell two subsets apart: other folders may have the same names.
+        whole = describe_source(source_for(part._whole))
+        return f"subset {part._digest} with {len(part)} of {whole}"
     if not (table := source.file_table):
         return describe(source.dataset, None)
     if table.description is None:

@@ -21,6 +21,7 @@ _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 MOST_SUBSTITUTES = 32
 _PRIME = 2**61 - 1
+SPLIT = 100  # for the seed of `dataset.split`, which users often give to the loader too
 
 
 def _scramble(word: Any) -> Any:

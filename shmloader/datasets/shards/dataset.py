@@ -7,18 +7,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from ...errors import ImageError, OptionError
+from ...errors import ImageError, OptionError, warn
 from ...imaging.pillow import Data
 from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
+from ..display.summary import title
 from ..images import MAX_FILE_BYTES, Background, PathLike
 from ..listed import ListedImages
+from ..subsets.splitting import Labels
 from .decoding import decode_member, is_integer
 
 if TYPE_CHECKING:
     from .table import ShardMembers
+
+_QUICK_TO_READ = 10_000  # labels, each with a read of its own
 
 
 class ImageShards(ListedImages):
@@ -112,6 +116,20 @@ class ImageShards(ListedImages):
             return self._labels.item(index)
         members = self._files.read_labels(index, self._max_file_bytes)
         return self._as_label(list(map(_value_or_none, self._label_extensions, members)))
+
+    def _class_labels(self) -> Labels:
+        labels = super()._class_labels()
+        if labels is not self._labels or all(map(is_integer, self._label_extensions[:1])):
+            return labels
+        if len(self) > _QUICK_TO_READ:
+            warn(
+                "To find the classes, split() reads each label from its shard, which is slow. If "
+                "they are not classes, pass stratify=False."
+            )
+        return self.targets
+
+    def _repr_title(self) -> str:
+        return title(self, getattr(self, "shards", None))
 
     def _split(self, index: int, data: Data) -> tuple[Data, Data]:
         view, size = memoryview(data), self._files.image_size(index)

@@ -13,8 +13,10 @@ from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
-from ..images import MAX_FILE_BYTES, Background, PathLike, _expand_path
+from ..display.summary import title
+from ..images import MAX_FILE_BYTES, Background, PathLike
 from ..listed import ListedImages
+from ..roots import expand_path
 from .rows import TableRows
 from .table_files import find_files
 
@@ -112,6 +114,9 @@ class ImageTable(ListedImages):
         if isinstance(rows := vars(self).get("_files"), TableRows) and rows.row_groups:
             rows.row_groups.cache = cache
 
+    def _repr_title(self) -> str:
+        return title(self, getattr(self, "_locations", None))
+
     def _keep(self, listed: Listed) -> None:
         self._files, self._labels = listed.rows, freeze(listed.labels)
         self._set_classes(listed.classes)
@@ -144,7 +149,7 @@ def _require_pyarrow() -> None:
 def _given_paths(table: Any) -> list[str]:
     paths = [table] if isinstance(table, str | bytes) or not isinstance(table, Iterable) else table
     try:
-        return list(map(_expand_path, paths))
+        return list(map(expand_path, paths))
     except TypeError:
         raise OptionError(
             "table must be a path, a URL, a list of those, a datasets.Dataset, a pandas DataFrame "

@@ -1,0 +1,144 @@
+"""The methods of a subset, which pass each index on to the whole dataset."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...imaging.pillow import Data
+from ...memory.disk_cache import DiskCache
+from ...memory.frozen import freeze
+from ...transforms.compose import Transform
+from ..file_tables import FileTable
+from ..index import LazyList
+from .indices import index_array
+from .splitting import Labels
+from .table import SelectedFiles
+
+_Self = TypeVar("_Self", bound="Selection")
+
+# These do not depend on an index. Any other attribute of a subclass may, so a subset lacks it.
+_SHARED = (
+    *("classes", "class_to_idx", "root", "shards"),
+    *("_mode", "_background", "_exif_transpose", "_max_file_bytes", "_listed_at"),
+)
+
+
+class Selection:
+    """Overrides each method of ImageList that takes an index.
+
+    `_whole` is a shallow copy of the original dataset, and holds the subset's transform. It still
+    has all its samples, so the methods and attributes of a user's subclass keep their meaning.
+    """
+
+    _files: FileTable
+    _labels: NDArray[Any]
+
+    def __init__(self, parent: Any, indices: NDArray[np.int64]) -> None:
+        is_nested = isinstance(parent, Selection)
+        self._whole: Any = copy.copy(parent._whole if is_nested else parent)
+        self._indices: NDArray[np.int64] = freeze(
+            parent._indices[indices] if is_nested else indices
+        )
+        vars(self).update({n: getattr(parent, n) for n in _SHARED if hasattr(parent, n)})
+        whole = self._whole
+        if not whole._has_own_length():
+            self._files = SelectedFiles(whole._files, self._indices)
+            self._labels = freeze(whole._labels[self._indices])
+        else:
+            self._labels = np.zeros(len(indices), np.int64)
+
+    def __copy__(self: _Self) -> _Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _whole=copy.copy(self._whole))  # for a transform of its own
+        return twin
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return type(self)(self, index_array(index, len(self)))
+        return self._whole[self._in_whole(index)]
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """The index that each sample has in the original dataset, as a read-only array."""
+        view = self._indices.view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def transform(self) -> Transform | None:
+        """The subset's own transform. Setting it changes no other dataset."""
+        return self._whole.transform  # type: ignore[no-any-return]
+
+    @transform.setter
+    def transform(self, transform: Transform | None) -> None:
+        self._whole.transform = transform
+
+    @property
+    def targets(self) -> Sequence[Any]:
+        """The label of each sample, as a read-only list."""
+        return self._selected(self._whole.targets)
+
+    @property
+    def samples(self) -> Sequence[tuple[str, Any]]:
+        """The `(path, label)` of each sample, as a read-only list."""
+        return self._selected(self._whole.samples)
+
+    def read(self, index: int) -> bytes:
+        """Return the bytes of a sample's file."""
+        return self._whole.read(self._in_whole(index))  # type: ignore[no-any-return]
+
+    def decode(self, index: int, data: Data) -> tuple[Any, Any]:
+        """Return `(image, label)` for a sample, given the bytes that `read` returned."""
+        return self._whole.decode(self._in_whole(index), data)  # type: ignore[no-any-return]
+
+    @property
+    def _engine(self) -> str:
+        return self._whole._engine  # type: ignore[no-any-return]
+
+    @_engine.setter
+    def _engine(self, engine: str) -> None:
+        self._whole._engine = engine
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Text that identifies the indices, for saved states."""
+        return hashlib.blake2b(self._indices.astype("<i8").data, digest_size=8).hexdigest()
+
+    def _label(self, index: int) -> Any:
+        return self._whole._label(self._in_whole(index))
+
+    def _class_labels(self) -> Labels:
+        labels = self._whole._class_labels()
+        return labels[self._indices] if isinstance(labels, np.ndarray) else self._selected(labels)
+
+    def _split(self, index: int, data: Data) -> tuple[Data, Data]:
+        return self._whole._split(self._in_whole(index), data)  # type: ignore[no-any-return]
+
+    def _decode_label(self, index: int, data: Data) -> Any:
+        return self._whole._decode_label(self._in_whole(index), data)
+
+    def _recipe(self) -> tuple[object, ...]:
+        return self._whole._recipe()  # type: ignore[no-any-return]
+
+    def _use_cache(self, cache: DiskCache) -> None:
+        self._whole._use_cache(cache)
+
+    def _repr_title(self) -> str:
+        return f"subset of {self._whole._repr_title()}"
+
+    def _in_whole(self, index: int) -> int:
+        return self._indices.item(operator.index(index))
+
+    def _selected(self, items: Sequence[Any]) -> Sequence[Any]:
+        return LazyList(len(self), lambda index: items[self._in_whole(index)])
