@@ -1,14 +1,20 @@
-"""Decode every image in full, and list those that fail."""
+"""Decode every image in full. List those that fail, and count the classes, sizes and formats."""
 
 from __future__ import annotations
 
 import argparse
+import copy
+import functools
 import warnings
+from typing import Any
 
 from PIL import Image
 from tqdm import tqdm
 
+from ..datasets.images import ImageList
+from ..imaging import pillow
 from ..loader import DataLoader
+from .check_counts import ClassLabel, Counts, ImageFacts
 from .sources import add_source_arguments, open_dataset
 
 
@@ -21,26 +27,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     dataset = open_dataset(
-        arguments.data, _discard, labels=arguments.label_key, image=arguments.image_key
+        arguments.data, _size, labels=arguments.label_key, image=arguments.image_key
     )
+    counts = Counts(getattr(dataset, "classes", None) or ())
     loader = DataLoader(
-        dataset, 32, on_error="skip", max_errors=1.0, sample_timeout=arguments.timeout
+        _with_facts(dataset), 32, on_error="skip", max_errors=1.0, sample_timeout=arguments.timeout
     )
     warnings.filterwarnings("ignore", "In epoch|Starting the workers")
-    good = listed = 0
+    listed = 0
     with loader, tqdm(total=len(dataset), unit="image", leave=False) as progress:
-        for images, _ in loader:
-            good += len(images)
+        for facts, _ in loader:
+            counts.add(facts)
             listed = _list_new_errors(loader, listed)
-            progress.update(good + listed - progress.n)
+            progress.update(counts.images + listed - progress.n)
         listed = _list_new_errors(loader, listed)
-    print(f"{len(dataset)} images checked: {good} good, {listed} bad.", flush=True)
+    verdict = f"{len(dataset)} images checked: {counts.images} good, {listed} bad."
+    print(*counts.lines(), verdict, sep="\n", flush=True)
     return 1 if listed else 0
 
 
-def _discard(image: Image.Image) -> int:
-    """Ignore the image. A transform that takes a PIL image forces the whole file to be decoded."""
-    return 0
+def _size(image: Image.Image) -> tuple[int, int]:
+    """A transform that takes a PIL image forces the whole file to be decoded."""
+    return image.size
+
+
+def _with_facts(dataset: ImageList) -> ImageList:
+    """Return a dataset that reads as this one does, and gives ImageFacts in place of each image."""
+    len(dataset)  # it lists the samples now, so that the copy need not list them again
+    inspected = copy.copy(dataset)
+    vars(inspected)["decode"] = functools.partial(_decode_facts, dataset)
+    return inspected
+
+
+def _decode_facts(dataset: ImageList, index: int, data: bytes) -> tuple[ImageFacts, Any]:
+    (width, height), label = dataset.decode(index, data)
+    file, _ = dataset._split(index, data)
+    with pillow.opened(file) as image:
+        kind = f"{image.format} {image.mode}"
+    # The label stays in the sample, because one that cannot be batched is a failure too.
+    return ImageFacts(width, height, len(file), kind, ClassLabel(label)), label
 
 
 def _list_new_errors(loader: DataLoader, listed: int) -> int:

@@ -15,7 +15,15 @@ from shmloader.imaging import engines
 @pytest.mark.slow
 def test_check_passes_a_good_folder(folder):
     done = shmloader("check", folder)
-    assert (done.returncode, done.stdout) == (0, "23 images checked: 23 good, 0 bad.\n")
+    *counts, file_sizes, summary = done.stdout.splitlines()
+    assert (done.returncode, summary) == (0, "23 images checked: 23 good, 0 bad.")
+    assert counts == [
+        "Classes:   class0 (8), class1 (8), class2 (7)",
+        "Formats:   JPEG RGB (17), PNG RGB (6)",
+        "Width:     40 px to 106 px, median 73 px, 90% within 43 px to 103 px",
+        "Height:    46 px to 90 px, median 68 px, 90% within 48 px to 88 px",
+    ]
+    assert file_sizes.startswith("File size: ") and "kB" in file_sizes
     assert "/23" in done.stderr  # the progress bar
 
 
@@ -29,8 +37,20 @@ def test_check_lists_every_bad_file(folder, tmp_path):
     done = shmloader("check", root, "--timeout", "1")
     *listed, summary = done.stdout.splitlines()
     assert (done.returncode, summary) == (1, "25 images checked: 22 good, 3 bad.")
-    for line, words in zip(listed, ["03.jpg", "<html>", "timed out"], strict=True):
+    for line, words in zip(listed[:-5], ["03.jpg", "<html>", "timed out"], strict=True):
         assert words in line
+    assert "class0 (7), class1 (8), class2 (7)" in listed[-5]
+
+
+@pytest.mark.slow
+def test_check_counts_every_class_and_goes_by_the_content_of_a_file(tmp_path):
+    for number in range(30):
+        (tmp_path / f"the class {number:02}").mkdir()
+    Image.new("L", (5, 4)).save(tmp_path / "the class 01/a.jpg", "PNG")
+    lines = shmloader("check", tmp_path).stdout.splitlines()
+    assert all(f"the class {n:02} ({int(n == 1)})" in "\n".join(lines) for n in range(30))
+    assert max(map(len, lines)) <= 100
+    assert {"Formats:   PNG L (1)", "Width:     all 5 px"} <= set(lines)
 
 
 @pytest.mark.slow

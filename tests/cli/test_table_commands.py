@@ -26,6 +26,20 @@ def test_check_names_the_bad_row(tmp_path, source):
     assert "6 images checked: 5 good, 1 bad." in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ([10, -1, 2] * 10, "Classes:   -1 (10), 2 (10), 10 (10)\n"),
+        (["b", "a", "b"] * 10, "Classes:   a (10), b (20)\n"),
+        ([f"caption {number}" for number in range(30)], "Formats"),
+        ([0.5] * 30, "Formats"),
+    ],
+)
+def test_check_counts_only_labels_that_are_classes(tmp_path, labels, expected):
+    done = shmloader("check", write(tmp_path, image=IMAGES * 6, label=labels))
+    assert done.returncode == 0 and done.stdout.startswith(expected), done.stderr
+
+
 def test_preview_needs_no_label_and_takes_other_columns(tmp_path):
     table, out = write(tmp_path, img=IMAGES), tmp_path / "sheet.png"
     assert "Its columns are 'img'" in shmloader("preview", table, "-o", out).stderr
