@@ -67,6 +67,10 @@ class OptionError(ShmLoaderError, ValueError):
     """
 
 
+class ArgumentError(OptionError, TypeError):
+    """An OptionError for an argument that does not exist, for which Python raises TypeError."""
+
+
 class DatasetError(ShmLoaderError, ValueError):
     """The dataset as a whole cannot be used. For example, it has no images or cannot be pickled.
 

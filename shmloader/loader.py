@@ -6,8 +6,11 @@ import os
 from multiprocessing.context import BaseContext
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from .datasets.source import PathOf, source_for
 from .epoch.base_loader import BaseLoader
+from .epoch.torch_arguments import refuses_torch_arguments
 from .errors import OptionError, warn
 from .options import Options
 from .rng.reseeding import warn_if_threads_share_reseeding
@@ -28,6 +31,13 @@ class DataLoader(BaseLoader):
         shuffle: True shuffles each epoch. "blocks" shuffles in a way that suits a hard disk.
         drop_last: Whether to leave out a last batch that is not full.
         seed: With the epoch, it decides the order and the augmentation.
+        weights: One number for each sample, or "balanced" to make all classes equally likely.
+            Samples are then drawn at random, with replacement, in proportion to their weights.
+        num_samples: How many samples `weights` draws in an epoch, on all ranks together. None
+            draws as many as the dataset has.
+        with_indices: Whether to yield `(indices, batch)`, with the dataset index of each row.
+        pad_last: Whether to fill every short batch up to `batch_size`. A padding row holds zeros
+            and empty strings, and has the index -1.
         n_readers: The number of reads under way at once. None adapts it to the storage.
         n_decoders: The number of decoders. None starts one for each CPU.
         read_slots: How many files can wait in memory for a decoder. None fits it to the files.
@@ -63,6 +73,7 @@ class DataLoader(BaseLoader):
         (4, 3, 224, 224)
     """
 
+    @refuses_torch_arguments
     def __init__(
         self,
         dataset: Any,
@@ -71,6 +82,10 @@ class DataLoader(BaseLoader):
         *,
         drop_last: bool = False,
         seed: int = 0,
+        weights: ArrayLike | None = None,
+        num_samples: int | None = None,
+        with_indices: bool = False,
+        pad_last: bool = False,
         n_readers: int | None = None,
         n_decoders: int | None = None,
         read_slots: int | None = None,
@@ -108,8 +123,11 @@ class DataLoader(BaseLoader):
             world_size=world_size,
             backend=backend,
             native=native,
+            num_samples=num_samples,
+            with_indices=with_indices,
+            pad_last=pad_last,
         )
-        super().__init__(dataset, options, path_of)
+        super().__init__(dataset, options, path_of, weights)
         source = source_for(dataset, path_of)
         if options.cache and not options.native and not source.reads_separately:
             raise OptionError(

@@ -12,6 +12,8 @@ from multiprocessing.context import BaseContext
 
 from .errors import OptionError
 
+_MOST_SAMPLES = 2**62  # in an epoch, whose places must fit in an int64
+
 
 @dataclass(frozen=True)
 class Options:
@@ -36,6 +38,10 @@ class Options:
     world_size: int = 1
     backend: str = "process"
     native: bool = True
+    weights: str | None = None  # only words for them; the loader holds the numbers
+    num_samples: int | None = None
+    with_indices: bool = False
+    pad_last: bool = False
 
     @property
     def in_threads(self) -> bool:
@@ -58,11 +64,13 @@ class Options:
             checked["shuffle"] = flag("shuffle", self.shuffle)
         elif self.shuffle != "blocks":
             raise OptionError(f'shuffle must be True, False or "blocks", not {self.shuffle!r}')
-        for name in ("drop_last", "persistent_workers", "native"):
+        for name in ("drop_last", "persistent_workers", "native", "with_indices", "pad_last"):
             checked[name] = flag(name, getattr(self, name))
-        for name in ("n_readers", "n_decoders", "read_slots", "batch_slots"):
+        for name in ("n_readers", "n_decoders", "read_slots", "batch_slots", "num_samples"):
             if (value := getattr(self, name)) is not None:
                 checked[name] = whole_number(name, value)
+        if (self.num_samples or 0) > _MOST_SAMPLES:
+            raise OptionError(f"num_samples must be at most 2**62, not {self.num_samples}")
         checked["multiprocessing_context"] = _start_method(self.multiprocessing_context)
         one_of("backend", self.backend, ("process", "thread"))
         if self.in_threads and self.multiprocessing_context:

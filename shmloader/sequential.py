@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from .epoch.base_loader import BaseLoader
+from .epoch.torch_arguments import refuses_torch_arguments
 from .options import Options
 
 
@@ -14,8 +17,8 @@ class SequentialLoader(BaseLoader):
     It starts no worker, so a debugger can step through your dataset.
 
     Args:
-        dataset, batch_size, shuffle, drop_last, seed, on_error, max_errors, rank, world_size,
-        native:
+        dataset, batch_size, shuffle, drop_last, seed, weights, num_samples, with_indices, pad_last,
+        on_error, max_errors, rank, world_size, native:
             These mean the same as in DataLoader.
 
     Raises:
@@ -35,6 +38,7 @@ class SequentialLoader(BaseLoader):
         *("persistent_workers", "multiprocessing_context", "cache", "cache_dir", "backend"),
     )
 
+    @refuses_torch_arguments
     def __init__(
         self,
         dataset: Any,
@@ -43,6 +47,10 @@ class SequentialLoader(BaseLoader):
         *,
         drop_last: bool = False,
         seed: int = 0,
+        weights: ArrayLike | None = None,
+        num_samples: int | None = None,
+        with_indices: bool = False,
+        pad_last: bool = False,
         on_error: str = "raise",
         max_errors: float = 0.05,
         rank: int = 0,
@@ -50,4 +58,13 @@ class SequentialLoader(BaseLoader):
         native: bool = True,
     ) -> None:
         shared = batch_size, shuffle, drop_last, seed, on_error, max_errors
-        super().__init__(dataset, Options(*shared, rank=rank, world_size=world_size, native=native))
+        options = Options(
+            *shared,
+            rank=rank,
+            world_size=world_size,
+            native=native,
+            num_samples=num_samples,
+            with_indices=with_indices,
+            pad_last=pad_last,
+        )
+        super().__init__(dataset, options, weights=weights)

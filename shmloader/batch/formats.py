@@ -54,8 +54,9 @@ class BatchFormat(ABC):
 class RowFormat(BatchFormat):
     """All samples have one structure and shape, and each is written straight to its own row."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, *, pads: bool = False) -> None:
+        """With `pads`, a short batch is filled up to `rows` with zeros and empty strings."""
+        self.rows, self._pads = rows, pads
 
     def columns(self, slot: Bytes) -> Columns:
         assert self.layout
@@ -71,5 +72,8 @@ class RowFormat(BatchFormat):
         if rows and max(rows) >= len(rows):  # close the gaps that failed samples left
             for column in columns:
                 column[: len(rows)] = column[list(rows)]
-        columns = [column[: len(rows)] for column in columns] if rows else self.layout.allocate(0)
-        return LoadedBatch(self.layout.assemble(columns, rows.values(), copy=copy), len(rows))
+        length, objects = self.rows if self._pads else len(rows), list(rows.values())
+        columns = [column[:length] for column in columns] if rows else self.layout.allocate(length)
+        if len(rows) < length:
+            objects += [self.layout.clear(columns, len(rows))] * (length - len(rows))
+        return LoadedBatch(self.layout.assemble(columns, objects, copy=copy), len(rows))

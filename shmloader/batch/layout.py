@@ -87,6 +87,12 @@ class Layout:
     def allocate(self, rows: int) -> Columns:
         return [np.empty((rows, *field.shape), field.dtype) for field in self.fields]
 
+    def clear(self, columns: Columns, start: int) -> list[object]:
+        """Set the rows from `start` on to zero, and return the other objects for such a row."""
+        for column in columns:
+            column[start:] = np.zeros((), column.dtype)
+        return [""] * _count_others(self.root)
+
     def nbytes(self, rows: int) -> int:
         return sum(aligned(field.nbytes * rows) for field in self.fields)
 
@@ -162,6 +168,12 @@ def _node(value: object, fields: list[Field], others: list[Other]) -> Node:
         return others[-1]
     fields.append(Field(len(fields), array.shape, array.dtype))
     return fields[-1]
+
+
+def _count_others(node: Node) -> int:
+    if isinstance(node, Group):
+        return sum(map(_count_others, node.children.values()))
+    return isinstance(node, Other)
 
 
 def _write(node: Node, value: Any, columns: Columns, row: int, others: list[object]) -> None:

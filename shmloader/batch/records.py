@@ -72,3 +72,4 @@ class LoadedBatch(NamedTuple):
     samples: int = 0  # how many are in `data`
     failed: Sequence[FailedSample] = ()
     error: Exception | None = None  # to be raised in place of the batch
+    indices: Sequence[int] = ()  # of the samples in `data`, if each was a task

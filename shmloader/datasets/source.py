@@ -14,6 +14,7 @@ from ..event_loop import EventLoop
 from ..imaging import engines
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
+from ..rng.seeds import WeightedChoice
 from ..storage import files
 from ..transforms.compose import Transform, calls_pillow, is_builtin, transform_image
 from .file_tables import FileTable
@@ -47,6 +48,7 @@ class SampleSource:
     file_table: FileTable | None = None  # the samples' files, if they are known
     direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called
     max_file_bytes = MAX_FILE_BYTES  # for `direct_files`
+    replacements: WeightedChoice | None = None  # for failed samples; None makes all equally likely
 
     def __init__(
         self, dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None

@@ -12,6 +12,7 @@ from ..batch.formats import RowFormat
 from ..datasets.source import PathOf, SampleSource, source_for
 from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
+from ..rng.seeds import WeightedChoice
 from ..stats import Stats
 from . import splits, states
 from .cache_owner import CacheOwner
@@ -19,6 +20,7 @@ from .iterator import EpochConfig
 from .order import OrderSampler, block_length
 from .progress import EpochTracker, Progress
 from .runner import EpochRunner
+from .weights import weighted_choice
 
 _Self = TypeVar("_Self", bound="BaseLoader")
 
@@ -29,12 +31,22 @@ class BaseLoader:
     _inline = False  # True loads in the calling thread
     _hidden_options: tuple[str, ...] = ()  # those that `stats()` leaves out
     _shares_blocks = False  # True continues a run of release 1, whose ranks share every block
+    _weights: WeightedChoice | None = None
 
-    def __init__(self, dataset: Any, options: Options, path_of: PathOf | None = None) -> None:
+    def __init__(
+        self, dataset: Any, options: Options, path_of: PathOf | None = None, weights: Any = None
+    ) -> None:
         self._dataset, self._options, self._path_of = dataset, options, path_of
         cache = CacheOwner()
         cache.open_shared(options, dataset)  # before the dataset lists its samples
         source = source_for(dataset)  # it raises DatasetError if this is not a dataset
+        if weights is not None:
+            self._set_weights(weights)
+        elif options.num_samples:
+            raise OptionError(
+                "num_samples= is the number of draws by weights=, so it needs that too. To make "
+                "all samples equally likely, pass weights=[1] * len(dataset)."
+            )
         self._runner = EpochRunner(self._parameters(source), cache)
         self._tracker = EpochTracker(has_other_ranks=options.world_size > 1)
         if options.shuffle == "blocks":
@@ -48,7 +60,11 @@ class BaseLoader:
         progress.splits = sampler.splits
         sampler.batches_left(progress.position)  # it raises now if the ranks cannot share the epoch
         source.expect_order(is_sequential=self._options.shuffle is not True)
-        batch_format = RowFormat(min(sampler.batch_size, sampler.size))
+        if self._options.on_error == "replace":
+            source.replacements = self._weights
+        pads = self._options.pad_last
+        rows = sampler.batch_size if pads else min(sampler.batch_size, sampler.size)
+        batch_format = RowFormat(rows, pads=pads)
         config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
         config = config._replace(on_startup=self._on_startup)
         iterator = self._runner.start(config, self._parameters(source))
@@ -92,6 +108,8 @@ class BaseLoader:
         rank can be loaded on all ranks.
         """
         state, progress = self._state_without_splits(), self._tracker.latest
+        if self._weights:
+            return state | {"version": states.WEIGHTS_VERSION, **self._state_of_weights()}
         if not self._has_own_blocks:
             return state
         earlier = splits.before(progress.splits, progress.position)
@@ -101,19 +119,22 @@ class BaseLoader:
         """Make the next `iter()` continue from `state`, which `state_dict()` returned.
 
         The state's seed replaces the loader's. Raises DatasetError if the state is from another
-        dataset, and OptionError if it is damaged or was saved with another `shuffle`.
+        dataset, and OptionError if it is damaged or was saved with another `shuffle`, `weights` or
+        `num_samples`.
         """
         own = self._state_without_splits()
-        states.check(state, own, self._dataset, newest=states.SPLITS_VERSION)
-        if state["shuffle"] != own["shuffle"]:
-            raise OptionError(
-                f"The state was saved with shuffle={state['shuffle']!r}, and this loader has "
-                f"shuffle={own['shuffle']!r}"
-            )
+        states.check(state, own, self._dataset, newest=states.WEIGHTS_VERSION)
+        for name, value in (*self._state_of_weights().items(), ("shuffle", own["shuffle"])):
+            if state.get(name) != value:
+                raise OptionError(
+                    f"The state was saved with {name}={state.get(name)!r}, and this loader has "
+                    f"{name}={value!r}. Pass the same {name}, or call set_epoch() instead to "
+                    "start an epoch from its beginning."
+                )
         epoch, position = (whole_number(key, state[key], 0) for key in ("epoch", "position"))
-        if position > len(self._dataset):
+        if position > self._epoch_size():
             raise OptionError(f"The state's position, {position}, is past the dataset's end")
-        progress, has_splits = Progress(epoch, position), state["version"] >= states.SPLITS_VERSION
+        progress, has_splits = Progress(epoch, position), state["version"] == states.SPLITS_VERSION
         if has_splits:
             progress.splits = splits.parse(state.get("splits"), position, len(self._dataset))
         self._options = dataclasses.replace(self._options, seed=state["seed"])
@@ -136,8 +157,38 @@ class BaseLoader:
     def _on_startup(self, seconds: float) -> None:
         """Receive the time that the workers took to start."""
 
+    def _set_weights(self, weights: Any) -> None:
+        options = self._options
+        if options.shuffle == "blocks":
+            raise OptionError(
+                'weights= draws samples from all over the dataset, but shuffle="blocks" reads '
+                "neighbours together. Remove one of the two."
+            )
+        self._weights = choice = weighted_choice(weights, self._dataset)
+        self._options = dataclasses.replace(
+            options,
+            shuffle=True,  # the draw is random, whichever value was given
+            weights=weights if isinstance(weights, str) else f"{choice.size} numbers",
+            num_samples=options.num_samples or choice.size,
+        )
+
+    def _epoch_size(self) -> int:
+        """Return the number of samples in an epoch, on all ranks together."""
+        size = len(self._dataset)
+        if self._weights and self._weights.size != size:
+            raise OptionError(
+                f"The weights are for {self._weights.size} samples, but the dataset now has "
+                f"{size}. Make a new loader."
+            )
+        return self._options.num_samples or size
+
+    def _state_of_weights(self) -> dict[str, Any]:
+        weights = f"digest {self._weights.digest}" if self._weights else None
+        return {"weights": weights, "num_samples": self._options.num_samples}
+
     def _parameters(self, source: SampleSource) -> dict[str, Any]:
-        shown = {n: v for n, v in vars(self._options).items() if n not in self._hidden_options}
+        hidden = self._hidden_options + (() if self._weights else ("weights", "num_samples"))
+        shown = {n: v for n, v in vars(self._options).items() if n not in hidden}
         return shown | {"engine": source.engine}
 
     @property
@@ -159,7 +210,7 @@ class BaseLoader:
         options, table, start = self._options, source.file_table, start or Progress()
         continued = splits.continued(start.splits, start.position, options.world_size)
         return OrderSampler(
-            size=len(self._dataset),
+            size=self._epoch_size(),
             batch_size=options.batch_size,
             shuffle=bool(options.shuffle),
             drop_last=options.drop_last,
@@ -169,6 +220,8 @@ class BaseLoader:
             rank=options.rank,
             world_size=options.world_size,
             splits=continued if self._has_own_blocks else (),
+            weights=self._weights,
+            may_be_empty=options.pad_last,
         )
 
 

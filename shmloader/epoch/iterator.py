@@ -16,6 +16,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import interrupts
 from ..batch.formats import BatchFormat
 from ..batch.records import BatchRequest, LoadedBatch
@@ -31,6 +33,7 @@ from .progress import Progress
 from .sampler import BatchSampler
 
 CLOSED = "The loader was closed before this epoch ended."
+_LAYOUT_TRIES = 32  # samples
 _STATE_LOST = (
     "The workers have stopped, and new ones could not continue where they were. "
     "Call iter() to start a new epoch."
@@ -181,13 +184,31 @@ class EpochIterator(Iterator[Any]):
         batch, end = self._loaded[0]
         if not batch.samples and self._sampler.world_size > 1:
             if not self._config.batch_format.layout:
-                raise DatasetError(
-                    f"No sample of this rank could be loaded. {self.failures.errors[0]}"
-                )
+                self._find_layout()
             batch = self._config.batch_format.assemble([], {}, copy=False)
         self._loaded.popleft()
         self._progress.position = end
-        return batch if batch.samples or self._sampler.world_size > 1 else None
+        if not batch.samples and self._sampler.world_size == 1:
+            return None
+        options = self._config.options
+        return _with_indices(batch, options) if options.with_indices else batch
+
+    def _find_layout(self) -> None:
+        """Load other ranks' samples until one shows the layout. Those ranks report any failures."""
+        errors = list(self.failures.errors)
+        if sampler := self._sampler.for_layout():
+            config = self._config._replace(sampler=sampler)
+            for request in itertools.islice(sampler.requests(self._epoch), _LAYOUT_TRIES):
+                self._raise_if_aborted()
+                pipeline = self.prefetcher.seek(config, *request[:2], self.counters)
+                failed = self._wait_for_batch(pipeline).failed
+                if layout := pipeline.batch_format.layout:
+                    config.batch_format.layout = layout
+                    return
+                errors += [
+                    f.failure.as_error(f.sample, config.source.path(f.sample)) for f in failed
+                ]
+        raise DatasetError(f"No sample of this rank could be loaded. {errors[0]}")
 
     def _start_workers(self) -> None:
         asked = time.perf_counter()
@@ -216,6 +237,12 @@ class EpochIterator(Iterator[Any]):
     def _raise_if_aborted(self) -> None:
         if self._aborted:
             raise ShmLoaderError(CLOSED) from None
+
+
+def _with_indices(batch: LoadedBatch, options: Options) -> LoadedBatch:
+    indices = np.full(options.batch_size if options.pad_last else batch.samples, -1, np.int64)
+    indices[: batch.samples] = batch.indices
+    return batch._replace(data=(indices, batch.data))
 
 
 class Prefetcher:

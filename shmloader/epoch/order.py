@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..batch.records import BatchRequest
 from ..errors import OptionError
-from ..rng.seeds import BLOCKS, DELAYS, SHUFFLE, mix, sort_keys
+from ..rng.seeds import BLOCKS, DELAYS, SHUFFLE, WeightedChoice, mix, sort_keys
 from .sampler import BatchSampler
 from .splits import Split, continued, count, part, share
 
@@ -57,7 +57,7 @@ def block_permutation(
 
 @dataclass(frozen=True)
 class OrderSampler(BatchSampler):
-    """Takes the samples in order or shuffled, and splits each batch's worth among the ranks.
+    """Takes the samples in order, shuffled or by weight, and splits them among the ranks.
 
     A position counts the samples that all ranks together have had. What follows depends only on
     the position. So it is all that a saved state needs, even for another number of ranks.
@@ -66,7 +66,7 @@ class OrderSampler(BatchSampler):
     the splits too.
     """
 
-    size: int
+    size: int  # of an epoch, on all ranks together
     batch_size: int
     shuffle: bool
     drop_last: bool
@@ -79,6 +79,8 @@ class OrderSampler(BatchSampler):
     rank: int = 0
     world_size: int = 1
     splits: tuple[Split, ...] = ()  # of the current epoch; with none, the ranks share every block
+    weights: WeightedChoice | None = None
+    may_be_empty: bool = False  # whether a rank may get no sample in the epoch's last batch
 
     @property
     def samples(self) -> int:
@@ -92,19 +94,20 @@ class OrderSampler(BatchSampler):
     def batches_left(self, position: int) -> int:
         left, full = self.size - position, self.batch_size * self.world_size
         batches = left // full if self.drop_last else -(-left // full)
-        if left < batches * self.world_size:
+        if left < batches * self.world_size and not self.may_be_empty:
             remedy = "a larger batch_size" if left > self.world_size else "use fewer ranks"
             raise OptionError(
                 f"{left} samples cannot give each of {self.world_size} ranks the same number of "
-                f"batches of up to {self.batch_size}. Pass drop_last=True, or {remedy}."
+                f"batches of up to {self.batch_size}. Pass drop_last=True, or {remedy}. "
+                "To keep every sample, pass pad_last=True."
             )
         return batches
 
     def next_position(self, position: int) -> int | None:
         if not (batches := self.batches_left(position)):
             return None
-        # Each later batch needs a sample for every rank.
-        most = self.size - (batches - 1) * self.world_size
+        # Otherwise each later batch needs a sample for every rank.
+        most = self.size if self.may_be_empty else self.size - (batches - 1) * self.world_size
         return min(position + self.batch_size * self.world_size, most)
 
     def is_known_to_end(self, position: int) -> bool:
@@ -115,6 +118,11 @@ class OrderSampler(BatchSampler):
             requests = self._own_block_requests if self.splits else self._shared_block_requests
             yield from requests(epoch, position)
             return
+        if self.weights:
+            for at, start, stop, _ in self._spans(position):
+                indices = self.weights.draw(self.seed, epoch, start, stop)
+                yield BatchRequest(epoch, at, start, indices)
+            return
         shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
         for at, start, stop, _ in self._spans(position):
             indices = np.arange(start, stop) if shuffled is None else shuffled[start:stop]
@@ -124,6 +132,12 @@ class OrderSampler(BatchSampler):
         with suppress(OptionError):  # a resumed epoch may split evenly where a whole one does not
             for later in itertools.count(epoch + 1) if self.batches_left(0) else ():
                 yield from self.requests(later)
+
+    def for_layout(self) -> OrderSampler | None:
+        if not self.may_be_empty:
+            return None
+        # It is shuffled, because bad files are often neighbours.
+        return replace(self, batch_size=1, shuffle=True, rank=0, world_size=1, splits=())
 
     def _own_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
         indices, turns = self._block_order(epoch)

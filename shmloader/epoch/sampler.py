@@ -39,6 +39,13 @@ class BatchSampler(ABC):
         """Yield the batches of later epochs, if they are known, for persistent workers."""
         return iter(())
 
+    def for_layout(self) -> BatchSampler | None:
+        """Return a sampler whose batches may be loaded only to learn the shapes of the samples.
+
+        A rank needs it to yield an empty batch when it has no sample of its own that loads.
+        """
+        return None
+
     def note_start(self) -> None:  # noqa: B027
         """Learn that the workers are running, and have been asked for nothing of this epoch yet."""
 

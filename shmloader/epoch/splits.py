@@ -78,9 +78,14 @@ def parse(saved: object, position: int, size: int) -> tuple[Split, ...]:
     if isinstance(saved, list | tuple) and all(map(_is_pair, saved)):
         splits = tuple(Split(*map(int, pair)) for pair in saved)
         starts = [*(split.position for split in splits), position]
-        if starts[0] == 0 and all(
-            0 < ranks <= stop - start and (stop - start) % ranks in (0, (size - start) % ranks)
-            for (start, ranks), stop in zip(splits, starts[1:], strict=True)
+        if (
+            starts[0] == 0
+            and all(
+                ranks > 0
+                and (ranks <= stop - start or start < stop == size)  # the last batch may be padded
+                and (stop - start) % ranks in (0, (size - start) % ranks)
+                for (start, ranks), stop in zip(splits, starts[1:], strict=True)
+            )
         ):
             return splits
     raise OptionError(

@@ -25,6 +25,7 @@ from ..storage.filesystem import is_http
 
 VERSION = 1
 SPLITS_VERSION = 2  # it adds "splits", for shuffle="blocks"
+WEIGHTS_VERSION = 3  # it adds "weights" and "num_samples" to version 1
 
 _CHUNK = 4096  # samples that are hashed together
 _SLASH = ord("/")

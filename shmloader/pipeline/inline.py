@@ -79,6 +79,7 @@ class InlinePipeline:
 
     def _load_rows(self, request: BatchRequest) -> LoadedBatch:
         form, columns, objects, failed = self.batch_format, Columns(), {}, []
+        indices = []
         for row, first in enumerate(request.indices.tolist()):
             place = request.start + row if request.places is None else int(request.places[row])
             failure = None
@@ -86,20 +87,21 @@ class InlinePipeline:
                 try:
                     sample = self._fetcher.fetch(request.epoch, place, index, self._read(index))
                     form.layout = form.layout or Layout.of(sample, self._source.name(index))
-                    columns = columns or form.layout.allocate(len(request.indices))
+                    columns = columns or form.layout.allocate(form.rows)
                     objects[row] = form.write(sample, columns, row)
+                    indices.append(index)
                     break
                 except Exception as error:
                     failure = failure or Failure.of(error)
             if failure:
                 failed.append(FailedSample(first, failure, replaced=row in objects))
-        return form.assemble(columns, objects, copy=False)._replace(failed=failed)
+        return form.assemble(columns, objects, copy=False)._replace(failed=failed, indices=indices)
 
     def _candidates(self, request: BatchRequest, place: int, first: int) -> Iterator[int]:
         """Yield the sample for a row, and then those that may replace it."""
         yield first
         if self._options.on_error == "replace":
-            among = request.spares or self._source.size
+            among = request.spares or self._source.replacements or self._source.size
             yield from substitutes(self._options.seed, request.epoch, place, first, among)
 
     def _read(self, index: int) -> memoryview | None:

@@ -81,12 +81,13 @@ class Job:
         cls, source: SampleSource, batch_format: BatchFormat, options: Options, cache: Cache | None
     ) -> Job:
         size = source.size
-        decoders = sizing.decoders(options, system.cpu_share(), -(-size // options.world_size))
+        samples = options.num_samples or size
+        decoders = sizing.decoders(options, system.cpu_share(), -(-samples // options.world_size))
         in_pieces = options.shuffle == "blocks" and source.storage == "archives"
         readers = (
             sizing.readers(options, decoders, in_pieces=in_pieces) if source.uses_readers else 0
         )
         # More decoders help only if `__getitem__` waits for storage.
         is_fixed = source.reads_separately or options.n_decoders
-        most = decoders if is_fixed else sizing.most_decoders(decoders, size)
+        most = decoders if is_fixed else sizing.most_decoders(decoders, samples)
         return cls(source, batch_format, options, cache, size, readers, decoders, most)

@@ -147,9 +147,9 @@ class Pipeline:
                 objects[row] = pickle.loads(data)
             except Exception as error:
                 failures.setdefault(row, Failure.of(error))
-                replaced.discard(row)
-        lost = failures.keys() - replaced
-        rows = {row: objects.get(row, []) for row in range(len(request.indices)) if row not in lost}
+                replaced.pop(row, None)
+        lost, asked = failures.keys() - replaced.keys(), request.indices.tolist()
+        rows = {row: objects.get(row, []) for row in range(len(asked)) if row not in lost}
         if rows:
             batch = self._lend(ready, rows)
         else:
@@ -157,10 +157,11 @@ class Pipeline:
             batch = LoadedBatch()
         fatal = self.batch_format.collates  # such a task fails only by a crash, timeout or pickling
         failed = [
-            FailedSample(int(request.indices[row]), failure, row in replaced, fatal)
+            FailedSample(asked[row], failure, row in replaced, fatal)
             for row, failure in sorted(failures.items())
         ]
-        return batch._replace(failed=failed) if failed else batch
+        indices = [replaced.get(row, asked[row]) for row in rows]
+        return batch._replace(failed=failed or batch.failed, indices=indices)
 
     def _lend(self, ready: BatchReady, rows: WrittenRows) -> LoadedBatch:
         """Make a batch of views of the slot. The slot is leased for as long as any view lives."""

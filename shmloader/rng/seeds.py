@@ -6,6 +6,8 @@ of NumPy. Saved states rely on them: changing a result needs a new `epoch.order.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Each use of the loader's seed hashes in its own number, which keeps the uses independent.
-SHUFFLE, _SAMPLE, _SUBSTITUTE, BLOCKS, DELAYS, SPARES = 1, 2, 3, 4, 5, 6
+SHUFFLE, _SAMPLE, _SUBSTITUTE, BLOCKS, DELAYS, SPARES, _DRAWS = 1, 2, 3, 4, 5, 6, 7
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -44,13 +46,50 @@ def sample_seed(seed: int, epoch: int, place: int, index: int) -> int:
     return mix(_SAMPLE, seed, epoch, place, index)
 
 
+class WeightedChoice:
+    """Draws samples with replacement, in proportion to their integer weights.
+
+    Each sample owns a range of numbers that is as long as its weight. A draw picks one number.
+    """
+
+    def __init__(self, weights: NDArray[np.uint64]) -> None:
+        self.size = len(weights)
+        self._ends = weights.cumsum()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Text that identifies the weights."""
+        return hashlib.blake2b(self._ends.astype("<u8", copy=False).data, digest_size=8).hexdigest()
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
+        """Return the samples at the places from `start` to `stop` in the epoch."""
+        numbers = _random_words(start, stop, mix(_DRAWS, seed, epoch)) % self._ends[-1]
+        return np.asarray(self._ends.searchsorted(numbers, "right"), np.int64)
+
+    def others(self, index: int, key: int) -> Iterator[int]:
+        """Draw samples other than `index`, each at most once. `key` decides which."""
+        left, removed = int(self._ends[-1]), []
+        for attempt in range(MOST_SUBSTITUTES):
+            start, stop = int(self._ends[index - 1]) if index else 0, int(self._ends[index])
+            removed.append((start, stop))
+            if not (left := left - (stop - start)):
+                return
+            number = mix(key, attempt) % left
+            for start, stop in sorted(removed):
+                number += stop - start if number >= start else 0
+            yield (index := int(self._ends.searchsorted(np.uint64(number), "right")))
+
+
 def substitutes(
-    seed: int, epoch: int, place: int, failed: int, among: int | Sequence[Any]
+    seed: int, epoch: int, place: int, failed: int, among: int | Sequence[Any] | WeightedChoice
 ) -> Iterator[Any]:
     """Yield the samples to try in place of `failed`.
 
     `among` is the dataset's size if any sample may be used, or else those that may be used.
     """
+    if isinstance(among, WeightedChoice):
+        yield from among.others(failed, mix(_SUBSTITUTE, seed, epoch, place))
+        return
     others = among - 1 if isinstance(among, int) else len(among)
     for attempt in range(min(others, MOST_SUBSTITUTES)):
         # A prime stride repeats nothing, and leaves a run of bad neighbours behind.
@@ -60,9 +99,14 @@ def substitutes(
 
 def sort_keys(size: int, *words: int) -> NDArray[np.uint64]:
     """Return `size` distinct random numbers. Sorting by them shuffles."""
-    keys = np.arange(size, dtype=np.uint64)
+    return _random_words(0, size, mix(*words))
+
+
+def _random_words(start: int, stop: int, state: int) -> NDArray[np.uint64]:
+    """Return a part of SplitMix64's stream."""
+    keys = np.arange(start, stop, dtype=np.uint64)
     keys *= np.uint64(_GOLDEN)
-    keys += np.uint64(mix(*words))
+    keys += np.uint64(state)
     return _scramble(keys)  # type: ignore[no-any-return]
 
 

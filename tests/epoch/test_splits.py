@@ -233,7 +233,7 @@ def test_damaged_splits_are_refused_and_change_nothing(damaged):
 def test_a_state_of_a_later_release_is_refused():
     [loader] = ranks_of(Numbers(9), 4, 1)
     with pytest.raises(OptionError, match="Upgrade"):
-        loader.load_state_dict(loader.state_dict() | {"version": 3})
+        loader.load_state_dict(loader.state_dict() | {"version": 4})
 
 
 def test_a_small_set_that_is_sorted_by_class_draws_a_warning_only_on_several_ranks():

@@ -131,7 +131,7 @@ class _Feeder:
         if job.batch_format.collates:  # its batch is one task, so it replaces samples itself
             batch.keys = rest
         elif job.options.on_error == "replace":
-            among = spares or job.size
+            among = spares or job.source.replacements or job.size
             batch.substitutes = functools.partial(
                 substitutes, job.options.seed, batch.epoch, among=among
             )
@@ -172,7 +172,8 @@ class _Feeder:
     def _open_batch_ring(self, found: messages.FoundLayout) -> None:
         """Allocate the batch ring for the layout that a decoder found."""
         job = self._job
-        size = sizing.batch_ring(job.options, job.n_decoders, job.size, found.batch_bytes)
+        samples = job.options.num_samples or job.size
+        size = sizing.batch_ring(job.options, job.n_decoders, samples, found.batch_bytes)
         available = system.available_memory()
         fd = sizing.allocate_ring("batch", size, available, "batch_slots or batch_size")
         self._open(messages.BatchRing(fd, *size, found.layout))

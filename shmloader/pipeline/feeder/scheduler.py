@@ -252,7 +252,7 @@ class Scheduler:
             if number in report.pickled_objects:
                 task.batch.report.pickled_objects[task.row] = report.pickled_objects[number]
             if task.substitutes:
-                task.batch.report.replaced.add(task.row)
+                task.batch.report.replaced[task.row] = task.index
             self._finish(task)
 
     def was_lost(self, task: Task, failure: Failure | None) -> None:

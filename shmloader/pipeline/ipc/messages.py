@@ -87,13 +87,13 @@ class RowReport(NamedTuple):
     """The results of a batch or a run that are not stored in its slot, by row."""
 
     failures: dict[int, Failure]
-    replaced: set[int]  # failed rows that hold another sample
+    replaced: dict[int, int]  # failed rows that hold another sample, with its index
     pickled_objects: dict[int, bytes]  # a sample's strings, and all else that is not an array
     full_decodes: list[str]  # as in Decodes
 
     @classmethod
     def empty(cls) -> RowReport:
-        return cls({}, set(), {}, [])
+        return cls({}, {}, {}, [])
 
 
 class ReadRing(NamedTuple):
