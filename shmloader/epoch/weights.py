@@ -86,7 +86,8 @@ def _balanced(dataset: Any) -> NDArray[np.float64]:
 
 
 def _labels_of(dataset: Any) -> NDArray[Any]:
-    targets = dataset._labels if _has_label_array(dataset) else getattr(dataset, "targets", None)
+    is_ours = isinstance(dataset, ImageList)
+    targets: Any = dataset._class_labels() if is_ours else getattr(dataset, "targets", None)
     if targets is None:
         raise OptionError(
             f'weights="balanced" needs the labels, but this {type(dataset).__name__} has no '
@@ -101,14 +102,6 @@ def _labels_of(dataset: Any) -> NDArray[Any]:
             f'weights="balanced" needs one label for each of the {len(dataset)} samples, but '
             f"dataset.targets is {reprlib.repr(targets)}. {_REMEDY}"
         ) from None
-
-
-def _has_label_array(dataset: Any) -> bool:
-    """Return whether `_labels` holds the values of `targets`, which is slow to go through."""
-    kind = type(dataset)
-    if getattr(kind, "targets", None) is not ImageList.targets:
-        return False
-    return kind._label is ImageList._label or getattr(dataset, "_is_label_listed", False)
 
 
 def _are_classes(labels: NDArray[Any]) -> bool:
