@@ -123,8 +123,8 @@ class ImageShards(ListedImages):
             return labels
         if len(self) > _QUICK_TO_READ:
             warn(
-                "To find the classes, split() reads each label from its shard, which is slow. If "
-                "they are not classes, pass stratify=False."
+                "To find the classes, each label is read from its shard, which is slow. If the "
+                "labels are not classes, pass stratify=False to split()."
             )
         return self.targets
 
