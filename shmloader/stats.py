@@ -30,6 +30,14 @@ class RingStats:
     peak_occupancy: int
 
 
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds that one part of the work takes for one image, on average."""
+
+    cpu: float
+    wall: float
+
+
 class Parameters(Mapping[str, Any]):
     """A read-only dict that, unlike a mapping proxy, can be pickled and copied."""
 
@@ -88,6 +96,11 @@ class Stats:
             It is None if the loader saw no image being decoded.
         full_decodes: The calls in your code that needed a whole JPEG and not only a crop, each
             with its count. The most frequent comes first.
+        timed_images: The number of images that were timed for the next three fields.
+        step_times: The `cpu` and `wall` seconds for one image, for "file decoding", for each step
+            by its name, for "crop, resize and convert", and for "other work".
+        source_formats: The number of timed files in each format, such as "JPEG".
+        source_megapixels: The mean size of those files. It is None if the loader saw no file.
 
     Example:
         >>> from shmloader import DataLoader, ImageFolder, transforms as T
@@ -124,12 +137,17 @@ class Stats:
     cache_bytes: int = 0
     native_share: float | None = None
     full_decodes: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    timed_images: int = 0
+    step_times: dict[str, StepTime] = dataclasses.field(default_factory=dict, hash=False)
+    source_formats: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    source_megapixels: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"full_decodes": {}} | state)  # a pickle from release 1 lacks it
+        # A pickle from release 1 lacks these. The other new fields have defaults in the class.
+        vars(self).update({"full_decodes": {}, "step_times": {}, "source_formats": {}} | state)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return all fields as a dict. Stages, rings and parameters become dicts too.
+        """Return all fields as a dict. Stages, rings, times and parameters become dicts too.
 
         Example:
             >>> from shmloader import DataLoader, ImageFolder, transforms as T
@@ -189,4 +207,22 @@ class Stats:
         lines.append("  " + ", ".join(f"{n.replace('_', ' ')}: {getattr(self, n)}" for n in counts))
         settings = ", ".join(f"{name}={value!r}" for name, value in self.parameters.items())
         lines += textwrap.wrap(settings, 100, initial_indent="  ", subsequent_indent="  ")
+        lines += self._timing_lines()
         return "\n".join([*lines, f"Bottleneck: {self.bottleneck}. {self.advice}"])
+
+    def _timing_lines(self) -> list[str]:
+        if not self.step_times:
+            return []
+        title = f"For one image ({self.timed_images} timed):"
+        width = max(len(title) - 2, *map(len, self.step_times))
+        total = sum(time.cpu for time in self.step_times.values()) or 1.0
+        lines = [f"{title:<{width + 2}}    CPU ms   share   wall ms"]
+        for name, time in self.step_times.items():
+            lines.append(
+                f"  {name:<{width}}{1e3 * time.cpu:10.2f}{time.cpu / total:8.0%}"
+                f"{1e3 * time.wall:10.2f}"
+            )
+        if self.source_megapixels is not None:
+            formats = ", ".join(f"{count} {name}" for name, count in self.source_formats.items())
+            lines.append(f"  files: {formats}; mean size {self.source_megapixels:.2f} megapixels")
+        return lines

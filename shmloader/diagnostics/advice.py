@@ -7,6 +7,8 @@ from typing import Any
 
 from .. import system
 from ..stats import Stats
+from . import causes
+from .profile import Profile
 from .usage import Usage
 
 _KEEPS_UP = 0.1  # a loop that waits less than this share of its time is the slowest stage
@@ -17,7 +19,12 @@ _PACK = 'make one file of them with `shmloader pack`, and pass shuffle="blocks"'
 
 
 def verdict(
-    stats: Stats, usage: Usage, waited: float, storage: str | None, given: Mapping[str, Any]
+    stats: Stats,
+    usage: Usage,
+    profile: Profile,
+    waited: float,
+    storage: str | None,
+    given: Mapping[str, Any],
 ) -> tuple[str, str]:
     """Return the bottleneck and the advice.
 
@@ -31,7 +38,9 @@ def verdict(
             "decode": usage.decoding,
             "consumer": 1e9 * (steady - waited),
         }
-        return max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
+        slowest, text = max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
+        cause = causes.cause(stats, profile) if slowest == "decode" else None
+        return slowest, f"{cause} {text}" if cause else text
     if waited < _KEEPS_UP * steady:
         return "consumer", "The loader keeps up: only a faster training step will help."
     starved = usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding)
@@ -41,26 +50,21 @@ def verdict(
         return "storage", _storage_advice(
             usage, storage, given, reads_separately=bool(stats.read_ring)
         )
-    text = _decode_advice(stats, usage)
+    text = _decode_advice(stats, usage, profile)
     if stats.parameters["backend"] == "thread" and system.has_gil():
         text += ' Threads may also wait for the GIL: try backend="process".'
     return "decode", text
 
 
-def _decode_advice(stats: Stats, usage: Usage) -> str:
+def _decode_advice(stats: Stats, usage: Usage, profile: Profile) -> str:
+    lacks_slots = usage.decoders_putting > usage.decoding / 2
+    if not lacks_slots and (cause := causes.cause(stats, profile)):
+        return cause
     if stats.copies > stats.batches / 2:
         return "Most batches are copies because many are held: keep fewer, or raise batch_slots."
-    if usage.decoders_putting > usage.decoding / 2:
+    if lacks_slots:
         return "The decoders often have no free slot to write to: raise batch_slots."
-    if stats.pillow_fallbacks > stats.images / 2:
-        return "Pillow decoded most files: JPEGs and 8-bit PNGs in RGB are several times faster."
-    if stats.parameters["engine"] == "pillow":
-        return "The native engine is not in use: `shmloader doctor` says whether it is built."
-    if not stats.read_ring and not stats.cache_hits:
-        return "__getitem__ is the slow part: raise n_decoders if it waits, or make it cheaper."
-    if stats.parameters["engine"] and not _has_cache(stats.parameters):
-        return "The decoders are the slow part: give them more CPUs, or memory with cache=."
-    return "The decoders are the slow part: give them more CPUs, or make the transform cheaper."
+    return causes.too_few_cpus(stats, profile)
 
 
 def read_from(usage: Usage, storage: str | None) -> str | None:
@@ -92,7 +96,7 @@ def _storage_advice(
             remedies.append(_PACK)
         else:
             remedies.append('pass shuffle="blocks" if the classes are mixed, as in a pack')
-    if reads_separately and not _has_cache(given):
+    if reads_separately and not causes.has_cache(given):
         remedies.append("pass cache= so that later epochs read less")
     remedies.append("use faster storage")
     where = {
@@ -101,7 +105,3 @@ def _storage_advice(
         "page cache": "which come from the page cache or a FUSE mount, not a local disk",
     }.get(origin or "", "which come from the page cache or a network, not a local disk")
     return f"The decoders wait for reads, {where}. To help: {'; or '.join(remedies)}."
-
-
-def _has_cache(parameters: Mapping[str, Any]) -> bool:
-    return bool(parameters["cache"] or parameters.get("cache_dir"))

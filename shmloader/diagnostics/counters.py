@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..imaging import engines
@@ -14,6 +14,8 @@ from ..memory.ring import RingSize
 from ..stats import Parameters, RingStats, StageStats, Stats
 from . import advice
 from .decodes import Decodes
+from .profile import Profile
+from .timing import Timing
 from .usage import Usage
 
 
@@ -32,6 +34,7 @@ class EpochCounters:
         self._usage = Usage()
         self._images = self._batches = self._native = self._fallbacks = 0
         self._full_decodes: Counter[str] = Counter()
+        self._profile, self._first_tasks = Profile(), Profile()
         self._started = self._latest = time.perf_counter()
         self._first_batch: float | None = None
         self._waited = self._waited_for_first = 0.0
@@ -49,6 +52,10 @@ class EpochCounters:
         if decodes.pillow:
             engines.warn_if_missing()
 
+    def add_timings(self, timings: Iterable[Timing]) -> None:
+        for timing in timings:
+            (self._first_tasks if timing.is_first else self._profile).add(timing)
+
     def decodes(self) -> tuple[int, int]:
         """Return how many images the native engine decoded, and how many Pillow decoded."""
         return self._native, self._fallbacks
@@ -65,6 +72,7 @@ class EpochCounters:
     def stats(self, errors: int) -> Stats:
         usage, seconds = self._usage, self._latest - self._started
         decoded = self._native + self._fallbacks
+        profile = self._profile if self._profile.images else self._first_tasks
         stats = Stats(
             epoch=self._epoch,
             images=self._images,
@@ -96,12 +104,16 @@ class EpochCounters:
             cache_bytes=self.cache_bytes,
             native_share=self._native / decoded if decoded else None,
             full_decodes=dict(self._full_decodes.most_common()),
+            timed_images=profile.images,
+            step_times=profile.step_times(),
+            source_formats=dict(profile.files.most_common()),
+            source_megapixels=profile.megapixels,
         )
         if self._first_batch is None:
             return stats
         # The wait for the first batch is start-up, which says nothing about the steady state.
         waited = self._waited - self._waited_for_first
-        bottleneck, text = advice.verdict(stats, usage, waited, self._storage, self._given)
+        bottleneck, text = advice.verdict(stats, usage, profile, waited, self._storage, self._given)
         return dataclasses.replace(stats, bottleneck=bottleneck, advice=text)
 
     def _stage(self, count: str, *nanoseconds: int) -> StageStats:

@@ -14,7 +14,7 @@ from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..rng.seeds import WeightedChoice
 from ..stats import Stats
-from . import splits, states
+from . import descriptions, splits, states
 from .cache_owner import CacheOwner
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
@@ -94,6 +94,10 @@ class BaseLoader:
         """Return where the time went in the latest epoch. `print(loader.stats())` shows it."""
         return self._runner.stats()
 
+    def explain(self) -> str:
+        """Return a text that says which work is native and why, and what the cache keeps."""
+        return descriptions.explain(source_for(self._dataset), self._options)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, counted from 0, that the next `iter()` starts.
 
@@ -147,6 +151,10 @@ class BaseLoader:
         An unfinished iterator then raises ShmLoaderError. A new `iter()` starts new workers.
         """
         self._runner.close()
+
+    def __repr__(self) -> str:
+        values = vars(self._options) | {"path_of": self._path_of}
+        return descriptions.loader_repr(self, self._dataset, values)
 
     def __enter__(self: _Self) -> _Self:
         return self

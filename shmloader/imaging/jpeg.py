@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..diagnostics import timing
 from . import engines, pillow
 from .encoded import Encoded, Pixels
 from .plan import Box
@@ -25,6 +26,7 @@ class Jpeg(Encoded):
         orientation = pillow.header_orientation(data) if has_metadata and exif_transpose else 1
         return cls(data, width, height, orientation)
 
+    @timing.timed(timing.DECODING)
     def region(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         rows = np.empty((bottom - top, right - left + engines.jpeg.EXTRA_COLUMNS, 3), np.uint8)

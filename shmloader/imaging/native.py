@@ -9,6 +9,7 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..diagnostics import timing
 from . import engines
 from .caching import native_files
 from .encoded import Encoded, Pixels
@@ -24,6 +25,8 @@ PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
     """Return the file with its header read, or None if Pillow must decode it."""
     file = Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
+    if file:
+        timing.note_file("JPEG" if isinstance(file, Jpeg) else "PNG", file.size)
     return file and native_files.decoded(file)
 
 
@@ -55,6 +58,7 @@ def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: C
     _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
 
 
+@timing.timed(timing.PLAN)
 def render(pixels: Pixels, corner: tuple[int, int], plan: Plan) -> Pixels:
     """Run a plan on the RGB or grey pixels from `corner` on, and return a new array."""
     out = np.empty((plan.y.size, plan.x.size, pixels.shape[2]), np.uint8)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.Image import Transpose
 
+from ..diagnostics import timing
 from ..errors import ImageError
 from . import modes
 from .plan import Conversion, Form, Plan, table_for
@@ -71,6 +72,7 @@ def _open(data: Data) -> Image.Image:
         return Image.open(io.BytesIO(data))
 
 
+@timing.timed(timing.DECODING)
 def decode(
     data: Data, exif_transpose: bool, mode: str = "RGB", background: modes.Colour | None = None
 ) -> Image.Image:
@@ -78,6 +80,7 @@ def decode(
     with opened(data) as image:
         bits = modes.stored_bits(image)
         image.load()
+        timing.note_file(image.format, image.size)
         turn = _UPRIGHT.get(orientation(image)) if exif_transpose else None
         result = modes.convert(image, bits, mode, background)
     modes.warn_of_lost_contrast(image, bits)

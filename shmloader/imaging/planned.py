@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..diagnostics import decodes
+from ..diagnostics import decodes, timing
 from ..errors import ImageError
 from . import engines, native, pillow
 from .encoded import Decoded, Encoded, Pixels
@@ -40,6 +40,7 @@ class PlannedImage:
         self._native = engines.native.get()
 
     @classmethod
+    @timing.timed(timing.DECODING)
     def open(
         cls,
         data: pillow.Data,
@@ -139,6 +140,7 @@ class PlannedImage:
         """Return an image with these pixels, and this image's metadata."""
         return self.of_pixels(pixels, self._info or self.info)
 
+    @timing.timed(timing.PLAN)
     def to_pil(self) -> Image.Image:
         """Return the image for a user's code. It is the same whichever way it was decoded."""
         image = self.render()
@@ -149,6 +151,7 @@ class PlannedImage:
         image.info = self.info()
         return image
 
+    @timing.timed(timing.PLAN)
     def render(self) -> Image.Image:
         """Run the plan, and return an image of which only the pixels may be used."""
         if pending.is_enabled() and (jpeg := JpegSource.of(self._source)):
@@ -161,6 +164,7 @@ class PlannedImage:
         self.write(pixels, Conversion(Form.HWC))
         return pending.image_of(pixels) if pending.is_enabled() else Image.fromarray(pixels)
 
+    @timing.timed(timing.PLAN)
     def undamaged_pixels(self) -> Pixels | None:
         """Return the pixels, or None for a damaged file, where a smaller crop might still load."""
         if not self.is_rgb:
@@ -172,6 +176,7 @@ class PlannedImage:
             return None
         return pixels
 
+    @timing.timed(timing.PLAN)
     def write(self, out: NDArray[Any], conversion: Conversion) -> None:
         """Run the plan on an RGB image, and put the result into `out`."""
         source = self._source

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import deflate
 import numpy as np
 
+from ..diagnostics import timing
 from . import engines, pillow
 from .encoded import Encoded, Pixels
 from .plan import Box
@@ -57,6 +58,7 @@ class Png(Encoded):
         texts = (str(text, "latin-1").partition("\0") for text in self._chunks.texts_after)
         return super().info() | {key: value for key, _, value in texts}
 
+    @timing.timed(timing.DECODING)
     def region(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         found = scanlines(self._chunks.compressed, self.width, self.height, self._channels, box)

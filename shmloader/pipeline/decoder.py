@@ -136,6 +136,7 @@ class _Decoder:
         disk, hits = system.disk_bytes() - disk, self._fetcher.cache_hits
         native, pillow, full = decodes.take()
         report.full_decodes.extend(full)
+        report.timings.extend(self._fetcher.timer.take())
         report_packed = messages.dump_report(report)
         return RunDone(wall, cpu, max(0, blocked), disk, native, pillow, hits, report_packed)
 
@@ -145,10 +146,13 @@ class _Decoder:
         self._status_table.begin(self._worker_id, task_id)
         data = self._data(task_id, read_slot, length)
         try:
-            sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
-            if not self._batch_slots:
-                self._await_batch_ring(self._call_cancellably(self._found, sample, index), task_id)
-            if objects := self._write(sample, self._batch_slots[slot], row):
+            with self._fetcher.timer.task(epoch):
+                sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
+                if not self._batch_slots:
+                    found = self._call_cancellably(self._found, sample, index)
+                    self._await_batch_ring(found, task_id)
+                objects = self._write(sample, self._batch_slots[slot], row)
+            if objects:
                 report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
         except _CannotRun:
             raise

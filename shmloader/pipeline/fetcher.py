@@ -10,6 +10,7 @@ from typing import Any
 from ..batch.formats import BatchFormat
 from ..datasets.caching.lookup import caching_for
 from ..datasets.source import SampleSource
+from ..diagnostics import timing
 from ..imaging.caching.hooks import DecodeCaching
 from ..imaging.lazy import hooks as lazy
 from ..memory.cache import Cache
@@ -30,6 +31,7 @@ class Fetcher:
         cache: Cache | None = None,
     ) -> None:
         self.cache_hits = 0
+        self.timer = timing.TaskTimer()
         self._source, self._seed = source, options.seed
         calls_pillow = source.runs_user_code or source.steps_call_pillow
         self._is_lazy = options.native and calls_pillow and source.engine != "pillow"
@@ -82,6 +84,8 @@ class Fetcher:
                 set_sample_seed(None)
             # A sample that made a generator or imported torch drew unseeded numbers, so redo it.
             if not (self._generators and self._generators.notice_new()):
+                if self._collates:
+                    timing.note_images(value.samples)
                 return value
 
     @contextmanager

@@ -51,13 +51,15 @@ class InlinePipeline:
         ):
             if self.batch_format.collates:
                 first = int(request.indices[0])
-                batch = self._fetcher.fetch(request.epoch, request.start, first, request.keys)
+                with self._fetcher.timer.task(request.epoch):
+                    batch = self._fetcher.fetch(request.epoch, request.start, first, request.keys)
             else:
                 batch = self._load_rows(request)
         decoding = time.monotonic_ns() - started - self._reading
         usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
         self._counters.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
         self._counters.add_decodes(decodes.take())
+        self._counters.add_timings(self._fetcher.timer.take())
         self._counters.cache_hits += self._fetcher.cache_hits
         self._counters.cache_bytes = self._cache.used if self._cache else 0
         return batch
@@ -85,10 +87,12 @@ class InlinePipeline:
             failure = None
             for index in self._candidates(request, place, first):
                 try:
-                    sample = self._fetcher.fetch(request.epoch, place, index, self._read(index))
-                    form.layout = form.layout or Layout.of(sample, self._source.name(index))
-                    columns = columns or form.layout.allocate(form.rows)
-                    objects[row] = form.write(sample, columns, row)
+                    data = self._read(index)
+                    with self._fetcher.timer.task(request.epoch):
+                        sample = self._fetcher.fetch(request.epoch, place, index, data)
+                        form.layout = form.layout or Layout.of(sample, self._source.name(index))
+                        columns = columns or form.layout.allocate(form.rows)
+                        objects[row] = form.write(sample, columns, row)
                     indices.append(index)
                     break
                 except Exception as error:

@@ -139,8 +139,9 @@ class Pipeline:
             self._report_sizes()
 
     def _assemble(self, request: BatchRequest, ready: BatchReady) -> LoadedBatch:
-        failures, replaced, pickled, full_decodes = messages.load_report(ready.report)
+        failures, replaced, pickled, full_decodes, timings = messages.load_report(ready.report)
         self._counters.add_decodes(Decodes(ready.native, ready.fallbacks, full_decodes))
+        self._counters.add_timings(timings)
         objects = {}
         for row, data in pickled.items():
             try:

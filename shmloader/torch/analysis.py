@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import BatchSampler, IterDataPipe, MapDataPipe, default_collate
 
 from ..datasets.images import ImageList
-from ..datasets.source import source_for
+from ..datasets.source import SampleSource, source_for
+from ..epoch import descriptions
 from ..errors import OptionError
-from ..imaging.lazy import hooks
 from ..imaging.plan import Conversion
 from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
@@ -86,26 +86,27 @@ class Analysis:
             )
 
     def explain(self) -> str:
+        options, source = self._loader.extras.options, self._row_source()
         if self.native:
             lines = ["Dataset: torchvision's ImageFolder, decoded natively."]
             reports = dict.fromkeys(tuple(each.report) for each in self.native.translations)
             for report in reports:
                 lines += ["Transform:", *(f"  {name}: {how}" for name, how in report)]
         elif self._is_ours:
-            lines = ["Dataset: shmloader's own."]
+            lines = descriptions.dataset_lines(source_for(self._loader.dataset), options)
         else:
             lines = [f"Dataset: runs as it is, since {self._why_not_native}."]
-        if not self._loader.extras.options.native:
-            lines.append("Pillow: runs as it is, since native=False.")
-        else:
-            lines += hooks.explain()
+        lines += descriptions.pillow_lines(options)
         if self.by_row:
             lines.append("Batches: all workers share each batch, which is made by row.")
         else:
             lines.append(f"Batches: one worker loads each batch, since {self.why_not_by_row}.")
         if self.floats_on_device:
             lines.append("Device: it is sent uint8, and makes the floats itself.")
-        return "\n".join(lines)
+        return "\n".join([*lines, descriptions.cache_line(source, options)])
+
+    def _row_source(self) -> SampleSource | None:
+        return (self.native or source_for(self._loader.dataset)) if self.by_row else None
 
 
 def why_pytorch(loader: Arguments) -> str | None:

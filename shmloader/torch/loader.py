@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils import data
 
 from ..datasets.source import PathOf
+from ..epoch.descriptions import loader_repr
 from ..errors import OptionError
 from ..stats import Stats
 from .arguments import Extras
@@ -147,6 +149,11 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         """Stop the workers and free the cache. `with loader:` calls this at its end."""
         self._torch_runner.epochs.close()
 
+    def __repr__(self) -> str:
+        if "_torch_runner" not in vars(self):  # as in the traceback of an invalid argument
+            return object.__repr__(self)
+        return loader_repr(self, self.dataset, _as_given(self))
+
     def __getattr__(self, name: str) -> Any:
         if name == "errors":  # not a property, which would keep a subclass from using the name
             return list(self._torch_runner.epochs.errors)
@@ -157,3 +164,26 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _as_given(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return a loader's arguments, without those that PyTorch has filled in."""
+    extras = loader._torch_runner.extras
+    theirs = inspect.signature(data.DataLoader.__init__).parameters
+    values = vars(extras.options) | extras._asdict()
+    values |= {name: getattr(loader, name, None) for name in theirs}
+    sampler, is_stream = loader.sampler, isinstance(loader.dataset, data.IterableDataset)
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        del values["batch_size"], values["sampler"]
+    else:
+        del values["batch_sampler"]
+        is_shuffled = type(sampler) is data.RandomSampler and not sampler.replacement
+        if is_shuffled and sampler._num_samples is None:
+            values |= {"shuffle": True, "sampler": None}
+        elif type(sampler) is data.SequentialSampler or is_stream:
+            del values["sampler"]
+    if any(loader.collate_fn is stock for stock in (data.default_collate, data.default_convert)):
+        del values["collate_fn"]
+    if loader.prefetch_factor == 2:
+        del values["prefetch_factor"]
+    return values

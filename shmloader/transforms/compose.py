@@ -12,6 +12,8 @@ import numpy as np
 from PIL import Image
 
 from ..batch.records import Deferred
+from ..diagnostics import timing
+from ..diagnostics.names import name_of
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
@@ -41,6 +43,10 @@ class Step(ABC):
     @abstractmethod
     def _apply(self, value: Any) -> Any:
         """Run the step. It takes and returns the types in `values`, or images and arrays."""
+
+    def _name(self) -> str:
+        """Return the step's name in the statistics."""
+        return name_of(self)
 
     def __call__(self, image: Any) -> Any:
         """Transform a PIL image or an array, and return the result."""
@@ -163,8 +169,12 @@ def _every(transform: Transform | None) -> Iterator[Transform]:
 
 
 def run(step: Transform, value: Any) -> Any:
+    """Run one step, and time it if this sample is timed."""
+    stopwatch = timing.current.stopwatch
     if isinstance(step, Step) and type(step).__call__ is Step.__call__:
-        return step._apply(value)
-    if any(base.__module__.startswith("torchvision.") for base in type(step).__mro__):
-        return step(for_torchvision(value))
-    return step(plain(value))
+        if not stopwatch or isinstance(step, Container):  # the steps inside it are timed
+            return step._apply(value)
+        return stopwatch.call(step._name(), step._apply, value)
+    is_torchvision = any(base.__module__.startswith("torchvision.") for base in type(step).__mro__)
+    value = for_torchvision(value) if is_torchvision else plain(value)
+    return stopwatch.call(name_of(step), step, value) if stopwatch else step(value)

@@ -83,7 +83,7 @@ class World:
             self.is_open = True
             self.scheduler.open(self.slots[1])
         self.rows.update(((task.batch.slot, task.row), task.index) for task in run)
-        self.scheduler.was_decoded(run, RowReport(failures, {}, {}, []))
+        self.scheduler.was_decoded(run, RowReport(failures, {}, {}, [], []))
 
     def consume(self):
         serial = next(iter(self.wanted))

@@ -8,7 +8,7 @@ from typing import Any
 import PIL
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
-from ...diagnostics import decodes
+from ...diagnostics import decodes, timing
 from .. import engines, native
 from ..caching import pillow_files
 from . import augmentation, files
@@ -112,10 +112,22 @@ class _PixelAccess:
         return self._access
 
 
-def _load_file(original: Function) -> Function:
-    def load(self: Any) -> Any:
+def _when_unloaded(load: Function, original: Function) -> Function:
+    """Return a hook that calls and times `load` for a file that is not loaded yet."""
+    timed = timing.timed(timing.DECODING)(load)
+
+    def hook(self: Any) -> Any:
         if not self.tile:
             return original(self)
+        if parts.get() is not None:
+            timing.note_file(self.format, self.size)
+        return timed(self)
+
+    return hook
+
+
+def _load_file(original: Function) -> Function:
+    def load(self: Any) -> Any:
         if is_enabled() and files.load(self):
             decodes.note_native()
             return original(self)
@@ -124,21 +136,19 @@ def _load_file(original: Function) -> Function:
             decodes.note_pillow()
         return access
 
-    return load
+    return _when_unloaded(load, original)
 
 
 def _count_file(original: Function) -> Function:
     """With no native engine, only cache and count the files. The loader warns if there are any."""
 
     def load(self: Any) -> Any:
-        if not self.tile:
-            return original(self)
         access = pillow_files.load(self, original)
         if parts.get() is not None:
             decodes.note_pillow()
         return access
 
-    return load
+    return _when_unloaded(load, original)
 
 
 def _load(original: Function) -> Function:

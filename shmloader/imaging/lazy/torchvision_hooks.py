@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from ...diagnostics import timing
+from ...diagnostics.names import name_of
 from . import colour_jitter, crop_draws, gaussian_blur, tensors
 from .patches import Function, Patch, is_from, is_patched
 from .pending import is_enabled
@@ -102,6 +104,10 @@ def _compose(stock: dict[type, str], original: Function) -> Function:
             return run(steps, *inputs)
         return tensors.convert(inputs[0], tuple(key), functools.partial(run, steps))
 
+    def shown(step: Any) -> str:
+        is_group = isinstance(step, functools.partial) and step.func is fused
+        return " + ".join(map(name_of, step.args[0] if is_group else [step]))
+
     def compose(self: Any, *inputs: Any, **keywords: Any) -> Any:
         if keywords or not is_enabled() or type(self.transforms) not in (list, tuple):
             return original(self, *inputs, **keywords)
@@ -120,6 +126,8 @@ def _compose(stock: dict[type, str], original: Function) -> Function:
                 steps.append(group := functools.partial(fused, [], []))
             group.args[0].append(step)
             group.args[1].append(key)
+        if stopwatch := timing.current.stopwatch:
+            steps = [functools.partial(stopwatch.call, shown(step), step) for step in steps]
         return run(steps, *inputs)
 
     return compose

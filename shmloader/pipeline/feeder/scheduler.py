@@ -245,6 +245,7 @@ class Scheduler:
     def was_decoded(self, run: list[Task], report: RowReport) -> None:
         """Finish or fail each task of a run, according to the decoder's report."""
         run[0].batch.report.full_decodes.extend(report.full_decodes)
+        run[0].batch.report.timings.extend(report.timings)
         for number, task in enumerate(run):
             if number in report.failures:
                 self._fail(task, report.failures[number])

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import cloudpickle
 
 from ...batch.records import BatchRequest
+from ...diagnostics.timing import Timing
 from ...diagnostics.usage import Usage
 from ...errors import Failure
 
@@ -90,10 +91,11 @@ class RowReport(NamedTuple):
     replaced: dict[int, int]  # failed rows that hold another sample, with its index
     pickled_objects: dict[int, bytes]  # a sample's strings, and all else that is not an array
     full_decodes: list[str]  # as in Decodes
+    timings: list[Timing]  # of the few tasks that were timed
 
     @classmethod
     def empty(cls) -> RowReport:
-        return cls({}, {}, {}, [])
+        return cls({}, {}, {}, [], [])
 
 
 class ReadRing(NamedTuple):
@@ -232,7 +234,7 @@ def dumps(value: object) -> bytes:
 
 
 def dump_report(report: RowReport) -> bytes:
-    """Pickle a report. An empty report, which is the usual case, becomes no bytes."""
+    """Pickle a report. An empty report becomes no bytes."""
     return pickle.dumps(report) if any(report) else b""
 
 

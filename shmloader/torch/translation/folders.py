@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from ...datasets.file_tables import LooseFiles
 from ...datasets.index import LazyList
 from ...datasets.source import ImageSource
-from ...diagnostics import decodes
+from ...diagnostics import decodes, timing
 from ...imaging import engines, native, pillow
 from ...imaging.lazy.patches import is_patched
 from ...imaging.planned import PlannedImage
@@ -125,6 +125,7 @@ class FolderSource(ImageSource):
     def transform_of(self, index: int) -> Any:
         return self.transforms[self._folder_number(index)]
 
+    @timing.timed(timing.DECODING)
     def open_image(self, index: int, data: pillow.Data) -> PlannedImage:
         if not (file := native.recognise(data, exif_transpose=False)):
             with engines.using("pillow"):  # this loader clips 16-bit images, where ours scales them

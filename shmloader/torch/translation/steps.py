@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 
 from ... import transforms as T
+from ...diagnostics import timing
+from ...diagnostics.names import name_of
 from ...imaging.lazy.tensors import empty
 from ...imaging.plan import Conversion, Form
 from ...imaging.planned import PlannedImage
@@ -55,6 +57,9 @@ class _Translated(Step):
 
     def _output(self, given: StepOutput) -> StepOutput:
         return StepOutput()
+
+    def _name(self) -> str:
+        return timing.PLAN if self._theirs is None else name_of(self._theirs)
 
     def _apply(self, value: Any) -> Any:
         if self._rule and isinstance(value, Image.Image):
@@ -105,7 +110,7 @@ class Translation:
         return T.Compose([*self._steps, *[_Translated(None, _LEAVE_AS_BYTES)] * as_bytes])
 
     def _add(self, step: Any) -> None:
-        name = getattr(step, "__name__", type(step).__name__)
+        name = name_of(step)
         try:
             rule = rules.rule_for(step)
         except rules.NotNative as reason:
