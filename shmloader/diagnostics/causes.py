@@ -13,7 +13,7 @@ from .timing import OTHER, PLAN
 
 _MOST = 0.5  # of the CPU time
 _NOTICEABLE = 0.5  # milliseconds for each image; a step that only adds to the plan takes far less
-_SLOW_PLAN = 5.0  # milliseconds; that is ten times what a usual crop and resize take
+_SLOW_PLAN = 5.0  # milliseconds; that is several times what a usual crop and resize take
 _NATIVE_FORMATS = {"JPEG", "PNG"}
 
 
@@ -93,7 +93,7 @@ def _slow_resize(stats: Stats, profile: Profile) -> str | None:
         return None
     return (
         f"Resizing is slow: it takes {share:.0%} of the CPU time, {milliseconds:.1f} ms for each "
-        "image. Look for a step that makes a large image, or that resizes a second time."
+        "image. Start from smaller images, make no large ones on the way, and resize only once."
     )
 
 

@@ -169,7 +169,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
 def _as_given(loader: DataLoader[Any]) -> dict[str, Any]:
     """Return a loader's arguments, without those that PyTorch has filled in."""
     extras = loader._torch_runner.extras
-    theirs = inspect.signature(data.DataLoader.__init__).parameters
+    theirs = inspect.signature(data.DataLoader.__init__).parameters.keys() - {"self", "dataset"}
     values = vars(extras.options) | extras._asdict()
     values |= {name: getattr(loader, name, None) for name in theirs}
     sampler, is_stream = loader.sampler, isinstance(loader.dataset, data.IterableDataset)
