@@ -20,7 +20,7 @@ OTHER = "other work"
 
 _FIRST_IMAGES = 8  # each worker times these in every epoch, so that a short epoch has figures too
 _LEAST_SKIPPED = 16  # tasks between two timed ones; the period is odd, as data often alternates
-_LEAST_GAP = 32_000_000  # nanoseconds of such work, which keeps the cost low for tiny images
+_LEAST_GAP = 100_000_000  # nanoseconds of such work, which keeps the cost low for quick images
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

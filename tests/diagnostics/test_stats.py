@@ -124,6 +124,7 @@ def test_parameters_are_those_in_effect(folder):
     assert [name for name, value in parameters.items() if value is None] == [
         "sample_timeout",
         "cache",
+        "cache_dir",
     ]
     assert (parameters["multiprocessing_context"], parameters["engine"]) == ("spawn", "pillow")
     stats = run(DataLoader([1, 2]))
