@@ -18,6 +18,8 @@ from .profile import Profile
 from .timing import Timing
 from .usage import Usage
 
+_FEW_BATCHES = 4  # with no more than these, the first is too large a part to leave out
+
 
 class EpochCounters:
     """The iterator and the pipeline add to it, in the training process."""
@@ -31,7 +33,7 @@ class EpochCounters:
         self.copies = self.side_path_samples = 0
         self.cache_hits = self.cache_bytes = 0
         self._epoch, self._given, self._storage = epoch, parameters, storage
-        self._usage = Usage()
+        self._usage = self._usage_at_first_batch = Usage()
         self._images = self._batches = self._native = self._fallbacks = 0
         self._full_decodes: Counter[str] = Counter()
         self._profile, self._first_tasks = Profile(), Profile()
@@ -68,6 +70,7 @@ class EpochCounters:
         self._batches += samples > 0
         if samples and self._first_batch is None:
             self._first_batch, self._waited_for_first = self._latest - self._started, self._waited
+            self._usage_at_first_batch = self._usage
 
     def stats(self, errors: int) -> Stats:
         usage, seconds = self._usage, self._latest - self._started
@@ -113,6 +116,9 @@ class EpochCounters:
             return stats
         # The wait for the first batch is start-up, which says nothing about the steady state.
         waited = self._waited - self._waited_for_first
+        if self._batches > _FEW_BATCHES:  # so is a decoder's wait while the rings are allocated
+            early = self._usage_at_first_batch.decoders_starved
+            usage = usage._replace(decoders_starved=usage.decoders_starved - early)
         bottleneck, text = advice.verdict(stats, usage, profile, waited, self._storage, self._given)
         return dataclasses.replace(stats, bottleneck=bottleneck, advice=text)
 
