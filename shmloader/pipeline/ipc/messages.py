@@ -7,6 +7,7 @@ records or, where speed does not matter, a pickle. A field named `fd` carries a 
 from __future__ import annotations
 
 import array
+import json
 import pickle
 import struct
 from collections.abc import Sequence
@@ -150,7 +151,7 @@ class RunDone(NamedTuple):
     native: int  # images that the native engine decoded
     fallbacks: int
     cache_hits: int
-    report: bytes  # empty, or a pickled RowReport whose rows count from the start of the run
+    report: bytes  # from `dump_report`; its rows count from the start of the run
 
 
 class StartDecoder(NamedTuple):
@@ -234,9 +235,13 @@ def dumps(value: object) -> bytes:
 
 
 def dump_report(report: RowReport) -> bytes:
-    """Pickle a report. An empty report becomes no bytes."""
-    return pickle.dumps(report) if any(report) else b""
+    """An empty report becomes no bytes. One with only timings, as in an ordinary batch, is JSON."""
+    if report.failures or report.replaced or report.pickled_objects or report.full_decodes:
+        return pickle.dumps(report)
+    return json.dumps(report.timings).encode() if report.timings else b""
 
 
 def load_report(packed: bytes) -> RowReport:
+    if packed.startswith(b"["):
+        return RowReport.empty()._replace(timings=list(map(Timing._make, json.loads(packed))))
     return pickle.loads(packed) if packed else RowReport.empty()
