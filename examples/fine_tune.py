@@ -100,7 +100,7 @@ def predict(model: Any, dataset: Any, batch_size: int) -> dict[int, int]:
         "rank": RANK,
         "world_size": RANKS,
     }
-    predictions = {}
+    predictions: dict[int, int] = {}
     with DataLoader(dataset, batch_size, with_indices=True, pad_last=True, **options) as loader:
         for indices, (images, _) in loader:
             with torch.no_grad():

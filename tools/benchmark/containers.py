@@ -125,9 +125,9 @@ def many_files(setting: Setting) -> Outcome:
                 runs = [run_trial(trial) for _ in range(1 + setting.rounds)]
                 peak = run_trial(trial, profile_memory=True)["peak_pss_mb"]
             data[f"{kind} {count}"] = runs
-            first, *later = values(runs, "first_batch_seconds")
+            listing, *later = values(runs, "first_batch_seconds")
             rows.append(
-                [f"`{kind}`, {count:,} files", f"{first:.1f}", spread(later, 2), f"{peak:.0f}"]
+                [f"`{kind}`, {count:,} files", f"{listing:.1f}", spread(later, 2), f"{peak:.0f}"]
             )
     header = ["", "First start, s", "Later starts, s", "Peak PSS MB"]
     return tables.table(header, rows), data
