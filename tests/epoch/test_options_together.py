@@ -43,7 +43,8 @@ def test_they_give_the_sequential_batches_of_the_folder(folder, tmp_path, conver
     cache = dict(cache="1GB", cache_dir=tmp_path / "cache" if is_shared else None)
     part = part_of(convert(images, tmp_path / "set"))
     loader = DataLoader(part, 4, persistent_workers=True, **options, **cache)
-    assert epochs(loader, 3) == epochs(oracle := SequentialLoader(part_of(images), 4, **options), 3)
+    oracle = SequentialLoader(part_of(images), 4, **options)
+    assert epochs(loader, 3) == epochs(oracle, 3)
     assert loader.stats().cache_hits > 10
     for indices, (_, labels) in oracle:
         is_real = indices >= 0
