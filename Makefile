@@ -123,6 +123,7 @@ $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
 VERSION = $(subst oldest,3.10,$*)
 PACKAGE = $(if $(filter %t,$(VERSION)),python-freethreading,python)=$(VERSION:t=)
 OLDEST = $(shell sed -n 's/^ \+\([a-z0-9_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
+OLDEST += boto3==1.34.106 # or pip tries 600 releases to find one that fits the oldest s3fs
 
 .venv-%/bin/python:
 	python=$$(tools/provide.sh python$(VERSION) $(PACKAGE)) && "$$python" -m venv .venv-$*

@@ -117,7 +117,8 @@ def extract(extent: Extent, data: memoryview) -> memoryview | None:
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """Yield each member. Raises ReadError at a missing or damaged header, which tarfile ignores."""
-    while member := archive.next():
+    is_empty = not vars(archive)["firstmember"]  # then `next` fails in Python 3.10
+    while not is_empty and (member := archive.next()):
         if member.type == b"D":  # tarfile misreads the times in these headers as folder names
             raise tarfile.ReadError("or it is an incremental backup, which cannot be read")
         yield member

@@ -313,8 +313,9 @@ def test_no_import_turns_the_gil_on(folder):
     out = run_script(
         """
         import pkgutil, importlib, shmloader
+        left_out = ("shmloader.torch", "shmloader.datasets.tables", "shmloader.__main__")  # extras
         for module in pkgutil.walk_packages(shmloader.__path__, "shmloader.", lambda name: None):
-            if not module.name.startswith(("shmloader.torch", "shmloader.__main__")):
+            if not module.name.startswith(left_out):
                 importlib.import_module(module.name)
         epochs(Threaded(ImageFolder(sys.argv[1], augment()), 4, cache="1GB"))
         print(sys._is_gil_enabled())
