@@ -16,8 +16,8 @@ from ..storage.filesystem import FileSystem, is_http, is_url
 from .index import PathTable
 from .old_pickles import moved, renamed
 
-_MAX_GAP = 64 << 10  # reading this many bytes between two files costs less than another request
-_MAX_RUN_BYTES = 16 << 20  # of the files in one request, after they are decompressed
+MAX_GAP = 64 << 10  # reading this many bytes between two files costs less than another request
+MAX_RUN_BYTES = 16 << 20  # of the files in one request, after they are decompressed
 _TAR_HEADER = 512
 
 
@@ -85,6 +85,12 @@ class FileTable(ABC):
     def stored_order(self) -> NDArray[np.int64] | None:
         """Return the indices in storage order, or None if that order depends on the machine."""
         return None
+
+    def _with_checksum(self, order: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return a stored order, and keep its checksum so that saving a state need not sort."""
+        if self.order_checksum is None:
+            self.order_checksum = zlib.crc32(order.astype("<i8").data)
+        return order
 
 
 class LooseFiles(FileTable):
@@ -156,8 +162,8 @@ class ArchiveMembers(FileTable):
     def neighbours(self, indices: Sequence[int]) -> int:
         rows = self._table[list(indices)]
         gaps = rows[1:, 1] - rows[:-1, 2]
-        near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= _MAX_GAP)
-        near &= rows[:, 3].cumsum()[1:] <= _MAX_RUN_BYTES
+        near = (rows[1:, 0] == rows[:-1, 0]) & (gaps >= 0) & (gaps <= MAX_GAP)
+        near &= rows[:, 3].cumsum()[1:] <= MAX_RUN_BYTES
         return 1 + int(np.argmin(np.append(near, False)))
 
     def sizes(self, indices: Sequence[int]) -> list[int]:
@@ -173,9 +179,7 @@ class ArchiveMembers(FileTable):
 
     def stored_order(self) -> NDArray[np.int64]:
         order = np.lexsort((self._table[:, 1], self._table[:, 0])).astype(np.int64, copy=False)
-        if self.order_checksum is None:  # so that saving a state need not sort again
-            self.order_checksum = zlib.crc32(order.astype("<i8").data)
-        return order
+        return self._with_checksum(order)
 
     def _read_rows(self, rows: list[list[int]], limit: int) -> Iterator[memoryview]:
         """Fetch adjacent files of one archive with a single request, and yield each of them."""

@@ -12,10 +12,8 @@ from ...memory.frozen import freeze
 from ...storage import archives, files
 from ...storage.contents import Extent
 from ...storage.filesystem import FileSystem
-from ..file_tables import ArchiveMembers
+from ..file_tables import MAX_GAP, ArchiveMembers
 from ..index import PathTable
-
-_MAX_GAP = 64 << 10  # reading this many bytes between two members costs less than another request
 
 
 class ShardMembers(ArchiveMembers):
@@ -87,7 +85,7 @@ class ShardMembers(ArchiveMembers):
         runs: list[list[Extent]] = []
         for extent in sorted(extents):
             files.check_size(max(extent.size, extent.stored_size), limit)
-            if not runs or extent.start - runs[-1][-1].stop > _MAX_GAP:
+            if not runs or extent.start - runs[-1][-1].stop > MAX_GAP:
                 runs.append([])
             runs[-1].append(extent)
         found = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -61,9 +60,7 @@ class SelectedFiles(FileTable):
         stored = self._whole.stored_order()
         places = self._indices if stored is None else np.argsort(stored)[self._indices]
         order = np.argsort(places, kind="stable").astype(np.int64, copy=False)
-        if self.order_checksum is None:
-            self.order_checksum = zlib.crc32(order.astype("<i8").data)
-        return order
+        return self._with_checksum(order)
 
     def _in_whole(self, indices: Sequence[int]) -> list[int]:
         return list(map(self._indices.item, indices))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from ...errors import DatasetError, ImageError
 from ...memory.frozen import freeze
 from ...storage import files
 from ...storage.filesystem import FileSystem
-from ..file_tables import LooseFiles
+from ..file_tables import MAX_GAP, MAX_RUN_BYTES, LooseFiles
 from ..index import PathTable
 from .row_groups import RowGroups
 from .table_files import TableFile
@@ -22,9 +21,6 @@ from .table_files import TableFile
 FILE, GROUP, START, SIZE = range(4)
 # The values of GROUP for an image that is in no row group of `RowGroups`.
 IN_FILE, IN_COPY, AT_PATH, NO_IMAGE, NO_LABEL = range(-1, -6, -1)
-
-_MAX_GAP = 64 << 10  # reading this many bytes between two images costs less than another read
-_MAX_RUN_BYTES = 16 << 20
 
 
 class TableRows(LooseFiles):
@@ -95,8 +91,8 @@ class TableRows(LooseFiles):
         before, after = places[:-1], places[1:]
         gaps = after[:, START] - before[:, START] - before[:, SIZE]
         near = (before[:, :START] == after[:, :START]).all(axis=1)
-        near &= (after[:, GROUP] != IN_FILE) | ((gaps >= 0) & (gaps <= _MAX_GAP))
-        near &= places[:, SIZE].cumsum()[1:] <= _MAX_RUN_BYTES
+        near &= (after[:, GROUP] != IN_FILE) | ((gaps >= 0) & (gaps <= MAX_GAP))
+        near &= places[:, SIZE].cumsum()[1:] <= MAX_RUN_BYTES
         return 1 + int(np.argmin(np.append(near, False)))
 
     def sizes(self, indices: Sequence[int]) -> list[int]:
@@ -117,9 +113,7 @@ class TableRows(LooseFiles):
     def stored_order(self) -> NDArray[np.int64]:
         keys = self._places[:, START], self._places[:, GROUP], self._places[:, FILE]
         order = np.lexsort(keys).astype(np.int64, copy=False)
-        if self.order_checksum is None:
-            self.order_checksum = zlib.crc32(order.astype("<i8").data)
-        return order
+        return self._with_checksum(order)
 
     def _read_range(self, number: int, start: int, stop: int) -> bytes:
         file = self._table_files[number]
