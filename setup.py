@@ -6,7 +6,8 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("shmloader/imaging/csrc")
+PACKAGE = Path("shmloader")
+SOURCES = {path.stem: path for path in PACKAGE.glob("*/csrc/*.c")}
 
 
 def homebrew_jpeg() -> list[Path]:
@@ -18,12 +19,13 @@ def homebrew_jpeg() -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-def extension(name: str, files: list[str], library: str, prefixes: list[Path]) -> Extension:
+def extension(name: str, files: list[str], libraries: list[str], prefixes: list[Path]) -> Extension:
+    """`name` is the module's path in the package, and `files` are in any of the folders csrc."""
     return Extension(
-        f"shmloader.imaging.{name}",
-        [str(SOURCES / f"{file}.c") for file in files],
-        depends=sorted(map(str, SOURCES.glob("*.h"))),
-        libraries=[library],
+        f"shmloader.{name}",
+        [str(SOURCES[file]) for file in files],
+        depends=sorted(map(str, PACKAGE.glob("*/csrc/*.h"))),
+        libraries=libraries,
         include_dirs=[str(prefix / "include") for prefix in prefixes],
         library_dirs=[str(prefix / "lib") for prefix in prefixes],
         # A fused multiply-add rounds differently from Pillow's and torchvision's arithmetic.
@@ -32,12 +34,23 @@ def extension(name: str, files: list[str], library: str, prefixes: list[Path]) -
     )
 
 
-KERNELS = ["kernels_module", "render", "taps", "rows_plain", "rows_avx2", "unfilter", "lookup"]
-KERNELS += ["augment_module", "colour", "filters", "affine"]
+RENDER = ["render", "taps", "lookup", "rows_plain", "rows_avx2", "rows_neon"]
+
+UNFILTER = ["unfilter", "unfilter_avx2", "unfilter_neon"]
+
+PNG = ["png_decode", "inflate", "inflate_tables", "adler32", *UNFILTER]
+
+AUGMENT = ["augment_module", "colour", "filters", "affine"]
+
+JPEG = ["jpeg_decode", "jpeg_libjpeg", "jpeg_avx2", "jpeg_scan", "jpeg_entries", "huffman"]
+
+RUN = ["run_module", "run", "steps", "twister", "exif", *RENDER]
 
 setup(
     ext_modules=[
-        extension("_kernels", KERNELS, "m", []),
-        extension("_jpeg", ["jpeg_module", "jpeg_scan", "huffman"], "jpeg", homebrew_jpeg()),
+        extension("imaging._kernels", ["kernels_module", *RENDER, *PNG, *AUGMENT], ["m"], []),
+        extension("imaging._jpeg", ["jpeg_module", *JPEG, *RUN], ["jpeg", "m"], homebrew_jpeg()),
+        extension("storage._files", ["files_module"], [], []),
+        extension("rng._seeding", ["seeding_module", "twister"], [], []),
     ]
 )

@@ -13,12 +13,10 @@ import mmap
 import os
 import re
 import resource
-import shutil
 import signal
 import socket
 import stat
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,6 +27,8 @@ NO_SIGPIPE = socket.MSG_NOSIGNAL if LINUX else 0
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _MFD_CLOEXEC = 1, 36, 1
 _MAP_FIXED, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 0x10, -1, -3
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+_HUGE_PAGE = mmap.PAGESIZE**2 // 8  # what one page of 8-byte page table entries covers
 
 # How a kernel, a file system or a seccomp filter says that it does not offer a call.
 _UNSUPPORTED = {errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP}
@@ -102,9 +102,12 @@ def free_address_space() -> float:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Return how many bytes can be allocated without swapping or exceeding a cgroup's limit."""
-    import psutil  # slow to import, and only the workers need it
+    if "MemAvailable:" in (words := _words(root / "proc", "meminfo")):
+        available = 1024 * int(words[words.index("MemAvailable:") + 1])
+    else:
+        import psutil  # slow to import
 
-    available = psutil.virtual_memory().available
+        available = psutil.virtual_memory().available
     for folder in _cgroups("memory", root):
         limit = _words(folder, "memory.max", "memory.limit_in_bytes")
         usage = _words(folder, "memory.current", "memory.usage_in_bytes")
@@ -243,6 +246,8 @@ def nameless_memory(size: int) -> int:
     """Return a descriptor for a sparse file in memory. The size of /dev/shm does not limit it."""
     fill_standard_descriptors()
     if (fd := _memory_file()) is None:
+        import tempfile  # slow to import
+
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:
@@ -271,20 +276,50 @@ def _memory_file() -> int | None:
 
 def free_shared_memory() -> int | None:
     """Return the free bytes in /dev/shm, or None if there is no such folder."""
-    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+    if not os.path.isdir("/dev/shm"):
+        return None
+    status = os.statvfs("/dev/shm")
+    return status.f_bavail * status.f_frsize
 
 
-def reserve(fd: int, size: int) -> None:
-    """Allocate a new file's pages now, so that a shortage raises here and is not a SIGBUS later."""
+def reserve(fd: int, start: int, size: int) -> None:
+    """Allocate an unused part of a file, so that a shortage raises here and is no SIGBUS later."""
     try:
         if LINUX:
-            os.posix_fallocate(fd, 0, size)
+            os.posix_fallocate(fd, start, size)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
         zeros, done = memoryview(bytes(1 << 20)), 0
         while done < size:
-            done += os.pwrite(fd, zeros[: size - done], done)
+            done += os.pwrite(fd, zeros[: size - done], start + done)
+
+
+def use_huge_pages(fd: int, start: int, size: int) -> None:
+    """Try to give an unused part of a file in memory huge pages, which are quick to make and free.
+
+    MADV_COLLAPSE (Linux 6.1) needs no privilege or setting. It does need one small page within each
+    huge page, and a mapping whose address is aligned to a huge page.
+    """
+    offsets = range(start + -start % _HUGE_PAGE, start + size - _HUGE_PAGE + 1, _HUGE_PAGE)
+    if not (LINUX and offsets):
+        return
+    size = len(offsets) * _HUGE_PAGE
+    with suppress(OSError), mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE) as space:
+        for offset in offsets:
+            os.pwrite(fd, b"\0", offset)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(space))
+        skipped = -address % _HUGE_PAGE
+        _map_at(address + skipped, size, mmap.MAP_SHARED, fd, offsets[0])
+        place = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size)
+        ctypes.CDLL(None).madvise(*place, _MADV_COLLAPSE)  # `space.madvise` would hold the GIL
+
+
+def map_pages(mapping: mmap.mmap, start: int, length: int) -> None:
+    """Map reserved pages with one call (Linux 5.14), which saves a page fault for each."""
+    with suppress(OSError):
+        if LINUX:  # shared memory is then writable too, and this is quicker than POPULATE_WRITE
+            mapping.madvise(_MADV_POPULATE_READ, start, length)
 
 
 def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:
@@ -299,13 +334,19 @@ def release_pages(mapping: mmap.mmap, start: int, length: int) -> None:
 
 def make_private(address: int, length: int) -> None:
     """Replace shared pages, from the start of one, by a copy that only this process has."""
-    libc, contents = ctypes.CDLL(None, use_errno=True), ctypes.string_at(address, length)
-    libc.mmap.restype = ctypes.c_void_p
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
-    place = ctypes.c_void_p(address), ctypes.c_size_t(length)
-    if libc.mmap(*place, access, flags, -1, ctypes.c_long(0)) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    contents = ctypes.string_at(address, length)
+    _map_at(address, length, mmap.MAP_PRIVATE | mmap.MAP_ANON)
     ctypes.memmove(address, contents, length)
+
+
+def _map_at(address: int, length: int, flags: int, fd: int = -1, offset: int = 0) -> None:
+    """Replace what is mapped at this address by a new, writable mapping."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    place = ctypes.c_void_p(address), ctypes.c_size_t(length)
+    if libc.mmap(*place, access, flags | _MAP_FIXED, fd, ctypes.c_long(offset)) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def keep_freed_memory() -> None:

@@ -27,15 +27,18 @@ class BatchFormat(ABC):
     rows = 1  # in a slot
     layout: Layout | None = None  # of a row, once a sample has shown it
 
-    def load(self, source: SampleSource, index: int, data: Any) -> Any:
-        """Do one task, and return the value for `write`. `data` was read for it, or is its keys."""
-        return source.decode(index, data)
+    def loader(self, source: SampleSource) -> Callable[[int, Any], Any]:
+        """Return the function that does one task, and returns the value for `write`.
+
+        It takes the task's index, and the bytes that were read for it or its keys.
+        """
+        return source.decode
 
     def attach(self, map_again: Callable[[], Ring]) -> None:  # noqa: B027
         """Prepare a decoder for the batch ring. `map_again` gives it a mapping of its own."""
 
     def filling(self, slot: int) -> AbstractContextManager[None]:
-        """A decoder loads and writes each task for this slot within this block."""
+        """A decoder loads and writes each run for this slot within this block."""
         return nullcontext()
 
     @abstractmethod

@@ -45,7 +45,8 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield "Native engine", "available: resize, PNG" if engines.HAS_KERNELS else "not built"
     yield "Native JPEG", f"available ({_turbo_version()})" if engines.HAS_JPEG else "not available"
     if engines.HAS_KERNELS:
-        yield "AVX2", "in use" if engines.avx2 else "not on this CPU; the kernels run in plain C"
+        vectors = "NEON" if platform.machine() in ("aarch64", "arm64") else "AVX2"
+        yield vectors, "in use" if engines.simd else "not on this CPU; the kernels run in plain C"
         yield "PNG test", _compare("PNG")
     if engines.HAS_JPEG:
         yield "JPEG test", _compare("JPEG")

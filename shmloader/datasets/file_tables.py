@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -58,6 +59,15 @@ class FileTable(ABC):
         """
         return self.read(index, limit)
 
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+    ) -> int:
+        """Do `read_into` for the first files without the GIL. Returns their number, which may be 0.
+
+        Each file's length is stored in `lengths` as soon as the file is read.
+        """
+        return 0
+
     def identity(self, index: int) -> str | None:
         """Return text that is the same only for the same bytes, without reading them, or None."""
         return None
@@ -111,6 +121,13 @@ class LooseFiles(FileTable):
         if is_url(path := self.paths[index]):
             return self.filesystem.read(path, limit)
         return files.read_into(self.filesystem.local(path), buffer, limit)
+
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+    ) -> int:
+        table = self.paths
+        paths = table.take(indices) if isinstance(table, PathTable) else [table[i] for i in indices]
+        return files.read_many_into(self.filesystem.all_local(paths), buffers, limit, lengths)
 
     def identity(self, index: int) -> str | None:
         return self.filesystem.version(self.paths[index])

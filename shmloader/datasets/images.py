@@ -23,7 +23,7 @@ from ..memory.frozen import freeze
 from ..options import flag, whole_number
 from ..storage.filesystem import FileSystem
 from ..transforms.compose import Transform, check_transform, transform_image
-from .display import preview, summary
+from .display import summary
 from .file_tables import FileTable
 from .index import LazyList, PathTable
 from .labels import class_list, folder_labels, label_array
@@ -264,6 +264,8 @@ class ImageList:
             >>> ImageFolder("data/train", T.RandomResizedCrop(128)).preview("preview.png").mode
             'RGB'
         """
+        from .display import preview  # slow to import
+
         return preview.preview(self, path, count, seed)
 
     @property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +25,8 @@ _AddFolder = Callable[[str, Iterable[tuple[str, int]]], None]
 
 def _walk(top: _Folder, visit: Callable[[_Folder], list[_Folder]]) -> None:
     """Visit a tree level by level, in threads. `visit` returns the subfolders of a folder."""
+    from concurrent.futures import ThreadPoolExecutor  # the workers have no need of it
+
     pool, level = ThreadPoolExecutor(_THREADS), visit(top)
     try:
         while level:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -14,9 +15,10 @@ from ..event_loop import EventLoop
 from ..imaging import engines
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
+from ..imaging.runs.program import Program
 from ..rng.seeds import WeightedChoice
 from ..storage import files
-from ..transforms.compose import Transform, calls_pillow, is_builtin, transform_image
+from ..transforms.compose import Transform, calls_pillow, is_builtin, program_of, transform_image
 from .file_tables import FileTable
 from .images import MAX_FILE_BYTES, ImageList, ImageSubset
 
@@ -99,6 +101,14 @@ class SampleSource:
         result = self.direct_files.read_into(index, buffer, self.max_file_bytes)
         return result if isinstance(result, int) else memoryview(result)
 
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], lengths: array[int]
+    ) -> int:
+        """Do `read_into` for as many of the first samples as one call can, as a FileTable does."""
+        if not self.direct_files:
+            return 0
+        return self.direct_files.read_many_into(indices, buffers, self.max_file_bytes, lengths)
+
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
         """Yield as many of the first samples as one request can fetch, which may be none."""
         if self.direct_files:
@@ -166,6 +176,7 @@ class ImageSource(SplitSource, ABC):
 
     engine: str
     transforms: list[Transform | None]  # all that `transform_of` can return
+    transposes = False  # whether `open_image` applies the EXIF orientation
 
     @property
     def needs_metadata(self) -> bool:
@@ -180,6 +191,11 @@ class ImageSource(SplitSource, ABC):
     def split(self, index: int, data: Data) -> tuple[Data, Data]:
         """Split what `read` returned into the image file, and any bytes that hold the label."""
         return data, b""
+
+    def program(self) -> Program | None:
+        """Return what is done to every JPEG's RGB pixels, if the native engine can do all of it."""
+        programs = set(map(program_of, self.transforms))
+        return programs.pop() if len(programs) == 1 else None
 
     @abstractmethod
     def open_image(self, index: int, data: Data) -> PlannedImage: ...
@@ -211,6 +227,9 @@ class _ImageListSource(ImageSource):
     def split(self, index: int, data: Data) -> tuple[Data, Data]:
         return self.dataset._split(index, data)  # type: ignore[no-any-return]
 
+    def program(self) -> Program | None:
+        return program_of(self.dataset.transform) if self.dataset._mode == "RGB" else None
+
     def open_image(self, index: int, data: Data) -> PlannedImage:
         return self.dataset._open(data)  # type: ignore[no-any-return]
 
@@ -231,7 +250,7 @@ def source_for(
         source = SampleSource(dataset, path_of, loop)
     elif _is_stock(dataset, "decode"):
         source = _ImageListSource(dataset, path_of, loop)
-        source.transforms = [dataset.transform]
+        source.transforms, source.transposes = [dataset.transform], dataset._exif_transpose
         source.steps_call_pillow = calls_pillow(dataset.transform)
     else:
         source = SplitSource(dataset, path_of, loop)

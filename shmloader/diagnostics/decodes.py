@@ -30,8 +30,8 @@ def note_cached() -> None:
     _counts.is_cached = True
 
 
-def note_native() -> None:
-    _counts.native += not _counts.is_cached
+def note_native(files: int = 1) -> None:
+    _counts.native += 0 if _counts.is_cached else files
     _counts.is_cached = False
 
 

@@ -10,8 +10,8 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, ParamSpec, TypeVar
+from contextlib import AbstractContextManager
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 # These names have spaces, so that no function or class can have one of them.
 DECODING = "file decoding"
@@ -21,14 +21,23 @@ OTHER = "other work"
 _FIRST_IMAGES = 8  # each worker times these in every epoch, so that a short epoch has figures too
 _LEAST_SKIPPED = 16  # tasks between two timed ones; the period is odd, as data often alternates
 _LEAST_GAP = 100_000_000  # nanoseconds of such work, which keeps the cost low for quick images
+_WAITING = 10  # a task that mostly waits counts for this many times less than its wall time
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_UNTIMED = nullcontext()
+
+
+class _Untimed:
+    """A `nullcontext` that runs no Python code. Both methods ignore their arguments."""
+
+    __enter__ = __exit__ = "".format
+
+
+_UNTIMED = cast("AbstractContextManager[None]", _Untimed())
 
 
 class Timing(NamedTuple):
-    """The times of one task, which is a sample or a whole collated batch."""
+    """The times of one task, which is a sample, a native run or a whole collated batch."""
 
     images: int
     is_first: bool  # a worker's first task also pays for imports and tables
@@ -74,6 +83,13 @@ class Stopwatch:
             return function(*arguments, **keywords)
         finally:
             self._switch(outer)
+
+    def move(self, part: str, cpu: int, wall: int) -> None:
+        """Move nanoseconds that native code has measured from the running part to this one."""
+        times = self.parts.setdefault(part, [0, 0])
+        for clock, nanoseconds in enumerate((cpu, wall)):
+            times[clock] += nanoseconds
+            self._running[clock] -= nanoseconds
 
     def _switch(self, part: list[int]) -> None:
         cpu, wall = time.thread_time_ns(), time.monotonic_ns()
@@ -144,5 +160,6 @@ class TaskTimer:
         self._images += 0 if self._is_first else done.images
         self._is_first = False
         if self._images >= _FIRST_IMAGES:
-            nanoseconds = sum(wall for _, wall in done.parts.values())
+            cpu, wall = map(sum, zip(*done.parts.values(), strict=True))
+            nanoseconds = max(cpu, wall // _WAITING)
             self._to_skip = max(_LEAST_SKIPPED, _LEAST_GAP // max(1, nanoseconds) // 2 * 2)

@@ -14,7 +14,7 @@ from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..rng.seeds import WeightedChoice
 from ..stats import Stats
-from . import descriptions, splits, states
+from . import splits, states
 from .cache_owner import CacheOwner
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
@@ -96,6 +96,8 @@ class BaseLoader:
 
     def explain(self) -> str:
         """Return a text that says which work is native and why, and what the cache keeps."""
+        from . import descriptions  # slow to import
+
         return descriptions.explain(source_for(self._dataset), self._options)
 
     def set_epoch(self, epoch: int) -> None:
@@ -154,6 +156,8 @@ class BaseLoader:
 
     def __repr__(self) -> str:
         values = vars(self._options) | {"path_of": self._path_of}
+        from . import descriptions
+
         return descriptions.loader_repr(self, self._dataset, values)
 
     def __enter__(self: _Self) -> _Self:

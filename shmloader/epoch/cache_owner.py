@@ -103,7 +103,8 @@ class CacheOwner:
         if signature != (os.getpid(), _signature(source)):
             return {}
         self._rechecks += 1
-        records, indices = records_for(source, cache), cache.some_indices(SAMPLES, self._rechecks)
+        records = records_for(source, cache)
+        indices = cache.some_indices(source.size, SAMPLES, self._rechecks)
         return {i: records.digest(stored) for i in indices if (stored := cache.get(i)) is not None}
 
     def cache_for(self, source: SampleSource, options: Options) -> Cache | None:
@@ -115,7 +116,8 @@ class CacheOwner:
         signature = os.getpid(), source.reads_separately and _signature(source)
         if not self._held or self._held[1] != signature:
             by_content = min(budget // _BYTES_IN_A_BUCKET, _MOST_BUCKETS)
-            buckets = source.size if source.reads_separately else by_content
+            # A sample's record has its index as the key. Its entry points come `size` after that.
+            buckets = 2 * source.size if source.reads_separately else by_content
             with interrupts.postponed():
                 self._held = None  # not closed, because an unfinished epoch may still use it
                 self._held = MemoryCache(buckets, budget), signature

@@ -14,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,14 @@ from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
 from ..errors import DatasetError, ShmLoaderError, WorkerError
 from ..options import Options
-from ..pipeline.inline import InlinePipeline
 from ..pipeline.pipeline import Pipeline
 from .cache_owner import CacheOwner
 from .failures import FailureLog
 from .progress import Progress
 from .sampler import BatchSampler
+
+if TYPE_CHECKING:
+    from ..pipeline.inline import InlinePipeline
 
 CLOSED = "The loader was closed before this epoch ended."
 _LAYOUT_TRIES = 32  # samples
@@ -280,6 +282,8 @@ class Prefetcher:
             self.close()
             cache = self._cache.cache_for(source, options)
             if config.inline:
+                from ..pipeline.inline import InlinePipeline  # it imports the code that decodes
+
                 pipeline = InlinePipeline(source, config.batch_format, options, cache)
                 self.pipeline = pipeline
             else:

@@ -6,7 +6,6 @@ earlier releases read all the states that they would resume correctly, and refus
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,6 +63,8 @@ def describe_source(source: SampleSource) -> str:
 
 
 def _description(size: int | None, records: Iterable[bytes]) -> str:
+    import hashlib  # slow to import
+
     digest = hashlib.blake2b(digest_size=8)
     for some in records:
         digest.update(some)

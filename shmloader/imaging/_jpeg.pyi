@@ -1,14 +1,17 @@
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from .plan import Box
+from .runs.jpegs import Sample
+from .runs.program import Operation
 
 EXTRA_COLUMNS: int
 LIBJPEG_TURBO_VERSION_NUMBER: int
 
 def header(data: bytes | bytearray | memoryview, /) -> tuple[int, int, bool] | None:
-    """Return (width, height, has an EXIF or XMP segment), or None if Pillow must decode it.
+    """Return (width, height, may have an orientation), or None if Pillow must decode it.
 
     That includes a file whose image data has no end marker. Any bytes may follow the marker.
     """
@@ -17,10 +20,38 @@ def cannot_fail(data: bytes | bytearray | memoryview, /) -> bool:
     """Return whether Pillow is sure to decode this file without an error."""
 
 def decode(
-    data: bytes | bytearray | memoryview, box: Box, out: NDArray[Any], avx2: bool, /
+    data: bytes | bytearray | memoryview,
+    box: Box,
+    out: NDArray[Any],
+    simd: int,
+    entry_points: bytes = b"",
+    store: Callable[[bytes], None] | None = None,
+    /,
 ) -> int | None:
     """Decode a box into `out`, and return the image column that `out` starts at.
 
     The rows of `out` must be EXTRA_COLUMNS wider than the box. Returns None if Pillow must decode
-    the file.
+    the file. Unless `entry_points` is this file's record, `store` is called with a new one, if the
+    file can have one.
+    """
+
+def load_run(
+    samples: tuple[Sample, ...],
+    operations: tuple[Operation, ...],
+    size: tuple[int, int],
+    form: int,
+    mean: tuple[float, float, float],
+    std: tuple[float, float, float],
+    table: NDArray[Any] | None,
+    pass_order: int,
+    most_pixels: float,
+    exif_transpose: bool,
+    simd: int,
+    status: memoryview,
+    is_timed: bool,
+    /,
+) -> tuple[list[int], tuple[int, int], tuple[int, int]]:
+    """Plan, decode and render each sample. Returns each file's pixels, or 0 if it was not loaded.
+
+    With `is_timed`, the CPU and wall nanoseconds of decoding and of rendering follow.
     """

@@ -4,8 +4,8 @@ from numpy.typing import NDArray
 
 from .plan import Axis
 
-def has_avx2() -> bool:
-    """Return whether this CPU can run the AVX2 kernels."""
+def best_simd() -> int:
+    """Return the best kernels for this CPU: 0 is plain C, and 1 is AVX2 or NEON."""
 
 def render(
     pixels: NDArray[Any],
@@ -19,7 +19,7 @@ def render(
     form: int,
     mean: tuple[float, float, float],
     std: tuple[float, float, float],
-    avx2: bool,
+    simd: int,
     table: NDArray[Any] | None = None,
     /,
 ) -> None:
@@ -31,40 +31,45 @@ def render(
 def look_up(pixels: Any, channels: int, table: Any, out: Any, planes: bool, /) -> None:
     """Write each level's entry in `table`, which has 256 entries for each channel, to `out`."""
 
-def unfilter(
-    scanlines: bytearray,
+def decode_png(
+    chunks: tuple[bytes | memoryview, ...],
     width: int,
+    height: int,
     channels: int,
-    rows: int,
     columns: int,
+    rows: int,
     keep_alpha: bool,
-    avx2: bool,
+    simd: int,
     /,
-) -> bool:
-    """Undo the PNG filters in place. Returns False if that fails."""
+) -> bytearray | None:
+    """Decode the bodies of the IDAT chunks. Returns None if they are damaged.
+
+    Each row of the result starts with its filter byte, and spare bytes follow the last row. Only
+    the first `columns` pixels of the first `rows` rows are valid.
+    """
 
 # The kernels below take contiguous uint8 arrays of shape (H, W, 1) or (H, W, 3), and fill `out`.
 # They return False, with nothing done, if the shapes do not fit or a number is out of their range.
 
-def convert(out: Any, pixels: Any, conversion: int, avx2: bool, /) -> bool:
+def convert(out: Any, pixels: Any, conversion: int, simd: int, /) -> bool:
     """Convert RGB to grey (0), RGB to HSV (1), or HSV to RGB (2)."""
 
-def blend(out: Any, first: Any, second: Any, alpha: float, avx2: bool, /) -> bool: ...
-def split(out: Any, pixels: Any, avx2: bool, /) -> bool:
+def blend(out: Any, first: Any, second: Any, alpha: float, simd: int, /) -> bool: ...
+def split(out: Any, pixels: Any, simd: int, /) -> bool:
     """Write the three channels one below the other."""
 
-def merge(out: Any, first: Any, second: Any, third: Any, avx2: bool, /) -> bool: ...
+def merge(out: Any, first: Any, second: Any, third: Any, simd: int, /) -> bool: ...
 def histogram(pixels: Any, /) -> bytes:
     """Return 256 counts for each channel, as uint64."""
 
 def filter_3x3(
-    out: Any, pixels: Any, divisor: float, offset: float, weights: Any, avx2: bool, /
+    out: Any, pixels: Any, divisor: float, offset: float, weights: Any, simd: int, /
 ) -> bool: ...
-def box_blurs(out: Any, pixels: Any, sigma_x: float, sigma_y: float, avx2: bool, /) -> bool:
+def box_blurs(out: Any, pixels: Any, sigma_x: float, sigma_y: float, simd: int, /) -> bool:
     """Apply Pillow's GaussianBlur."""
 
-def convolve(out: Any, pixels: Any, weights_x: Any, weights_y: Any, avx2: bool, /) -> bool:
+def convolve(out: Any, pixels: Any, weights_x: Any, weights_y: Any, simd: int, /) -> bool:
     """Apply a symmetric kernel along each axis. The float32 weights go from the centre outwards."""
 
-def affine(out: Any, pixels: Any, matrix: Any, resample: int, avx2: bool, /) -> bool:
+def affine(out: Any, pixels: Any, matrix: Any, resample: int, simd: int, /) -> bool:
     """Apply Pillow's affine transform. Where it gives no pixel, `out` stays as it is."""

@@ -29,7 +29,7 @@ def contrast(pixels: Pixels, factor: float) -> Pixels:
 
 def saturation(pixels: Pixels, factor: float) -> Pixels:
     grey, start = _converted(pixels, TO_GREY), np.empty_like(pixels)
-    engines.kernels.merge(start, grey, grey, grey, engines.avx2)
+    engines.kernels.merge(start, grey, grey, grey, engines.simd)
     return _blended(start, pixels, factor)
 
 
@@ -41,11 +41,11 @@ def hue(pixels: Pixels, turns: float) -> Pixels:
 
 def _converted(pixels: Pixels, conversion: int) -> Pixels:
     out = np.empty((*pixels.shape[:2], 1 if conversion == TO_GREY else 3), np.uint8)
-    engines.kernels.convert(out, pixels, conversion, engines.avx2)
+    engines.kernels.convert(out, pixels, conversion, engines.simd)
     return out
 
 
 def _blended(start: Pixels, pixels: Pixels, factor: float) -> Pixels:
     out = np.empty_like(pixels)
-    engines.kernels.blend(out, start, pixels, factor, engines.avx2)
+    engines.kernels.blend(out, start, pixels, factor, engines.simd)
     return out

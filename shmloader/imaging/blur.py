@@ -23,7 +23,7 @@ def gaussian(pixels: Pixels, kernel_size: Sequence[int], sigma: Sequence[float])
     across, down = map(_half_kernel, kernel_size, sigma)
     pixels = np.ascontiguousarray(pixels)
     out, fits = np.empty_like(pixels), engines.native.get() and pixels.shape[2] in (1, 3)
-    if fits and engines.kernels.convolve(out, pixels, across, down, engines.avx2):
+    if fits and engines.kernels.convolve(out, pixels, across, down, engines.simd):
         return out
     sums = _convolved(_convolved(pixels.astype(np.float32), down).swapaxes(0, 1), across)
     out[...] = (sums.swapaxes(0, 1) + np.float32(0.5)).clip(0, 255)

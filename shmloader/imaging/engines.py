@@ -20,9 +20,9 @@ try:
     from . import _kernels as kernels
 except ImportError as error:
     _import_errors.append(error)
-    HAS_KERNELS = avx2 = False
+    HAS_KERNELS, simd = False, 0
 else:
-    HAS_KERNELS, avx2 = True, kernels.has_avx2()
+    HAS_KERNELS, simd = True, kernels.best_simd()
 
 try:
     from . import _jpeg as jpeg

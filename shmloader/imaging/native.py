@@ -76,9 +76,7 @@ def _render(
 ) -> None:
     """Run the kernel. `pixels` is the part of the source whose top left is at `corner`."""
     resample = plan.resample or Image.Resampling.NEAREST
-    form, table = conversion.form, table_for(conversion)
-    if table is not None:
-        form = Form.HWC if conversion.channels_last else Form.CHW
+    form, table = kernel_form(conversion)
     engines.kernels.render(
         pixels,
         *corner,
@@ -90,9 +88,21 @@ def _render(
         form,
         conversion.mean,
         conversion.std,
-        engines.avx2,
+        engines.simd,
         table,
     )
+
+
+def kernel_form(conversion: Conversion) -> tuple[Form, NDArray[Any] | None]:
+    """Return the form that the kernel writes, and the table in which it looks the levels up."""
+    if (table := table_for(conversion)) is None:
+        return conversion.form, None
+    return Form.HWC if conversion.channels_last else Form.CHW, table
+
+
+def pass_order() -> int:
+    """Return the rule of `_vertical_first` as a value of `enum pass_order` in csrc/run.h."""
+    return (PILLOW >= (12, 2)) + (PILLOW >= (13, 0))
 
 
 def _vertical_first(plan: Plan) -> bool:

@@ -126,6 +126,15 @@ class Conversion(NamedTuple):
     dtype: np.dtype[Any] = FLOAT32  # to which the floats are rounded
     channels_last: bool = False  # whether the floats are HWC, and not CHW
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the array is HWC."""
+        return self.form == Form.HWC or self.channels_last
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.form == Form.FLOAT else np.dtype(np.uint8)
+
 
 @functools.lru_cache(64)
 def table_for(conversion: Conversion) -> NDArray[Any] | None:

@@ -13,6 +13,7 @@ from ..diagnostics import decodes, timing
 from ..errors import ImageError
 from . import engines, native, pillow
 from .encoded import Decoded, Encoded, Pixels
+from .jpeg import Jpeg
 from .lazy import pending
 from .lazy.sources import JpegSource
 from .modes import Colour
@@ -82,6 +83,11 @@ class PlannedImage:
     def is_native(self) -> bool:
         """Whether the source is a file or an array of the native engine, and no PIL image."""
         return isinstance(self._source, Encoded)
+
+    @property
+    def jpeg(self) -> Jpeg | None:
+        """The source, if it is a JPEG file of the native engine."""
+        return self._source if isinstance(self._source, Jpeg) else None
 
     def info(self) -> pillow.Info:
         """Return the image's metadata, in a dict that the caller may change."""

@@ -1,4 +1,4 @@
-"""The native PNG decoder. It inflates with libdeflate, and then runs the unfilter kernel."""
+"""The native PNG decoder. It reads the chunks, and the kernels decode the pixels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import struct
 import zlib
 from typing import NamedTuple
 
-import deflate
 import numpy as np
 
 from ..diagnostics import timing
@@ -80,15 +79,12 @@ def scanlines(
     stride, (right, bottom) = 1 + width * channels, box[2:] if box else (width, height)
     if not 0 < height * stride < min(2**31, _MAX_INFLATION * sum(map(len, compressed))):
         return None
-    try:
-        lines = deflate.zlib_decompress(b"".join(compressed), height * stride)
-    except deflate.DeflateError:
+    lines = engines.kernels.decode_png(
+        tuple(compressed), width, height, channels, right, bottom, not box, engines.simd
+    )
+    if lines is None:
         return None
-    if len(lines) != height * stride:
-        return None
-    if not engines.kernels.unfilter(lines, width, channels, bottom, right, not box, engines.avx2):
-        return None
-    return np.frombuffer(lines, np.uint8).reshape(height, stride)[:, 1:]
+    return np.frombuffer(lines, np.uint8, height * stride).reshape(height, stride)[:, 1:]
 
 
 def idat_chunks(data: memoryview, position: int) -> tuple[list[memoryview], int]:

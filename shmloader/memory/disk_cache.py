@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
 import stat
 import struct
 import time
@@ -31,7 +30,7 @@ VERSION = "2"
 
 _CHECKSUM_BYTES = 8
 _USAGE = struct.Struct("<qq")
-_BLOCK = 4096  # a file takes whole blocks
+BLOCK = 4096  # a file takes whole blocks
 _LEFT_FREE = 1 << 30  # for checkpoints and logs; a small disk keeps a twentieth
 _LOCK_SECONDS = 2.0  # a process that holds the lock for longer has been stopped
 _PAUSE_SECONDS = 30.0  # without writes, after one has failed
@@ -47,6 +46,8 @@ class DiskCache(Cache):
     """Keeps records in `directory`. With no `budget`, it takes up to half of the free space."""
 
     def __init__(self, directory: str, budget: int | None = None) -> None:
+        import shutil  # slow to import
+
         self.directory = directory
         self._folder = os.path.join(own_folder(directory), VERSION)
         self._paused_until = 0.0
@@ -179,8 +180,9 @@ class DiskCache(Cache):
             if usage.used + size > self.budget:
                 usage.refused += size
                 return False
-            disk = shutil.disk_usage(self._folder)
-            if disk.free - size < min(_LEFT_FREE, disk.total // 20):
+            disk = os.statvfs(self._folder)
+            free, total = disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
+            if free - size < min(_LEFT_FREE, total // 20):
                 raise OSError("the disk is nearly full")
             if runs_short_of_memory(usage.used, size):  # the folder may be on a tmpfs
                 raise OSError("the memory is nearly full")
@@ -234,7 +236,7 @@ def records(directory: str) -> Iterator[tuple[float, int, str]]:
 
 
 def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+    return -(-size // BLOCK) * BLOCK
 
 
 def _checksum(key: int, parts: Sequence[bytes | memoryview]) -> bytes:

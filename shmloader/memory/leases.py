@@ -18,17 +18,17 @@ Bytes = NDArray[np.uint8]
 class Leases:
     """Tracks which slots of a ring the user still refers to."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: Ring, slots: int) -> None:
+        self.slots = slots  # how many of the ring's slots are in use
         self._ring = ring
         self._held: dict[int, weakref.ref[Bytes]] = {}
         self._ended: deque[weakref.ref[Bytes]] = deque()
-        # Some slots are never lent for long, so a user who keeps every batch cannot stall the ring.
-        self._limit = ring.slots - max(1, ring.slots // 4)
 
     @property
     def exhausted(self) -> bool:
         """Whether so many slots are lent that further batches must be copied."""
-        return len(self._held) >= self._limit
+        # Some slots are never lent for long, so a user who keeps every batch cannot stall the ring.
+        return len(self._held) >= self.slots - max(1, self.slots // 4)
 
     def lend(self, slot: int) -> Bytes:
         """Return a new array over the slot. The lease ends when it and all its views are gone."""

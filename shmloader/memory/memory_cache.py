@@ -99,9 +99,9 @@ class MemoryCache(Cache):
         # Make a new view. With no GIL, Python miscounts the slices of a view that threads share.
         return memoryview(words.obj).toreadonly()[start + _HEADER.size :][: words[start // 8]]
 
-    def some_indices(self, count: int, seed: int) -> list[int]:
-        """Return up to `count` keys that have a record, at random, if the keys are indices."""
-        kept = np.flatnonzero(np.asarray(self._words[1 : 1 + self._buckets]))
+    def some_indices(self, stop: int, count: int, seed: int) -> list[int]:
+        """Return up to `count` random keys below `stop` that have a record, if keys are indices."""
+        kept = np.flatnonzero(np.asarray(self._words[1 : 1 + min(stop, self._buckets)]))
         chosen = np.random.default_rng(seed).choice(kept, min(count, len(kept)), replace=False)
         return sorted(chosen.tolist())
 

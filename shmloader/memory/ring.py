@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.shared_memory import SharedMemory
 from typing import NamedTuple
 
@@ -13,14 +14,36 @@ from .. import system
 from ..errors import WorkerError
 
 _ALIGNMENT = 64
+_MOST_RANKS = 16  # that are likely to share /dev/shm
 
 
 def allocate(size: int) -> int:
     """Return a descriptor for `size` bytes of reserved memory that only this user can read."""
-    try:
-        return _reserved(_unlinked(size), size)
-    except (OSError, ValueError):  # /dev/shm is full, read-only or absent
-        return _reserved(system.nameless_memory(size), size)
+    # /dev/shm may be full, read-only or absent.
+    with suppress(OSError, ValueError), closed_on_error(_unlinked(size)) as fd:
+        system.reserve(fd, 0, size)
+        return fd
+    with closed_on_error(system.nameless_memory(size)) as fd:
+        system.reserve(fd, 0, size)
+        return fd
+
+
+def allocate_first_slot(size: RingSize) -> int:
+    """Like `allocate`, but reserve only the first slot. `reserve_slot` adds the others."""
+    with suppress(OSError, ValueError):
+        if (system.free_shared_memory() or 0) >= _MOST_RANKS * size.nbytes:  # room for later
+            with closed_on_error(_unlinked(size.nbytes)) as fd:
+                reserve_slot(fd, 0, size.slot_bytes)
+                return fd
+    with closed_on_error(system.nameless_memory(size.nbytes)) as fd:
+        reserve_slot(fd, 0, size.slot_bytes)
+        return fd
+
+
+def reserve_slot(fd: int, slot: int, slot_bytes: int) -> None:
+    """Reserve the memory of a slot that has not been used yet, or raise OSError."""
+    system.use_huge_pages(fd, slot * slot_bytes, slot_bytes)
+    system.reserve(fd, slot * slot_bytes, slot_bytes)
 
 
 if sys.version_info >= (3, 13):  # posix_ipc would turn a free-threaded Python's GIL on
@@ -42,14 +65,14 @@ else:  # SharedMemory would start the resource tracker
         return int(named.fd)
 
 
-def _reserved(fd: int, size: int) -> int:
-    """Reserve the pages of `fd`, and return it. It is closed if that fails."""
+@contextmanager
+def closed_on_error(fd: int) -> Iterator[int]:
+    """Close the descriptor if the block raises."""
     try:
-        system.reserve(fd, size)
+        yield fd
     except BaseException:
         os.close(fd)
         raise
-    return fd
 
 
 class Block(SharedMemory):
@@ -116,11 +139,22 @@ class Ring:
         self.block = Block(fd, slots * slot_bytes)
         self.slots = slots
         self.slot_bytes = slot_bytes
+        self._mapped: set[int] = set()
 
-    def all_slots(self) -> list[memoryview]:
-        """Return a view of each slot.
+    def map_pages(self, slot: int) -> None:
+        """Map all pages of a reserved slot before its first use, so that none of them faults."""
+        if slot not in self._mapped:
+            self._mapped.add(slot)
+            system.map_pages(self.block.mapping, slot * self.slot_bytes, self.slot_bytes)
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """Return a view of some bytes.
 
         Each starts from a new view. With no GIL, Python miscounts the slices of a shared view.
         """
-        mapping, size = self.block.mapping, self.slot_bytes
-        return [memoryview(mapping)[number * size :][:size] for number in range(self.slots)]
+        return memoryview(self.block.mapping)[start:stop]
+
+    def all_slots(self) -> list[memoryview]:
+        """Return a view of each slot."""
+        size = self.slot_bytes
+        return [self.view(number * size, (number + 1) * size) for number in range(self.slots)]

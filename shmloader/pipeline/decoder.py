@@ -9,7 +9,7 @@ import pickle
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from typing import TypeVar
 
@@ -38,6 +38,7 @@ from .ipc.messages import (
 )
 from .ipc.status_table import STARTING, WorkerStatusTable
 from .job import Job
+from .native_runs import NativeRuns, Task
 
 _Result = TypeVar("_Result")
 
@@ -86,11 +87,16 @@ class _Decoder:
         job.source.start_worker(worker_id)
         status_table.clear(worker_id)
         self._fetcher = Fetcher(job.source, self._format, job.options, job.cache)
+        self._native_runs = None
+        if not self._may_be_abandoned:  # the call holds the token
+            status = status_table.entry(worker_id)
+            self._native_runs = NativeRuns.of(job, self._fetcher.caching, self._format, status)
         self._blocked = blocked
         self._sent_data: dict[int, bytes] = {}
         self._runs: deque[Run] = deque()
-        self._read_slots: list[memoryview] = []
+        self._read_blocks: list[memoryview] = []
         self._batch_slots: list[Columns] = []
+        self._reserved_ring: Ring | None = None  # the batch ring, unless it is sparse
         self._started = self._clocks()
 
     def serve(self) -> None:
@@ -115,10 +121,11 @@ class _Decoder:
             elif isinstance(message, TaskData):
                 self._sent_data[message.task_id] = message.data
             elif isinstance(message, ReadRing):
-                self._read_slots += self._job.resources.map(message).all_slots()
+                self._read_blocks.append(memoryview(self._job.resources.map(message).block.mapping))
             elif isinstance(message, BatchRing):
                 self._format.attach(functools.partial(Ring, *message[:3]))
                 ring = self._job.resources.map(message)
+                self._reserved_ring = None if self._format.collates else ring
                 self._format.layout = pickle.loads(message.layout)
                 slots = [np.frombuffer(slot, np.uint8) for slot in ring.all_slots()]
                 self._batch_slots = [self._format.columns(slot) for slot in slots]
@@ -126,11 +133,17 @@ class _Decoder:
     def _decode_run(self, run: Run) -> RunDone:
         """Write each task's sample to its row, and return the report for the feeder."""
         self._started, disk, self._fetcher.cache_hits = self._clocks(), system.disk_bytes(), 0
+        tasks = list(TASK.iter_unpack(run.tasks))
+        slot = tasks[0][4]  # all tasks of a run have the same batch slot
+        if self._reserved_ring:
+            self._reserved_ring.map_pages(slot)
         report = RowReport.empty()
         decodes.take()  # a fork inherits the training process's count
-        for number, task in enumerate(TASK.iter_unpack(run.tasks)):
-            with self._format.filling(task[6]):
-                self._do_task(task, number, report)
+        data = [self._data(task[0], *task[6:]) for task in tasks]
+        done = self._load_natively(tasks, data, report)
+        with self._format.filling(slot):
+            if len(done) < len(tasks):
+                self._do_tasks(tasks, data, done, report)
         self._status_table.clear(self._worker_id)
         wall, cpu, blocked = map(operator.sub, self._clocks(), self._started)
         disk, hits = system.disk_bytes() - disk, self._fetcher.cache_hits
@@ -140,28 +153,57 @@ class _Decoder:
         report_packed = messages.dump_report(report)
         return RunDone(wall, cpu, max(0, blocked), disk, native, pillow, hits, report_packed)
 
-    def _do_task(self, task: tuple[int, ...], number: int, report: RowReport) -> None:
-        """Do the task with this number in its run, and add to the run's report."""
-        task_id, epoch, place, index, read_slot, length, slot, row = task
-        self._status_table.begin(self._worker_id, task_id)
-        data = self._data(task_id, read_slot, length)
-        try:
-            with self._fetcher.timer.task(epoch):
-                sample = self._call_cancellably(self._fetcher.fetch, epoch, place, index, data)
-                if not self._batch_slots:
-                    found = self._call_cancellably(self._found, sample, index)
-                    self._await_batch_ring(found, task_id)
-                objects = self._write(sample, self._batch_slots[slot], row)
-            if objects:
-                report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
-        except _CannotRun:
-            raise
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
-            report.failures[number] = Failure.of(error)
+    def _load_natively(
+        self, tasks: list[Task], data: list[memoryview | None], report: RowReport
+    ) -> Collection[int]:
+        """Do all the tasks that one native call can do, and return their numbers in the run."""
+        if not (self._native_runs and self._batch_slots):
+            return ()
+        if self._token:  # a thread may have no other chance to be cancelled in this run
+            self._token.release()
+            self._token.acquire()
+        with self._fetcher.timer.task(tasks[0][1]):
+            done = self._native_runs.load(tasks, data, self._batch_slots)
+        report.pickled_objects.update((number, sent) for number, sent in done.items() if sent)
+        return done
 
-    def _write(self, sample: object, columns: Columns, row: int) -> list[object]:
-        if not self._may_be_abandoned:
-            return self._format.write(sample, columns, row)
+    def _do_tasks(
+        self,
+        tasks: list[Task],
+        data: list[memoryview | None],
+        done: Collection[int],
+        report: RowReport,
+    ) -> None:
+        """Do the tasks of a run whose numbers are not in `done`, and add to the run's report."""
+        # The dataset's code leaves the CPU's caches cold, so each call in the loop is costly.
+        begin, timed, fetch = (
+            self._status_table.begin,
+            self._fetcher.timer.task,
+            self._fetcher.fetch,
+        )
+        if self._token:
+            fetch = functools.partial(self._call_cancellably, fetch)
+        write = self._write_privately if self._may_be_abandoned else self._format.write
+        for number, (task_id, epoch, place, index, slot, row, _, _, _) in enumerate(tasks):
+            if number in done:
+                continue
+            begin(self._worker_id, task_id)
+            try:
+                with timed(epoch):
+                    sample = fetch(epoch, place, index, data[number])
+                    if not self._batch_slots:
+                        found = self._call_cancellably(self._found, sample, index)
+                        self._await_batch_ring(found, task_id)
+                    objects = write(sample, self._batch_slots[slot], row)
+                if objects:
+                    report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
+            except _CannotRun:
+                raise
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                report.failures[number] = Failure.of(error)
+            sample = objects = None  # type: ignore[assignment]  # free them before the next load
+
+    def _write_privately(self, sample: object, columns: Columns, row: int) -> list[object]:
         # Writing may run the user's code too, such as the reads of an image that is not loaded.
         private = [np.empty_like(column[:1]) for column in columns]
         objects = self._call_cancellably(self._format.write, sample, private, 0)
@@ -169,13 +211,13 @@ class _Decoder:
             column[row] = written[0]
         return objects
 
-    def _data(self, task_id: int, read_slot: int, length: int) -> memoryview | None:
+    def _data(self, task_id: int, block: int, offset: int, length: int) -> memoryview | None:
         """Return the bytes or keys for a task, or None if the decoder must read the sample."""
         if task_id in self._sent_data:
             return memoryview(self._sent_data.pop(task_id))
-        if read_slot == NO_SLOT:
+        if block == NO_SLOT:
             return None
-        data = self._read_slots[read_slot][:length]
+        data = self._read_blocks[block][offset : offset + length]
         # A thread that times out loses its slot. Without a copy, it could cache another's bytes.
         return memoryview(bytes(data)) if self._may_be_abandoned else data
 

@@ -28,7 +28,7 @@ class ProcessResources:
 
     def map(self, message: ReadRing | BatchRing) -> Ring:
         """Map a ring and close its descriptor. Threads share one mapping, to save page faults."""
-        key = message.first_slot if isinstance(message, ReadRing) else None
+        key = message.block if isinstance(message, ReadRing) else None
         try:
             return self._rings.get(key) or self._rings.setdefault(
                 key, Ring(message.fd, message.slots, message.slot_bytes)
@@ -75,6 +75,11 @@ class Job:
     n_decoders: int  # at the start
     most_decoders: int
     resources: ProcessResources = field(default_factory=ProcessResources)
+
+    @property
+    def samples(self) -> int:
+        """The number of samples in an epoch, on all ranks together."""
+        return self.options.num_samples or self.size
 
     @classmethod
     def of(

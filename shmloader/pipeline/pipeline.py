@@ -22,13 +22,14 @@ from ..memory.cache import Cache
 from ..memory.leases import Leases
 from ..memory.ring import Ring, RingSize
 from ..options import Options
+from . import sizing
 from .backends.start import start_workers
-from .backends.worker_group import WorkerGroup
-from .feeder.watchdog import NOTICE_AFTER, slow_start
+from .backends.worker_group import NOTICE_AFTER, WorkerGroup, slow_start
 from .ipc import messages
 from .ipc.channel import wait_for
 from .ipc.messages import BatchReady, Capacity, FatalError, Release
 from .job import Job
+from .ring_growth import RingGrowth
 
 _LIVENESS_CHECK = 0.5  # seconds; a stray fork may hold the sockets of dead workers open
 
@@ -59,6 +60,7 @@ class Pipeline:
         self._peeked: LoadedBatch | None = None  # pending[0], if `peek` has assembled it
         self._notices: set[messages.Notice] = set()
         self._leases: Leases | None = None
+        self._growth: RingGrowth | None = None
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._counters = EpochCounters(0, {})
         self._period = 0  # counts the calls of `report_to`, to tell which one a Usage belongs to
@@ -85,6 +87,9 @@ class Pipeline:
         The wait ends after `seconds` at the latest, and earlier at any message from the workers.
         The caller can then submit more, since `prefetch_depth` may have grown.
         """
+        if growth := self._growth:
+            while growth.slots < growth.wanted(self._oldest_id) and self.add_slot():
+                pass
         is_here = self._peeked or self._oldest_id in self._ready
         self._listen(0 if is_here else min(seconds, _LIVENESS_CHECK))
         if batch := self._peeked:
@@ -105,6 +110,19 @@ class Pipeline:
             except Exception as error:  # it is raised in the batch's turn
                 self._peeked = LoadedBatch(error=error.with_traceback(None))
         return self._peeked
+
+    def add_slot(self) -> bool:
+        """Bring one more slot of a growing batch ring into use. Returns whether it could."""
+        if not (self._growth and self._leases):
+            return False
+        with interrupts.postponed():  # or the next call could release the same slot again
+            if not self._growth.add_slot():
+                return False
+            self._workers.feeder.post(Release(self._leases.slots))
+            self._workers.feeder.flush(wait=False)
+            self._leases.slots += 1
+        self._report_sizes()
+        return True
 
     def close(self) -> None:
         """Stop the workers. Batches that are still in use stay valid."""
@@ -167,6 +185,8 @@ class Pipeline:
     def _lend(self, ready: BatchReady, rows: WrittenRows) -> LoadedBatch:
         """Make a batch of views of the slot. The slot is leased for as long as any view lives."""
         assert self._leases
+        while self._leases.exhausted and self.add_slot():
+            pass
         counters, must_copy = self._counters, self._leases.exhausted
         counters.copies += must_copy
         counters.side_path_samples += sum(map(bool, rows.values()))
@@ -176,14 +196,16 @@ class Pipeline:
         return self.batch_format.assemble(columns, rows, copy=must_copy)
 
     def _listen(self, seconds: float) -> None:
-        workers = self._workers
+        workers, since = self._workers, time.monotonic_ns()
         self.is_waiting = True
         readable = wait_for([workers.control, workers.feeder], seconds)
         self.is_waiting = False
+        if self._growth:
+            self._growth.waited += time.monotonic_ns() - since
         with suppress(EOFError):
             for channel in readable:
                 for message in channel.receive(wait=False):
-                    self._handle(message)
+                    self._handle(message, was_awaited=seconds > 0)
             self._warn_if_not_started()
             if readable or not seconds or workers.exit_code() is None:
                 return
@@ -194,7 +216,7 @@ class Pipeline:
             text = slow_start("The workers have not started", NOTICE_AFTER)
             self._handle(messages.Notice.of(text))
 
-    def _handle(self, message: messages.Message) -> None:
+    def _handle(self, message: messages.Message, *, was_awaited: bool = False) -> None:
         if isinstance(message, BatchReady):
             self.last_arrival = time.monotonic()
             if message.batch_id >= self._oldest_id:
@@ -204,12 +226,10 @@ class Pipeline:
         elif isinstance(message, Usage):
             is_current = message.period == self._period  # if not, it is from between epochs
             self._counters.add(message if is_current else Usage(restarts=message.restarts))
+            if self._growth:
+                self._growth.note(message, was_awaited=was_awaited)
         elif isinstance(message, messages.BatchRing):
-            self.ring = self._job.resources.map(message)
-            self._leases = Leases(self.ring)
-            self.on_close.append(self._leases.close)
-            self.batch_format.layout = pickle.loads(message.layout)
-            self._report_sizes()
+            self._map_ring(message)
         elif isinstance(message, Capacity):
             self._capacity = message
             self._report_sizes()
@@ -221,8 +241,18 @@ class Pipeline:
         elif isinstance(message, FatalError):
             raise pickle.loads(message.error)
 
+    def _map_ring(self, message: messages.BatchRing) -> None:
+        if sizing.grows(self._job.options, RingSize(message.slots, message.slot_bytes)):
+            self._growth = RingGrowth(message)
+            self.on_close.append(self._growth.close)
+        self.ring = self._job.resources.map(message)
+        self._leases = Leases(self.ring, 1 if self._growth else message.slots)
+        self.on_close.append(self._leases.close)
+        self.batch_format.layout = pickle.loads(message.layout)
+        self._report_sizes()
+
     def _report_sizes(self) -> None:
-        counters, capacity, ring = self._counters, self._capacity, self.ring
+        counters, capacity = self._counters, self._capacity
         read_ring = RingSize(capacity.read_slots, capacity.read_slot_bytes)
         counters.read_ring = read_ring if read_ring.slot_bytes else None
         counters.parameters |= {
@@ -230,8 +260,8 @@ class Pipeline:
             "n_decoders": capacity.n_decoders,
             "multiprocessing_context": self._workers.context,
         }
-        if ring:
-            counters.batch_ring = RingSize(ring.slots, ring.slot_bytes)
+        if self.ring and self._leases:
+            counters.batch_ring = ring = RingSize(self._leases.slots, self.ring.slot_bytes)
             counters.parameters |= {"read_slots": capacity.read_slots, "batch_slots": ring.slots}
 
     def _cause_of_death(self) -> ShmLoaderError:

@@ -6,29 +6,43 @@ import os
 import resource
 import sys
 
+from .. import system
 from ..errors import OptionError, WorkerError
-from ..memory.ring import RingSize, allocate, whole_pages
+from ..memory.ring import RingSize, allocate, allocate_first_slot, whole_pages
 from ..options import Options
 
 _KIB, _MIB = 1 << 10, 1 << 20
-_MAX_DECODERS = 64
+_MOST_WAITING_DECODERS = 64  # unless there are many CPUs
 _ROWS_PER_DECODER = 8  # enough rows to keep a decoder busy: one run, and one more queued
+_LONGEST_RUN = 128
+_RUNS_WITH_SLOTS = 3  # for each decoder: it holds two, and one more is read ahead
+# Short runs cost more for each sample. So a ring may take this many bytes to allow long ones,
+# but at most this share of the free memory.
+_LONG_RUN, _BYTES_FOR_LONG_RUNS, _MEMORY_SHARE = 16, 512 * _MIB, 32
+# A fitted read ring is for quick reads, which are done long before a decoder has used up its runs.
+_FITTED_RUN, _FITTED_RUNS_WITH_SLOTS = 32, 2
+# Its slots are this many times as large as the mean file. Outside the range, it is fitted again.
+_FITTED, _TIGHTEST, _LOOSEST = 1.2, 1.1, 1.4
+_FEWEST_SAMPLES_TO_FIT = 512
 _READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
+_FIRST_READ_BYTES = 12 * _MIB
 _MAX_READERS = 512
 _LARGEST_READ_SLOT = 32 * _MIB
 _SPARSE_SLOT_BYTES = 1024 * _MIB
+_LARGE_BATCH = 8 * _MIB
 _PIECE_BYTES = 4 * _MIB
 _PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of
 
 
 def decoders(options: Options, cpus: int, samples: int) -> int:
     """Return the number of decoders to start with."""
-    return options.n_decoders or max(1, min(cpus, _MAX_DECODERS, samples))
+    return options.n_decoders or max(1, min(cpus, samples, _free_descriptors() // 8))
 
 
 def most_decoders(n_decoders: int, samples: int) -> int:
     """Return the limit for adding decoders."""
-    return min(16 * n_decoders, _MAX_DECODERS, samples, max(n_decoders, _free_descriptors() // 8))
+    most = min(16 * n_decoders, max(2 * n_decoders, _MOST_WAITING_DECODERS), samples)
+    return min(most, max(n_decoders, _free_descriptors() // 8))
 
 
 def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
@@ -73,47 +87,110 @@ def first_read_slot(length: int) -> int:
 
 
 class SlotSizer:
-    """Notices when many files are too large for the read slots."""
+    """Chooses the size of the read slots from the lengths of the files that have been read."""
 
     def __init__(self) -> None:
-        self._files = 0
         self._too_large: list[int] = []
+        self._files_to_grow = 0  # since the last decision of `larger_slot`
+        self._files = self._bytes = 0  # since the last decision of `fitted_slot`
+        self._files_to_fit = 64
 
-    def larger_slot(self, length: int, slot_bytes: int) -> int | None:
-        """Count a file. Returns a new size for the slots if more than one in eight do not fit."""
-        self._files += 1
+    def record(self, files: int, total_bytes: int) -> None:
+        self._files_to_grow += files
+        self._files += files
+        self._bytes += total_bytes
+
+    def fitted_slot(self, slot_bytes: int, run: int, samples: int) -> int | None:
+        """Return a better size for the slots, if runs of this length share theirs, or None."""
+        if self._files < self._files_to_fit or run < _LONG_RUN or samples < _FEWEST_SAMPLES_TO_FIT:
+            return None
+        mean, self._files, self._bytes = self._bytes / self._files, 0, 0
+        fitted = whole_pages(int(_FITTED * mean))
+        is_good = _TIGHTEST * mean <= slot_bytes <= max(fitted, _LOOSEST * mean)
+        # Each new ring makes the next decision wait longer, so uneven data replaces few rings.
+        self._files_to_fit = max(512, self._files_to_fit * (1 if is_good else 4))
+        return None if is_good or fitted > 512 * _KIB else fitted
+
+    def larger_slot(self, length: int, slot_bytes: int, is_fitted: bool) -> int | None:
+        """Note a file that found no room. Returns a new size if more than one in eight do not."""
         if not slot_bytes < length <= _LARGEST_READ_SLOT:
             return None
         self._too_large.append(length)
-        if len(self._too_large) < 4:
+        enough = 32 if is_fitted else 4  # with fitted slots, they come in groups at a run's end
+        if len(self._too_large) < enough:
             return None
-        is_often, typical = self._files < 32, sorted(self._too_large)[2]
-        self._files, self._too_large = 0, []
+        is_often, typical = self._files_to_grow < 8 * enough, sorted(self._too_large)[enough // 2]
+        self._files_to_grow, self._too_large = 0, []
         return whole_pages(min(2 * typical, _LARGEST_READ_SLOT)) if is_often else None
 
 
-def read_ring(options: Options, n_decoders: int, n_readers: int, slot_bytes: int) -> RingSize:
+def _bytes_for_long_runs() -> int:
+    return min(_BYTES_FOR_LONG_RUNS, system.available_memory() // _MEMORY_SHARE)
+
+
+def _rows_for_long_runs(n_decoders: int, samples: int, row_bytes: int) -> int:
+    """Return how many rows or read slots allow long runs, as far as they are cheap and of use."""
+    affordable = _bytes_for_long_runs() // max(1, row_bytes)
+    return min(_RUNS_WITH_SLOTS * _LONG_RUN * n_decoders, samples, affordable)
+
+
+def read_ring(
+    options: Options, n_decoders: int, n_readers: int, samples: int, slot_bytes: int
+) -> RingSize:
     """Return the size of the read ring. Slots of no bytes only limit the files prefetched."""
     if not slot_bytes:
         return RingSize(options.read_slots or _PREFETCHED_FILES + 2 * n_readers, 0)
     per_decoder = 3 if slot_bytes > _MIB else 2 * _ROWS_PER_DECODER
     slots = max(_READ_RING_BYTES // slot_bytes, per_decoder * n_decoders + n_readers)
+    if slot_bytes <= 512 * _KIB:  # small files decode quickly, so their runs must be long
+        slots = max(slots, _rows_for_long_runs(n_decoders, samples, slot_bytes))
     return RingSize(options.read_slots or slots, slot_bytes)
+
+
+def first_read_block(ring: RingSize, n_decoders: int, n_readers: int) -> RingSize:
+    """Return the part of a read ring that the first batch must wait for."""
+    slots = max(_FIRST_READ_BYTES // ring.slot_bytes, 4 * n_decoders + n_readers)
+    return ring._replace(slots=min(ring.slots, slots))
+
+
+def fitted_read_ring(slots: int, n_decoders: int, slot_bytes: int) -> RingSize:
+    """Return the size of the ring with fitted slots that replaces one of this many `slots`."""
+    wanted = _FITTED_RUNS_WITH_SLOTS * _FITTED_RUN * n_decoders
+    return RingSize(max(slots, min(wanted, _bytes_for_long_runs() // slot_bytes)), slot_bytes)
 
 
 def batch_ring(options: Options, n_decoders: int, samples: int, batch_bytes: int) -> RingSize:
     """Return the size of a batch ring that keeps all decoders busy."""
     # A `for` loop holds two batches: it asks for the next before it lets go of the last.
     filling = max(2, -(-_ROWS_PER_DECODER * n_decoders // options.batch_size))
+    rows = _rows_for_long_runs(n_decoders, samples, batch_bytes // options.batch_size)
+    filling = max(filling, min(rows // options.batch_size, n_decoders // 2))
     batches = -(-samples // options.batch_size)
     slots = 2 + filling if options.persistent_workers else min(2 + filling, batches + 1)
     return RingSize(options.batch_slots or slots, whole_pages(batch_bytes))
+
+
+def grows(options: Options, ring: RingSize) -> bool:
+    """Return whether a batch ring starts with one slot, to which the consumer adds the others."""
+    is_large = ring.slots >= 4 and ring.slot_bytes >= _LARGE_BATCH
+    return is_large and not options.batch_slots and system.LINUX  # others cannot reserve a slot
 
 
 def sparse_ring(slots: int, address_space: int) -> RingSize:
     """Return the size of a sparse batch ring. `address_space` is negative if it has no limit."""
     room = address_space // (8 * slots) if address_space > 0 else _SPARSE_SLOT_BYTES
     return RingSize(slots, whole_pages(min(room, _SPARSE_SLOT_BYTES)))
+
+
+def longest_run(slots: int, n_decoders: int, *, fitted: bool = False) -> int:
+    """Return the longest run for which each decoder has enough of these read slots or rows."""
+    runs = _FITTED_RUNS_WITH_SLOTS if fitted else _RUNS_WITH_SLOTS
+    return max(1, min(_LONGEST_RUN, slots // (runs * n_decoders)))
+
+
+def even_run(longest: int, rows: int) -> int:
+    """Return the length of at most `longest` that cuts a batch into the fewest, even runs."""
+    return -(-rows // -(-rows // longest))
 
 
 class RunSizer:
@@ -125,16 +202,20 @@ class RunSizer:
     def __init__(self, target: float) -> None:
         self._target = target
         self.seconds_each = target
+        self._samples = 2.0  # that the average stands for
 
     def record(self, samples: int, seconds: float) -> None:
-        """Update the moving average with a finished run."""
-        self.seconds_each += (seconds / samples - self.seconds_each) / 2
+        """Update the moving average with a finished run. A longer run counts for more."""
+        self._samples = self._samples / 2 + samples
+        self.seconds_each += (seconds - samples * self.seconds_each) / self._samples
 
     def run_length(self, most: int) -> int:
         return max(1, min(most, int(self._target / max(self.seconds_each, 1e-7))))
 
 
-def allocate_ring(name: str, size: RingSize, available: int, options: str) -> int:
+def allocate_ring(
+    name: str, size: RingSize, available: int, options: str, *, growing: bool = False
+) -> int:
     """Return a descriptor for a ring's memory. Errors advise the user to lower `options`."""
     if size.nbytes > available:
         raise OptionError(
@@ -143,7 +224,7 @@ def allocate_ring(name: str, size: RingSize, available: int, options: str) -> in
             f"Lower {options}."
         )
     try:
-        return allocate(size.nbytes)
+        return allocate_first_slot(size) if growing else allocate(size.nbytes)
     except OSError as error:
         raise WorkerError(
             f"Cannot allocate {size.nbytes:,} bytes for the {name} ring ({error.strerror}). "

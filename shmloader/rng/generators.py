@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import legacy_numpy
 from .reachable import reachable
 from .seeds import mix
+
+_PYTHON: Any = random._inst
+_seed_python = super(random.Random, _PYTHON).seed
 
 
 class _Handle(NamedTuple):
@@ -30,6 +34,7 @@ class UserGenerators:
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
         self._globals = [_python_handle(random), _numpy_handle(np.random)]
+        self._seed_numpy = legacy_numpy.global_seeder()
         self._torch: _Handle | None = None
         self._private: dict[object, tuple[_Handle, int]] = {}  # each with the number of its seed
         self._loads, self._next_search = 0, 1
@@ -39,7 +44,7 @@ class UserGenerators:
     def notice_new(self) -> bool:
         """Look for generators that the last load has made. Returns True if there are any."""
         self._loads += 1
-        found = self._notice_torch()
+        found = not self._torch and "torch" in sys.modules and self._notice_torch()
         if self._loads == self._next_search:  # a search takes milliseconds, so they get rarer
             self._next_search *= 4
             found |= self._search()
@@ -48,9 +53,11 @@ class UserGenerators:
     def seed(self, seed: int) -> None:
         """Seed all the generators from one sample's seed."""
         # Each gets a different seed. Otherwise generators of one kind would give the same numbers.
-        random.seed(seed)  # the numbers that `set_sample_seed` would give
-        self._globals[1].seed(mix(seed))
-        for handle, number in self._private.values():
+        # This is `random.seed` without its checks. `set_sample_seed` would give the same numbers.
+        _seed_python(seed)
+        _PYTHON.gauss_next = None
+        self._seed_numpy(mix(seed))
+        for handle, number in self._private.values() if self._private else ():
             handle.seed(mix(seed + number))
         if self._torch:
             self._torch.seed(mix(seed - 1))
@@ -109,7 +116,7 @@ def _python_handle(generator: Any) -> _Handle:
 
 def _numpy_handle(generator: Any) -> _Handle:
     return _Handle(
-        lambda seed: generator.seed([seed >> 32, seed & 0xFFFFFFFF]),
+        functools.partial(legacy_numpy.seed_state, generator),
         functools.partial(generator.get_state, legacy=False),
         generator.set_state,
     )

@@ -7,7 +7,6 @@ of NumPy. Saved states rely on them: changing a result needs a new `epoch.order.
 from __future__ import annotations
 
 import functools
-import hashlib
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +32,7 @@ def _scramble(word: Any) -> Any:
     return word ^ (word >> 31)
 
 
-def mix(*words: int) -> int:
+def mix_in_python(*words: int) -> int:
     """Hash integers to 64 bits."""
     state = 0
     for word in words:
@@ -41,9 +40,20 @@ def mix(*words: int) -> int:
     return state
 
 
+try:
+    from ._seeding import mix as mix
+except ImportError:
+    mix = mix_in_python
+
+
 def sample_seed(seed: int, epoch: int, place: int, index: int) -> int:
     """Return the seed for the augmentation of sample `index`, at `place` in the epoch."""
     return mix(_SAMPLE, seed, epoch, place, index)
+
+
+def sample_seeds(seed: int) -> Callable[[int, int, int], int]:
+    """Return `sample_seed` for one loader's seed, as a function that is quicker to call."""
+    return functools.partial(mix, _SAMPLE, seed)
 
 
 class WeightedChoice:
@@ -59,6 +69,8 @@ class WeightedChoice:
     @functools.cached_property
     def digest(self) -> str:
         """Text that identifies the weights."""
+        import hashlib  # slow to import
+
         return hashlib.blake2b(self._ends.astype("<u8", copy=False).data, digest_size=8).hexdigest()
 
     def draw(self, seed: int, epoch: int, start: int, stop: int) -> NDArray[np.int64]:

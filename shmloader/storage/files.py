@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 import time
+from array import array
+from collections.abc import Sequence
 
 from .. import system
 from ..errors import ImageError
+
+try:
+    from ._files import read_many as _read_many
+except ImportError:
+    _HAS_NATIVE_READS = False
+else:
+    _HAS_NATIVE_READS = True
 
 _MAX_PREFETCH_BYTES = 64 << 20  # for each file, as a dataset may need only part of a long video
 _discarded = bytearray(1 << 18)  # nothing reads it, so threads can share it
@@ -46,6 +56,20 @@ def read_into(path: str, buffer: memoryview, limit: int) -> int:
         return check_size(length + len(os.read(fd, 1) if length == len(buffer) else b""), limit)
     finally:
         os.close(fd)
+
+
+def read_many_into(
+    paths: Sequence[str], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+) -> int:
+    """Do `read_into` for the first files in one native call, and return their number.
+
+    Consecutive files that are given the same buffer object lie in it end to end.
+    It stops before a file that fails or is too large, and reads none if the C module is not built.
+    Each length is stored in `lengths` at once, so another thread can see which read hangs.
+    """
+    if not _HAS_NATIVE_READS:
+        return 0
+    return _read_many(tuple(paths), tuple(buffers), min(limit, sys.maxsize), lengths)
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:

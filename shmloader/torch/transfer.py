@@ -207,6 +207,8 @@ class CudaTransfer(DeviceTransfer):
     def _lock_pages(self, pipeline: Pipeline) -> None:
         if not pipeline.ring:
             return
+        while pipeline.add_slot():  # locking takes the memory of every slot
+            pass
         memory = np.frombuffer(pipeline.ring.block.mapping, np.uint8)
         runtime, device = torch.cuda.cudart(), self._device
 

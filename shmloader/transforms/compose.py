@@ -17,6 +17,7 @@ from ..diagnostics.names import name_of
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
+from ..imaging.runs.program import Program
 from .arguments import shown
 from .values import PlannedArray, Views, for_torchvision, plain
 
@@ -43,6 +44,10 @@ class Step(ABC):
     @abstractmethod
     def _apply(self, value: Any) -> Any:
         """Run the step. It takes and returns the types in `values`, or images and arrays."""
+
+    def _compile(self, program: Program) -> Program | None:
+        """Add what `_apply` does to a program, or return None if only Python can do it."""
+        return None
 
     def _name(self) -> str:
         """Return the step's name in the statistics."""
@@ -137,6 +142,18 @@ def is_builtin(transform: Transform | None) -> bool:
 def calls_pillow(transform: Transform | None) -> bool:
     """Return whether a transform has a built-in step that needs lazy images to run natively."""
     return any(isinstance(step, Step) and step._calls_pillow for step in _every(transform))
+
+
+def program_of(transform: Transform | None) -> Program | None:
+    """Return the transform as a program for the native engine, or None if any step needs Python."""
+    steps, program, package = _flat(transform), Program(), __name__.partition(".")[0]
+    for step in steps:
+        kind = type(step)  # a user's subclass may do anything
+        is_ours = kind.__module__.startswith(f"{package}.") and kind.__call__ is Step.__call__
+        if not (is_ours and isinstance(step, Step) and (longer := step._compile(program))):
+            return None
+        program = Program(longer.operations, longer.conversion, (*program.names, step._name()))
+    return program
 
 
 def output_of(transform: Transform | None, given: StepOutput | None = None) -> StepOutput:

@@ -1,4 +1,7 @@
-"""Steps that crop, resize, flip and pad. All but padding need only the image's size."""
+"""Steps that crop, resize, flip and pad. All but padding need only the image's size.
+
+imaging/csrc/steps.c has the same arithmetic, and must change with it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import OptionError
+from ..imaging.runs.program import Kind, Operation, Program
 from ..options import one_of, whole_number
 from ..rng.seeds import uniform_source
 from . import arguments
@@ -75,6 +79,13 @@ class Resize(_Resizing):
     def _apply(self, value: Any) -> AnyImage:
         image = as_image(value)
         return self._resize(image, *self._new_size(*image.size))
+
+    def _compile(self, program: Program) -> Program | None:
+        resample = arguments.resampling(self.interpolation)
+        if isinstance(self.size, int):
+            shorter = Operation(Kind.RESIZE_SHORTER, self.size, self.max_size or 0, resample)
+            return program.then(shorter)
+        return program.then(Operation(Kind.RESIZE, self.size[1], self.size[0], resample))
 
     def _new_size(self, width: int, height: int) -> tuple[int, int]:
         if not isinstance(self.size, int):
@@ -165,6 +176,9 @@ class CenterCrop(_Crop):
         left, top = round((image.size[0] - width) / 2), round((image.size[1] - height) / 2)
         return image.crop(left, top, width, height)
 
+    def _compile(self, program: Program) -> Program | None:
+        return program.then(Operation(Kind.CENTER_CROP, self.size[1], self.size[0]))
+
 
 class RandomCrop(_Crop):
     """Crops an image at a random place.
@@ -222,6 +236,10 @@ class RandomCrop(_Crop):
         image = pad(image, (short_x, short_y, short_x, short_y), self.fill, self.padding_mode)
         return _crop_anywhere(image, width, height, uniform_source())
 
+    def _compile(self, program: Program) -> Program | None:
+        crop = Operation(Kind.RANDOM_CROP, self.size[1], self.size[0])
+        return None if any(self.padding or ()) else program.then(crop)
+
 
 class RandomResizedCrop(_Crop, _Resizing):
     """Crops a random part of an image, and resizes it.
@@ -262,6 +280,11 @@ class RandomResizedCrop(_Crop, _Resizing):
     def _apply(self, value: Any) -> AnyImage:
         return self._resize(self._crop(as_image(value)), self.size[1], self.size[0])
 
+    def _compile(self, program: Program) -> Program | None:
+        kind, resample = Kind.RANDOM_RESIZED_CROP, arguments.resampling(self.interpolation)
+        height, width = self.size
+        return program.then(Operation(kind, width, height, resample, 0, self.scale, self.ratio))
+
     def _crop(self, image: AnyImage) -> AnyImage:
         draw = uniform_source()
         full_width, full_height = image.size
@@ -297,6 +320,9 @@ class _RandomFlip(Step):
     def _apply(self, value: Any) -> AnyImage | PlannedArray:
         image = value if isinstance(value, PlannedArray) else as_image(value)
         return image.flip(vertical=self._vertical) if uniform_source()() < self.p else image
+
+    def _compile(self, program: Program) -> Program | None:
+        return program.then(Operation(Kind.FLIP_Y if self._vertical else Kind.FLIP_X, p=self.p))
 
 
 class RandomHorizontalFlip(_RandomFlip):

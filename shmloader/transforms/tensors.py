@@ -14,6 +14,7 @@ from ..batch.dtypes import dtype_named, is_float
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
+from ..imaging.runs.program import Program
 from ..options import flag
 from . import arguments
 from .compose import Step, StepOutput
@@ -57,12 +58,17 @@ class ToTensor(Step):
     def _output(self, given: StepOutput) -> StepOutput:
         return given._replace(dtype=self.dtype)
 
-    def _apply(self, value: Any) -> PlannedArray | ArrayImage:
+    def _conversion(self) -> Conversion:
         dtype = dtype_named(self.dtype)
-        conversion = Conversion(Form.FLOAT, dtype=dtype, channels_last=self.channels_last)
-        if planned := _join_plan(value, conversion):
+        return Conversion(Form.FLOAT, dtype=dtype, channels_last=self.channels_last)
+
+    def _compile(self, program: Program) -> Program | None:
+        return None if program.conversion else program.converted(self._conversion())
+
+    def _apply(self, value: Any) -> PlannedArray | ArrayImage:
+        if planned := _join_plan(value, self._conversion()):
             return planned
-        array = _channels_first(value)
+        array, dtype = _channels_first(value), dtype_named(self.dtype)
         if array.dtype == np.uint8:
             array = array.astype(np.float32) / np.float32(255)
         elif array.dtype == bool and isinstance(value, Image.Image | PlannedImage):
@@ -89,6 +95,9 @@ class PILToTensor(Step):
 
     def _output(self, given: StepOutput) -> StepOutput:
         return given._replace(dtype="uint8")
+
+    def _compile(self, program: Program) -> Program | None:
+        return None if program.conversion else program.converted(Conversion(Form.CHW))
 
     def _apply(self, value: Any) -> PlannedArray | ArrayImage:
         return _join_plan(value, Conversion(Form.CHW)) or ArrayImage(_channels_first(value))
@@ -149,14 +158,20 @@ class Normalize(Step):
         mean, std = self.mean * 3, self.std * 3
         return Conversion(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
 
+    def _joined(self, given: Conversion) -> Conversion | None:
+        """Return one conversion that does `given` and then this step, if there is one."""
+        if given[:3] != _UNIT_FLOATS or max(len(self.mean), len(self.std)) not in (1, 3):
+            return None
+        return Conversion(*self._rgb_conversion()[:3], *given[3:])
+
+    def _compile(self, program: Program) -> Program | None:
+        joined = program.conversion and self._joined(program.conversion)
+        return program.converted(joined) if joined else None
+
     def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        channels = max(len(self.mean), len(self.std))
-        if isinstance(value, PlannedArray) and channels in (1, 3):
-            given = value.conversion
-            if given[:3] == _UNIT_FLOATS:
-                mean, std = self._rgb_conversion()[1:3]
-                return PlannedArray(value.image, given._replace(mean=mean, std=std))
-        image = as_image(value)
+        if isinstance(value, PlannedArray) and (joined := self._joined(value.conversion)):
+            return PlannedArray(value.image, joined)
+        image, channels = as_image(value), max(len(self.mean), len(self.std))
         if not isinstance(image, ArrayImage):
             image = ArrayImage(as_array(image))
         elif channels > 4 and not stands_for_tensor(image):  # many channels, and a narrow image

@@ -19,7 +19,7 @@ from PIL import Image
 
 from ..batch.dtypes import is_float, to_numpy, to_torch
 from ..batch.records import Deferred
-from ..imaging.plan import FLOAT32, Conversion, Form
+from ..imaging.plan import FLOAT32, Conversion
 from ..imaging.planned import PlannedImage
 
 
@@ -38,9 +38,9 @@ class PlannedArray(DeferredImage):
 
     def __init__(self, image: PlannedImage, conversion: Conversion) -> None:
         width, height = image.size
-        self.channels_last = conversion.form == Form.HWC or conversion.channels_last
+        self.channels_last = conversion.is_interleaved
         self.shape = (height, width, 3) if self.channels_last else (3, height, width)
-        self.dtype = conversion.dtype if conversion.form == Form.FLOAT else np.dtype(np.uint8)
+        self.dtype = conversion.result_dtype
         self.image, self.conversion = image, conversion
 
     def write(self, out: NDArray[Any]) -> None:

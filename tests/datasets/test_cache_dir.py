@@ -215,7 +215,8 @@ def test_the_budget_holds_and_only_unused_records_make_room(folder, tmp_path, pl
     first = list(run(folder))
     assert first[0] == 0 and 5 < first[1] == first[2] == first[3] < 23
     second = list(run(other))
-    assert second[:2] == [0, 0] and 5 < second[2] == second[3]
+    # Records take 12 or 16 kB, so the first run may have left room for a small one.
+    assert second[0] == 0 and second[1] <= 1 and 5 < second[2] == second[3]
 
 
 @pytest.mark.slow

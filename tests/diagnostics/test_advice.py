@@ -165,7 +165,7 @@ def test_the_times_are_in_the_report_and_the_dict(kind, folder):
     steps = ["RandomResizedCrop", "RandomHorizontalFlip", "ToTensor", "Normalize"]
     parts = ["file decoding", *steps, "crop, resize and convert", "other work"]
     assert list(stats.step_times) == parts and all(f"\n  {part} " in str(stats) for part in parts)
-    assert stats.timed_images == 8 == sum(stats.source_formats.values())
+    assert 8 <= stats.timed_images == sum(stats.source_formats.values()) <= 9  # a run may have two
     assert list(stats.to_dict()["step_times"]["ToTensor"]) == ["cpu", "wall"]
     assert json.loads(stats.to_json()) == stats.to_dict()
     assert pickle.loads(pickle.dumps(stats)) == stats

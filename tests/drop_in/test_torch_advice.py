@@ -45,7 +45,7 @@ def test_torchvisions_steps_are_timed_by_row(root, workers):
     assert "made by row" in loader.explain()
     stats = stats_of(loader)
     assert {"file decoding", "Resize", "ToTensor"} < stats.step_times.keys()
-    assert stats.source_formats == {"JPEG": 8}
+    assert 8 <= stats.source_formats["JPEG"] == stats.timed_images <= 11  # a run is timed whole
 
 
 @pytest.mark.parametrize(

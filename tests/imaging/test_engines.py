@@ -58,8 +58,8 @@ def test_one_warning_names_the_cause_and_a_remedy(folder, tmp_path, lacks, files
 
 @needs_native
 def test_doctor_notices_wrong_pixels(monkeypatch, capsys):
-    def decode(data, box, out, avx2):
-        first = real(data, box, out, avx2)
+    def decode(data, box, out, *others):
+        first = real(data, box, out, *others)
         out[0] ^= 1
         return first
 

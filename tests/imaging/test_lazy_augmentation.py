@@ -23,7 +23,7 @@ CASES = 200
 
 @pytest.fixture(params=["vector", "plain"])
 def either_kernel(request, monkeypatch):
-    monkeypatch.setattr(engines, "avx2", request.param == "vector" and engines.avx2)
+    monkeypatch.setattr(engines, "simd", request.param == "vector" and engines.simd)
 
 
 def random_pixels(rng, width, height, channels):
@@ -91,13 +91,13 @@ def test_floats_are_left_to_a_pillow_that_rounds_otherwise(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "result"), [("RGB", "L"), ("RGB", "HSV"), ("HSV", "RGB")])
 def test_every_colour_is_converted_as_pillow_does(monkeypatch, source, result):
-    runs, has_avx2 = count_kernels(monkeypatch, ["convert"]), engines.avx2
+    runs, best_simd = count_kernels(monkeypatch, ["convert"]), engines.simd
     for first in range(0, 1 << 24, 1 << 20):
         colours = np.arange(first, first + (1 << 20), dtype="<u4").view(np.uint8)
         pixels = colours.reshape(1024, 1024, 4)[..., :3].copy()
         expected = image_with(pixels, source, False).convert(result).tobytes()
-        for avx2 in (has_avx2, False):
-            monkeypatch.setattr(engines, "avx2", avx2)
+        for simd in (best_simd, False):
+            monkeypatch.setattr(engines, "simd", simd)
             ours = lazily(lambda image: image.convert(result), image_with(pixels, source, True))
             assert zlib.crc32(ours.tobytes()) == zlib.crc32(expected)
     assert runs["convert"] == 32

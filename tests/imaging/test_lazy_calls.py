@@ -121,12 +121,12 @@ def test_the_calls_include_every_public_method():
 
 
 @pytest.mark.parametrize(
-    ("first", "avx2", "least_pixels", "truncated"),
+    ("first", "simd", "least_pixels", "truncated"),
     [(0, True, 0, False), (1000, False, 0, True), (2000, True, operations.LEAST_PIXELS, False)],
 )
 @pytest.mark.slow
-def test_random_calls_give_the_same(monkeypatch, first, avx2, least_pixels, truncated):
-    monkeypatch.setattr(engines, "avx2", avx2 and engines.avx2)
+def test_random_calls_give_the_same(monkeypatch, first, simd, least_pixels, truncated):
+    monkeypatch.setattr(engines, "simd", simd and engines.simd)
     monkeypatch.setattr(operations, "LEAST_PIXELS", least_pixels)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", truncated)
     runs = count_kernels(monkeypatch, KERNELS)

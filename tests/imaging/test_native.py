@@ -1,4 +1,4 @@
-"""Promise 3: the native engine gives Pillow's pixels, on the AVX2 path and on the plain C one."""
+"""Promise 3: the native engine gives Pillow's pixels, with vector code and with plain C."""
 
 import os
 
@@ -33,11 +33,11 @@ sides = st.integers(1, 20) | st.integers(1, 150)
 seeds = st.integers(0, 1000)
 
 
-@pytest.fixture(params=["avx2", "plain"], autouse=True)
+@pytest.fixture(params=["vector", "plain"], autouse=True)
 def instructions(request, monkeypatch):
-    if request.param == "avx2" and not engines.kernels.has_avx2():
-        pytest.skip("this CPU has no AVX2")
-    monkeypatch.setattr(engines, "avx2", request.param == "avx2")
+    if request.param == "vector" and not engines.kernels.best_simd():
+        pytest.skip("this CPU has neither AVX2 nor NEON")
+    monkeypatch.setattr(engines, "simd", request.param == "vector")
 
 
 @pytest.fixture
@@ -99,6 +99,12 @@ def test_each_form_of_output(without_pillow, width, height, seed):
     np.testing.assert_array_equal(T.PILToTensor()(image), planes, strict=True)
     np.testing.assert_array_equal(T.ToTensor()(image), unit, strict=True)
     np.testing.assert_array_equal(normalise(image), (unit - mean) / std, strict=True)
+
+
+def test_every_level_becomes_the_float_that_a_division_gives(without_pillow):
+    levels = np.arange(256, dtype=np.uint8)
+    ours = T.ToTensor()(Image.fromarray(np.stack([levels[None]] * 3, axis=-1)))
+    assert ours.tobytes() == 3 * (levels.astype(np.float32) / np.float32(255)).tobytes()
 
 
 @pytest.mark.parametrize("sampling", ["4:4:4", "4:2:2", "4:2:0", "4:4:0", "4:1:1", "grey"])
@@ -277,9 +283,9 @@ def test_the_kernel_refuses_arguments_that_do_not_fit(change):
         "out": np.zeros(48, np.uint8),
         "form": Form.HWC,
     }
-    engines.kernels.render(*arguments.values(), MEAN, STD, engines.avx2)
+    engines.kernels.render(*arguments.values(), MEAN, STD, engines.simd)
     with pytest.raises(ValueError):
-        engines.kernels.render(*(arguments | change).values(), MEAN, STD, engines.avx2)
+        engines.kernels.render(*(arguments | change).values(), MEAN, STD, engines.simd)
 
 
 def with_thumbnail(file):

@@ -8,6 +8,7 @@ from support import Computed, Numbers, epochs, noise
 
 from shmloader import DataLoader, SequentialLoader
 from shmloader import transforms as T
+from shmloader.rng import legacy_numpy, seeds
 
 KINDS = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
 
@@ -43,7 +44,7 @@ def test_reseeding_only_numpy_around_our_steps_draws_one_warning(kind):
 
     with pytest.warns(UserWarning, match=r"pair calls numpy.random.seed\(\).*random.seed") as said:
         list(kind(Computed(8, pair), 2))
-    assert len(said) == 1
+    assert [each.category for each in said].count(UserWarning) == 1  # Python may warn of the fork
 
 
 def test_reseeding_is_fine_with_random_too_or_with_no_random_step():
@@ -57,3 +58,30 @@ def test_reseeding_is_fine_with_random_too_or_with_no_random_step():
 
     for pair in (both, fixed):
         assert np.array_equal(*next(iter(SequentialLoader(Computed(8, pair), 8))))
+
+
+def test_the_native_hash_is_the_python_one():
+    rng = random.Random(0)
+    for _ in range(500):
+        words = [rng.getrandbits(rng.choice([3, 64, 90])) - 5 for _ in range(rng.randint(0, 5))]
+        assert seeds.mix(*words) == seeds.mix_in_python(*words)
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize("seed", [0, 7, 2**32, 2**64 - 1, 0x0123456789ABCDEF])
+def test_numpys_global_generator_is_seeded_as_numpy_would(seed, bits):
+    def draws(seed_with):
+        if type(np.random.get_bit_generator()) is np.random.MT19937:  # only its seeding drops it
+            np.random.normal()  # this leaves a Gaussian number behind
+        seed_with(seed)
+        return np.random.normal(size=4).tolist(), np.random.bytes(3000)
+
+    before, seeders = np.random.get_bit_generator(), [legacy_numpy.global_seeder()]
+    expected = lambda: draws(lambda _: np.random.seed([seed >> 32, seed % 2**32]))  # noqa: E731
+    assert draws(seeders[0]) == expected()
+    np.random.set_bit_generator(bits())
+    try:
+        for seeder in (*seeders, legacy_numpy.global_seeder()):
+            assert draws(seeder) == expected()
+    finally:
+        np.random.set_bit_generator(before)

@@ -42,7 +42,7 @@ def test_the_count_grows_while_that_helps_and_falls_back_when_it_does_not(seed):
 
 def test_slow_reads_sweep_the_disk_half_a_ring_at_a_time():
     scheduler = Scheduler(reads=True)
-    scheduler.set_read_slots(8)
+    scheduler.read_slots.add_block(8)
     scheduler.request(Batch(0, 0, 0, 3), [9, 2, 7])
     scheduler.request(Batch(1, 0, 3, 6), [4, 8, 1, 0, 5, 3])
     taken = [task.index for _ in range(9) for task in scheduler.take_reads(1, lambda i: (0, i))]

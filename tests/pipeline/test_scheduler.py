@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from shmloader.errors import Failure
 from shmloader.pipeline.feeder.scheduler import Batch, Scheduler
-from shmloader.pipeline.ipc.messages import NO_SLOT, RowReport
+from shmloader.pipeline.ipc.messages import RowReport
 
 
 class World:
@@ -16,7 +16,7 @@ class World:
         self.scheduler = Scheduler(reads=reads)
         self.reading, self.runs, self.wanted, self.filled = [], [], {}, {}
         self.rows = {}
-        self.serial, self.read_slots, self.first_slot = 0, 1, 0
+        self.serial, self.read_slots, self.blocks = 0, 0, []
         self.is_open = False
 
     def request(self):
@@ -37,14 +37,20 @@ class World:
         """Returns whether anything could be done."""
         random, scheduler = self.random, self.scheduler
         if random.random() < 0.1:
-            self.read_slots = min(self.read_slots + 1, self.slots[0])
-            if random.random() < 0.2:
-                self.first_slot += scheduler._read_slots
+            if self.blocks and random.random() < 0.2:
                 scheduler.retire_read_slots()
-            scheduler.set_read_slots(self.read_slots)
+                self.read_slots = 0
+            if room := self.slots[0] - self.read_slots:
+                self.blocks.append(random.randint(1, room))
+                self.read_slots += self.blocks[-1]
+                scheduler.read_slots.add_block(self.blocks[-1])
         backwards = random.choice([None, lambda index: (0, -index)])
-        self.reading += scheduler.take_reads(random.randint(1, 3), backwards)
+        length = random.randint(1, 3)
+        if scheduler.can_fill_a_read(length) or not (self.runs or self.reading):
+            self.reading += scheduler.take_reads(length, backwards)
         if run := scheduler.take_run(random.randint(1, 3)):
+            assert len({task.batch for task in run}) == 1
+            assert len(run) == 1 or not any(task.redone for task in run)
             self.runs.append(run)
         self.check_each_slot_has_one_owner()
         moves = [self.finish_read] * bool(self.reading) + [self.finish_run] * bool(self.runs)
@@ -57,10 +63,10 @@ class World:
 
     def check_each_slot_has_one_owner(self):
         decoding = [task for run in self.runs for task in run]
-        read_slots = [t.read_slot for t in self.reading + decoding if t.read_slot != NO_SLOT]
-        assert len(set(read_slots)) == len(read_slots) and set(read_slots) <= set(
-            range(self.first_slot + self.slots[0])
-        )
+        extents = {task.extent for task in self.reading + decoding if task.extent}
+        read_slots = [(e.block, e.first + n) for e in extents for n in range(e.slots)]
+        assert len(set(read_slots)) == len(read_slots)
+        assert all(slot < (self.blocks or [1])[block] for block, slot in read_slots)
         batches = {task.batch for task in decoding} | set(self.filled.values())
         assert len({batch.slot for batch in batches} & set(range(self.slots[1]))) == len(batches)
 
@@ -69,7 +75,10 @@ class World:
         if task.index % 7 == 0:
             self.scheduler.read_failed(task, Failure("unreadable"))
         else:
-            self.scheduler.was_read(task, self.random.choice([5, None]))
+            alike = [t for t in self.reading if t.batch is task.batch and t.index % 7]
+            run = [task, *self.random.sample(alike, self.random.randint(0, len(alike)))]
+            self.reading = [t for t in self.reading if t not in run]
+            self.scheduler.was_read(run, keeps_slots=self.random.random() < 0.5)
 
     def finish_run(self):
         run = self.runs.pop(self.random.randrange(len(self.runs)))
@@ -83,7 +92,7 @@ class World:
             self.is_open = True
             self.scheduler.open(self.slots[1])
         self.rows.update(((task.batch.slot, task.row), task.index) for task in run)
-        self.scheduler.was_decoded(run, RowReport(failures, {}, {}, [], []))
+        self.scheduler.was_decoded(run, RowReport(failures, {}, {}, [], []) if failures else None)
 
     def consume(self):
         serial = next(iter(self.wanted))
@@ -95,15 +104,26 @@ class World:
 
 
 @settings(max_examples=300)
-@given(st.randoms(use_true_random=True), st.booleans(), st.integers(1, 6), st.integers(1, 4))
+@given(st.randoms(use_true_random=True), st.booleans(), st.integers(1, 9), st.integers(1, 4))
 def test_every_request_is_met_and_no_slot_is_shared_or_lost(random, reads, read_slots, batch_slots):
     world = World(random, reads, read_slots, batch_slots)
     for _ in range(150):
         random.choices([world.step, world.request, world.cancel], [40, 8, 1])[0]()
     while world.step():
         pass
-    assert not world.wanted
+    assert not (world.wanted or world.scheduler.unfinished or world.scheduler.decodable)
     if world.is_open:
-        free = [slot - world.first_slot for slot in world.scheduler._free_read_slots]
-        assert sorted(free) == list(range(world.read_slots)) and not world.scheduler.retired_in_use
+        slots = world.scheduler.read_slots
+        assert slots.free == slots.total == max(1, world.read_slots) and not slots.retired_in_use
         assert sorted(world.scheduler._free_batch_slots) == list(range(batch_slots))
+
+
+def test_a_short_run_does_not_break_up_the_read_slots_of_later_runs():
+    scheduler = Scheduler(reads=True)
+    scheduler.read_slots.add_block(16)
+    scheduler.request(Batch(0, 0, 0, 2), range(2))
+    scheduler.request(Batch(1, 1, 0, 40), range(40))
+    short, *_ = (scheduler.take_reads(4) for _ in range(4))
+    assert len(short) == 2 and not scheduler.can_fill_a_read(4)
+    scheduler.was_read(short, keeps_slots=False)
+    assert scheduler.can_fill_a_read(4) and len(scheduler.take_reads(4)) == 4

@@ -62,7 +62,7 @@ def test_values_are_the_float32_ones_rounded_once(engine, kind, mode, data):
     expected = rounded(result(T.ToTensor()), *kind)
     natively = engine != "pillow" and engines.HAS_KERNELS
     with pytest.MonkeyPatch.context() as patch, engines.using("native" if natively else "pillow"):
-        patch.setattr(engines, "avx2", engines.avx2 and engine == "avx2")
+        patch.setattr(engines, "simd", engines.simd and engine == "avx2")
         assert frozen(result(T.ToTensor(*kind))) == frozen(expected)
 
 

@@ -17,9 +17,13 @@ from shmloader.imaging import engines, native
 from shmloader.imaging.plan import SUPPORT
 from shmloader.transforms.compose import Transform
 
+from .entry_point_cases import check_entry_points
+from .file_cases import check_read_many
+from .inflate_cases import check_inflate
 from .kernel_cases import check_kernels, check_render_with_table
 from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
+from .run_cases import check_run
 
 
 def random_steps(rng: random.Random) -> T.Compose:
@@ -50,16 +54,22 @@ def result(data: bytes, steps: T.Compose | None, seed: int, *, natively: bool) -
 def run_case(number: int) -> str:
     rng = random.Random(number)
     data = rng.choice([damaged_jpeg, damaged_png])(rng)
-    engines.avx2 = rng.random() < 0.7
+    engines.simd = rng.random() < 0.7
     steps = random_steps(rng)
     ours, expected = (result(data, None, number, natively=n) for n in (True, False))
     assert ours == expected, "the whole image differs from Pillow's"
     ours, expected = (result(data, steps, number, natively=n) for n in (True, False))
     # Damage below a JPEG's crop may pass unnoticed.
     assert ours == expected or (expected is None and data[0] == 0xFF), "a crop differs"
+    check_run(data, steps, number)
     postponed = check_lazy(data, rng)
+    check_entry_points(data, rng)
     check_look_up(rng)
+    if rng.random() < 0.3:
+        check_inflate(rng)
     check_kernels(rng)
+    if number % 16 == 0:  # files are slow to make
+        check_read_many(rng)
     check_render_with_table(rng)
     if postponed:
         return "postponed"

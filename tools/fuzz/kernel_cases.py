@@ -24,7 +24,7 @@ def check_kernels(rng: random.Random) -> None:
         if rng.random() < 0.3:
             at = rng.randrange(len(arguments))
             arguments[at] = _spoiled(arguments[at], rng)
-        vector, plain = (_outcome(name, arguments, avx2) for avx2 in (True, False))
+        vector, plain = (_outcome(name, arguments, simd) for simd in (True, False))
         assert vector == plain, f"the two versions of {name} differ"
 
 
@@ -71,13 +71,13 @@ def _calls(rng: random.Random) -> dict[str, list[Any]]:
     }
 
 
-def _outcome(name: str, arguments: list[Any], avx2: bool) -> object:
+def _outcome(name: str, arguments: list[Any], simd: int) -> object:
     kernel: Callable[..., object] = getattr(engines.kernels, name)
     first, *others = arguments
     if isinstance(first, np.ndarray) and first.flags.carray:
         first = first.copy()  # the kernel writes to it
     try:
-        result = kernel(first) if name == "histogram" else kernel(first, *others, avx2)
+        result = kernel(first) if name == "histogram" else kernel(first, *others, simd)
     except (TypeError, ValueError, OverflowError, BufferError) as error:
         return type(error)
     return result, first.tobytes()

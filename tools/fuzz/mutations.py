@@ -48,7 +48,7 @@ def damaged_jpeg(rng: random.Random) -> bytes:
         marker = rng.choice([rng.randrange(256), rng.randint(0xD0, 0xDD), 0xC0, 0xC4, 0xFF])
         data[at : at + rng.choice([0, 2])] = 0xFF, marker
     else:
-        data = _damage(data, rng)
+        data = damage(data, rng)
     # Without the end marker a file goes straight to Pillow, and tests nothing of ours.
     if not data.endswith(b"\xff\xd9") and rng.random() < 0.9:
         data += b"\xff\xd9"
@@ -59,6 +59,8 @@ def damaged_jpeg(rng: random.Random) -> bytes:
 def damaged_png(rng: random.Random) -> bytes:
     """Mostly damaged beneath the checksums, which would otherwise stop nearly every case."""
     width, height = _side(rng), _side(rng)
+    if rng.random() < 0.05:  # so large that rows are unfiltered before the stream ends
+        width, height = rng.randint(150, 300), rng.randint(100, 200)
     colour, channels = rng.choice([(0, 1), (2, 3), (2, 3), (3, 1), (6, 4)])
     filters = rng.choice([[4], [0, 1, 2, 3, 4]])
     lines = bytearray().join(
@@ -68,9 +70,9 @@ def damaged_png(rng: random.Random) -> bytes:
     layer = rng.choice(["header", "lines", "lines", "lines", "stream", "file", "file", "chunks"])
     if layer == "header":
         header[rng.randrange(13)] = rng.choice([0, 1, 2, 4, 6, 16, 255, _side(rng)])
-    stream = bytearray(zlib.compress(_damage(lines, rng) if layer == "lines" else lines, 1))
+    stream = bytearray(zlib.compress(damage(lines, rng) if layer == "lines" else lines, 1))
     if layer == "stream":
-        stream = _damage(stream, rng)
+        stream = damage(stream, rng)
     cut = rng.randint(0, len(stream))
     chunks: list[tuple[bytes, bytes | bytearray]] = [
         (b"IHDR", header),
@@ -88,10 +90,10 @@ def damaged_png(rng: random.Random) -> bytes:
         data += (
             struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
         )
-    return bytes(_damage(data, rng) if layer == "file" else data)
+    return bytes(damage(data, rng) if layer == "file" else data)
 
 
-def _damage(data: bytearray, rng: random.Random) -> bytearray:
+def damage(data: bytearray, rng: random.Random) -> bytearray:
     for _ in range(rng.choice([1, 1, 2, 5])):
         at, kind = rng.randrange(len(data)), rng.random()
         if kind < 0.35:

@@ -6,11 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...imaging.jpeg import EntryPoints
 from ...memory.cache import Cache, key_of
-from ...memory.disk_cache import DiskCache
+from ...memory.disk_cache import BLOCK, DiskCache
 from ..source import ImageSource, SampleSource
 from .reader import CachingReader
 from .records import PixelRecords, records_for
+
+_NO_ENTRY_POINTS = EntryPoints()
 
 
 class Lookup(NamedTuple):
@@ -19,6 +22,9 @@ class Lookup(NamedTuple):
     load: Callable[[int, Any], Any] | None
     data: Any
     is_hit: bool = False
+
+
+Uncached = tuple[memoryview, EntryPoints]  # a sample's bytes, and its entry points
 
 
 class SampleCaching:
@@ -38,6 +44,13 @@ class SampleCaching:
     def look_up(self, index: int, data: Any) -> Lookup:
         """`data` is what `reader` returned, or None if the sample has not been read."""
         return Lookup(None, self._read(index, data))
+
+    def uncached(self, index: int, data: memoryview) -> Uncached | None:
+        """Return what is needed to load a sample without `look_up`, or None if it needs that.
+
+        It does if the cache has its record, or wants one. `data` is what `reader` returned.
+        """
+        return data, _NO_ENTRY_POINTS
 
     def _read(self, index: int, data: Any) -> Any:
         return self.reader.read(index) if data is None and self._source.reads_separately else data
@@ -64,6 +77,10 @@ class _ByIndex(SampleCaching):
         store = functools.partial(self._records.decode_and_store, index)
         return Lookup(store, self._read(index, data))
 
+    def uncached(self, index: int, data: memoryview) -> Uncached | None:
+        entry_points = self._records.entry_points(index) if 0 <= index < self._size else None
+        return entry_points and (data, entry_points)
+
 
 class _ByFile(SampleCaching):
     """For a shared cache. The key comes from the file's identity, or else from its bytes."""
@@ -88,7 +105,8 @@ class _ByFile(SampleCaching):
                     return Lookup(self._records.decode_stored, stored, is_hit=True)
                 key, data = reader.unpack(reader.read(index, always=True))
             if reader.is_remote:
-                self._reserved = int(self._source.size * (self._source.mean_bytes or len(data)))
+                each = (self._source.mean_bytes or len(data)) + BLOCK  # for rounding
+                self._reserved = int(self._source.size * each)
         if not self._records:
             return Lookup(None, data)
         if key is None:
@@ -96,6 +114,13 @@ class _ByFile(SampleCaching):
         if (stored := self._cache.get(key)) is not None:
             return Lookup(self._records.decode_stored, stored, is_hit=True)
         return Lookup(functools.partial(self._records.decode_and_store, key), data)
+
+    def uncached(self, index: int, data: memoryview) -> Uncached | None:
+        if not (self._records and isinstance(self.reader, CachingReader)):
+            return None
+        key, data = self.reader.unpack(data)
+        entry_points = self._records.entry_points(key) if key and data else None
+        return entry_points and (data, entry_points)
 
     def _has_room(self, length: int) -> bool:
         """Remote files come first. They are smaller than their pixels, and slower to get."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 
 from ...memory.cache import Cache, key_of
@@ -50,6 +51,11 @@ class CachingReader:
         if self.HEAD + result <= len(buffer):
             buffer[: self.HEAD] = self._head(index, self._confirmed(index, identity))
         return self.HEAD + result
+
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], lengths: array[int]
+    ) -> int:
+        return 0  # each file's identity must be checked just before and after its read
 
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
         if self._table.mean_bytes is None:  # separate files, each of which needs its own request

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,18 @@ from PIL import Image
 
 from ...errors import DatasetError
 from ...imaging import engines, metadata, settings
+from ...imaging.caching.entry_points import EntryPointCache, HasRoom
 from ...imaging.encoded import Pixels
+from ...imaging.jpeg import EntryPoints
 from ...imaging.pillow import Data
 from ...imaging.planned import PlannedImage
 from ...memory.cache import Cache
+from ...memory.memory_cache import MemoryCache
 from ...transforms.compose import Compose, split_fixed, transform_image
 from ..source import ImageSource, SampleSource
 
 # Height, width, channels, the length of the label's bytes, and the digest of what `read` returned.
 _HEADER = struct.Struct("=IIIIQ")
-
-HasRoom = Callable[[int], bool]
 
 
 def digest_of(data: memoryview) -> int:
@@ -48,19 +48,24 @@ class BytesRecords:
         """Return the digest of the bytes from which a record was made."""
         return digest_of(stored)
 
+    def entry_points(self, key: int) -> EntryPoints | None:
+        """Return a sample's entry points, or None if it has a record or may yet get one."""
+        return None
+
 
 class PixelRecords(BytesRecords):
     """Keeps an image's pixels as they are after the leading steps that are not random.
 
     A record holds a header, the pixels, any bytes of the label and, if a user's step may read it,
-    the metadata.
+    the metadata. A JPEG whose pixels find no room gets a record of its entry points instead.
     """
 
     _source: ImageSource
 
     def __init__(self, source: ImageSource, cache: Cache, has_room: HasRoom | None = None) -> None:
         super().__init__(source, cache)
-        self._has_room = has_room or cache.has_room
+        self._size, self._is_by_index = source.size, isinstance(cache, MemoryCache)
+        self._entry_points = EntryPointCache(cache, self._size, has_room)
         self._keeps_metadata = source.needs_metadata
         shared = source.recipe, self._keeps_metadata, settings.fingerprint()
         self._parts = {
@@ -81,6 +86,11 @@ class PixelRecords(BytesRecords):
             image = self._store(key, image, label, data)
             return transform_image(image, rest), self._source.label(index, label)
 
+    def entry_points(self, key: int) -> EntryPoints | None:
+        if self._entry_points.replaces_pixels() and key not in self._cache:
+            return self._entry_points_of(key)
+        return None
+
     def decode_stored(self, index: int, stored: memoryview) -> Any:
         height, width, channels, label_bytes, _ = _HEADER.unpack_from(stored)
         shape = (height, width, channels) if channels > 1 else (height, width)
@@ -96,7 +106,10 @@ class PixelRecords(BytesRecords):
     def _store(self, key: int, image: PlannedImage, label: Data, data: memoryview) -> PlannedImage:
         """Store an image if that is possible. Returns an equal one, which may be decoded."""
         (width, height), channels = image.size, Image.getmodebands(image.mode)
-        if not self._has_room(_HEADER.size + channels * width * height + len(label)):
+        length = _HEADER.size + channels * width * height + len(label)
+        if not self._entry_points.admits_pixels(length, is_jpeg=image.jpeg is not None):
+            if image.jpeg:
+                image.jpeg.entry_points = self._entry_points_of(key)
             return image
         try:
             info = metadata.dumps(image.info()) if self._keeps_metadata else b""
@@ -107,6 +120,9 @@ class PixelRecords(BytesRecords):
         header = _HEADER.pack(height, width, channels, len(label), digest_of(data))
         self._cache.put(key, [header, pixels.data.cast("B"), bytes(label), info])
         return _image_of(pixels, info)
+
+    def _entry_points_of(self, key: int) -> EntryPoints:
+        return self._entry_points.get(self._size + key if self._is_by_index else key ^ 1)
 
     def _parts_of(self, index: int) -> tuple[Compose, Compose, str]:
         if parts := self._parts.get(id(self._source.transform_of(index))):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import hashlib
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -113,6 +112,8 @@ class Selection:
     @functools.cached_property
     def _digest(self) -> str:
         """Text that identifies the indices, for saved states."""
+        import hashlib  # slow to import
+
         return hashlib.blake2b(self._indices.astype("<i8").data, digest_size=8).hexdigest()
 
     def _label(self, index: int) -> Any:

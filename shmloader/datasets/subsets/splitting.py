@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,8 @@ def part_sizes(fractions: Any, size: int) -> list[int]:
             f"fractions must add up to 1, or be whole numbers that add up to the {size} samples. "
             f"{values} add up to {sum(values):g}."
         )
+    from fractions import Fraction  # slow to import
+
     exact = [Fraction(value).limit_denominator(10**9) for value in values]  # 0.7 becomes 7/10
     shares = [value * size / sum(exact) for value in exact]
     sizes = list(map(math.floor, shares))

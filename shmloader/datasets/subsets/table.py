@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -34,6 +35,11 @@ class SelectedFiles(FileTable):
 
     def read_into(self, index: int, buffer: memoryview, limit: int) -> int | bytes | memoryview:
         return self._whole.read_into(self._indices.item(index), buffer, limit)
+
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+    ) -> int:
+        return self._whole.read_many_into(self._in_whole(indices), buffers, limit, lengths)
 
     def identity(self, index: int) -> str | None:
         return self._whole.identity(self._indices.item(index))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -72,6 +73,13 @@ class TableRows(LooseFiles):
         if self._places[index, GROUP] == AT_PATH:
             return super().read_into(index, buffer, limit)
         return self.read(index, limit)
+
+    def read_many_into(
+        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+    ) -> int:
+        if (self._places[list(indices), GROUP] == AT_PATH).all():
+            return super().read_many_into(indices, buffers, limit, lengths)
+        return 0
 
     def identity(self, index: int) -> str | None:
         file, group, start, size = self._places[index].tolist()

@@ -29,7 +29,7 @@ class DecodeCaching:
     """Caches what one thread decodes for a dataset."""
 
     def __init__(self, cache: Cache, dataset: object) -> None:
-        self.cache = store.DecodeCache(cache)
+        self.cache = store.DecodeCache(cache, _length_of(dataset))
         self._has_opencv = False
         # In a spawned worker, the globals of a script's functions belong to no module.
         methods = (value for kind in type(dataset).__mro__ for value in vars(kind).values())
@@ -64,6 +64,13 @@ class DecodeCaching:
             return function(*arguments)
         finally:
             store.current.reset(token)
+
+
+def _length_of(dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except Exception:  # a stream may have none, and may say so in any way
+        return 0
 
 
 def _renew_lock() -> None:

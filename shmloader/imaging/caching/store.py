@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...memory.cache import Cache
+from .entry_points import EntryPointCache
 
 _LENGTH_BYTES = 4
 
@@ -25,8 +26,9 @@ class Record(NamedTuple):
 class DecodeCache:
     """One thread's access to a cache. `misses` counts the decodes that it could not save."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, samples: int = 0) -> None:
+        """`samples` is the length of the dataset, if it has one."""
+        self._cache, self.entry_points = cache, EntryPointCache(cache, samples)
         self.hits = self.misses = 0
 
     def get(self, key: int) -> Record | None:
@@ -38,9 +40,11 @@ class DecodeCache:
         # Even pixels that nobody changes are copied, because an image may outlive the cache.
         return Record(np.frombuffer(stored[start:], dtype).reshape(shape).copy(), numbers)
 
-    def offer(self, key: int, size: int, make: Callable[[], Record | None]) -> Record | None:
+    def offer(
+        self, key: int, size: int, make: Callable[[], Record | None], *, is_jpeg: bool = False
+    ) -> Record | None:
         """Store and return what `make` gives. It is called only if there is room for `size`."""
-        if not self._cache.has_room(size):
+        if not self.entry_points.admits_pixels(size, is_jpeg=is_jpeg):
             self.misses += 1
             return None
         if (record := make()) is None:

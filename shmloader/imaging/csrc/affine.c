@@ -128,15 +128,15 @@ INLINE void pick_nearest(struct image in, struct image out, const double *m, siz
     }
 }
 
-bool affine(bool avx2, const struct image *in, const struct image *out, const double *matrix, int filter) {
+bool affine(bool simd, const struct image *in, const struct image *out, const double *matrix, int filter) {
     if (filter == NEAREST) {
         if (in->channels == 3) pick_nearest(*in, *out, matrix, 3);
         else pick_nearest(*in, *out, matrix, 1);
         return true;
     }
 #ifdef BUILD_AVX2
-    if (avx2) return interpolate_avx2(in, out, matrix, filter);
+    if (simd) return interpolate_avx2(in, out, matrix, filter);
 #endif
-    (void)avx2;
+    (void)simd;
     return interpolate(*in, *out, matrix, filter, write_plain);
 }

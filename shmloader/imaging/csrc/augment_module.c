@@ -31,15 +31,15 @@ static bool are_alike(const struct image *a, const struct image *b) { return has
     if (!(fits)) Py_RETURN_FALSE;                        \
     bool had_memory;                                     \
     Py_BEGIN_ALLOW_THREADS                               \
-    had_memory = kernel(avx2 && cpu_has_avx2(), __VA_ARGS__); \
+    had_memory = kernel(usable_simd(simd), __VA_ARGS__); \
     Py_END_ALLOW_THREADS                                 \
     return had_memory ? Py_NewRef(Py_True) : PyErr_NoMemory()
 
 static PyObject *py_convert(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
     unsigned conversion;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&Ip", output, &out, input, &in, &conversion, &avx2)) return NULL;
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&Ip", output, &out, input, &in, &conversion, &simd)) return NULL;
     bool fits = conversion <= FROM_HSV && in.channels == 3 && has_shape(&out, &in, conversion == TO_GREY ? 1 : 3);
     RUN_IF(fits, convert, &in, &out, conversion);
 }
@@ -47,22 +47,22 @@ static PyObject *py_convert(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_blend(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image a, b, out;
     float alpha;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&O&fp", output, &out, input, &a, input, &b, &alpha, &avx2)) return NULL;
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&O&fp", output, &out, input, &a, input, &b, &alpha, &simd)) return NULL;
     RUN_IF(are_alike(&a, &b) && are_alike(&a, &out) && fabsf(alpha) < 1e6, blend, &a, &b, &out, alpha);
 }
 
 static PyObject *py_split(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&p", output, &out, input, &in, &avx2)) return NULL;
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&p", output, &out, input, &in, &simd)) return NULL;
     RUN_IF(in.channels == 3 && out.channels == 1 && area_of(&out) == 3 * area_of(&in), split, &in, out.bytes);
 }
 
 static PyObject *py_merge(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image planes[3], out;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, planes, input, planes + 1, input, planes + 2, &avx2))
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, planes, input, planes + 1, input, planes + 2, &simd))
         return NULL;
     bool fits = out.channels == 3;
     for (int i = 0; i < 3; i++) fits &= has_shape(planes + i, &out, 1);
@@ -82,9 +82,9 @@ static PyObject *py_histogram(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_filter_3x3(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
     float w[9], divisor, offset;
-    int avx2;
+    int simd;
     if (!PyArg_ParseTuple(args, "O&O&ff(fffffffff)p", output, &out, input, &in, &divisor, &offset, w, w + 1,
-                          w + 2, w + 3, w + 4, w + 5, w + 6, w + 7, w + 8, &avx2))
+                          w + 2, w + 3, w + 4, w + 5, w + 6, w + 7, w + 8, &simd))
         return NULL;
     bool fits = are_alike(&in, &out) && divisor != 0 && fabsf(offset) < 1e6;
     for (int i = 0; i < 9 && fits; i++) fits = fabsf(w[i] /= divisor) < 1e5;
@@ -94,8 +94,8 @@ static PyObject *py_filter_3x3(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_box_blurs(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
     float x, y;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&ffp", output, &out, input, &in, &x, &y, &avx2)) return NULL;
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&ffp", output, &out, input, &in, &x, &y, &simd)) return NULL;
     bool fits = are_alike(&in, &out) && x >= 0 && x <= LARGEST_BLUR && y >= 0 && y <= LARGEST_BLUR;
     RUN_IF(fits, box_blurs, &in, &out, x, y);
 }
@@ -117,8 +117,8 @@ static int read_half_kernel(PyObject *array, void *address) {
 static PyObject *py_convolve(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
     struct half_kernel x, y;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, &in, read_half_kernel, &x, read_half_kernel, &y, &avx2))
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, &in, read_half_kernel, &x, read_half_kernel, &y, &simd))
         return NULL;
     RUN_IF(are_alike(&in, &out) && x.radius < in.width && y.radius < in.height, convolve, &in, &out, x, y);
 }
@@ -126,9 +126,9 @@ static PyObject *py_convolve(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_affine(PyObject *Py_UNUSED(module), PyObject *args) {
     struct image in, out;
     double m[6];
-    int filter, avx2;
+    int filter, simd;
     if (!PyArg_ParseTuple(args, "O&O&(dddddd)ip", output, &out, input, &in, m, m + 1, m + 2, m + 3, m + 4, m + 5,
-                          &filter, &avx2))
+                          &filter, &simd))
         return NULL;
     bool fits = in.channels == out.channels && (filter == NEAREST || filter == BILINEAR || filter == BICUBIC);
     /* Near 2^15, Pillow's fixed-point sums overflow, and beyond it Pillow uses other arithmetic. */

@@ -1,16 +1,17 @@
-/* Reads the Huffman-coded blocks of a sequential JPEG, or passes over them faster still. */
+/* Reads the Huffman-coded blocks of a sequential JPEG, up to two symbols for each look-up. */
 #pragma once
 
 #include <string.h>
 
 #include "simd.h"
 
-#define WINDOW 11 /* bits that one table look-up sees */
+#define WINDOW 10 /* bits that one table look-up sees */
 
 enum {
     END_OF_BLOCK = 64, /* as an advance: past the last coefficient from anywhere */
     TOO_LONG = 255,    /* as an advance: the window does not settle this symbol */
     MOST_BITS = 22,    /* in one table entry, so that a refill lasts for two and a look-up */
+    SHORTEST_LONG_CODE = MOST_BITS - 14, /* with a value of 15 bits, it is too long for an entry */
 };
 
 /* One symbol: a code, and the bits of a value after it. */
@@ -19,24 +20,47 @@ struct symbol {
     uint16_t offset;       /* added to those bits, this gives the coefficient */
 };
 
-/* As many symbols as start in the window, for when their values do not matter. */
-struct leap {
-    uint8_t bits, advance, advance_before_last, unused;
+/* For each window: a symbol that lies within it, and one that starts there. If the window settles
+   only one symbol, that is the second, and the first is a zero that changes nothing. An array for
+   each field lets a look-up be one instruction. */
+struct pairs {
+    uint16_t next_window[1 << WINDOW]; /* the lowest bit of the window after the pair, plus 256 times WINDOW */
+    uint8_t bits[1 << WINDOW], advance[1 << WINDOW]; /* of both */
+    uint16_t offset[1 << WINDOW];                    /* for the second's value */
+    uint8_t first_advance[1 << WINDOW];
+    int8_t first_value[1 << WINDOW];
 };
 
 struct huffman {
+    struct pairs pairs; /* not for DC */
     struct symbol symbols[1 << WINDOW];
-    struct leap leaps[1 << WINDOW];
-    const uint8_t *counts, *values; /* as in the file: counts[n] codes have n bits */
+    /* For each length: the first 16 bits that are past its codes, and a code's place in `values`. */
+    uint32_t limits[17], index_less_code[17];
+    const uint8_t *values;
     bool is_dc;
 };
 
-/* The table must be one that libjpeg has accepted. Leaps are needed only by skip_ac. */
-void build_huffman(struct huffman *table, const uint8_t *counts, const uint8_t *values, bool is_dc,
-                   bool with_leaps);
+/* The table must be one that libjpeg has accepted. As in the file, counts[n] codes have n bits. */
+void build_huffman(struct huffman *table, const uint8_t *counts, const uint8_t *values, bool is_dc);
 
-/* The symbol at the top of `bits`, found the slow way. Its advance is TOO_LONG if there is none. */
-struct symbol long_symbol(const struct huffman *table, uint64_t bits);
+/* A value's first bit is 1 if it is positive. A negative one is stored as its complement. */
+INLINE struct symbol make_symbol(const struct huffman *table, unsigned code, unsigned length, bool positive) {
+    unsigned meaning = table->values[table->index_less_code[length] + code];
+    unsigned size = meaning & 15, zeros = meaning >> 4;
+    bool ends = !table->is_dc & (size == 0) & (zeros != 15);
+    unsigned offset = -(code << size) - (((1u << size) - 1) & (positive - 1u));
+    return (struct symbol){length + size, ends ? END_OF_BLOCK : zeros + 1, (uint16_t)offset};
+}
+
+#define NO_SYMBOL ((struct symbol){0, TOO_LONG, 0})
+
+/* The symbol at the top of `bits`, if the window does not settle it. There may be none. */
+INLINE struct symbol long_symbol(const struct huffman *table, uint64_t bits) {
+    unsigned length = SHORTEST_LONG_CODE;
+    for (unsigned n = SHORTEST_LONG_CODE; n <= 16; n++) length += bits >> 48 >= table->limits[n];
+    if (length > 16) return NO_SYMBOL;
+    return make_symbol(table, bits >> (64 - length), length, bits << length >> 63);
+}
 
 /* Over bytes with the stuffing removed, and enough padding after them. */
 struct bit_reader {
@@ -59,69 +83,81 @@ INLINE void refill(struct bit_reader *reader) {
 
 INLINE size_t window(const struct bit_reader *reader) { return reader->bits >> (64 - WINDOW); }
 
+/* Each look-up waits for this, so it matters that BEXTR does it in one step. */
+INLINE size_t window_after(const struct bit_reader *reader, uint64_t next_window, bool has_bmi) {
+#ifdef BUILD_AVX2
+    if (has_bmi) { /* the intrinsic is not allowed in a function that is also built without BMI */
+        size_t result;
+        __asm__("bextr %2, %1, %0" : "=r"(result) : "r"(reader->bits), "r"(next_window) : "cc");
+        return result;
+    }
+#endif
+    (void)has_bmi;
+    return reader->bits >> (next_window & 63) & ((1 << WINDOW) - 1);
+}
+
 INLINE void drop(struct bit_reader *reader, unsigned bits) {
     reader->bits <<= bits & 63;
     reader->count -= bits;
 }
 
-INLINE int16_t take(struct bit_reader *reader, struct symbol symbol) {
-    uint64_t raw = reader->bits >> (-symbol.bits & 63);
-    drop(reader, symbol.bits);
-    return (int16_t)(raw + symbol.offset);
+INLINE struct bit_reader reader_at(const uint8_t *start, size_t bit) {
+    struct bit_reader reader = {start + bit / 8, 0, 0};
+    refill(&reader);
+    drop(&reader, bit % 8);
+    return reader;
 }
 
-extern const uint8_t ZIGZAG[64];
+INLINE int16_t take(struct bit_reader *reader, const struct symbol *symbol) {
+    uint64_t raw = reader->bits >> (-symbol->bits & 63);
+    drop(reader, symbol->bits);
+    return (int16_t)(raw + symbol->offset);
+}
+
+INLINE struct symbol next_symbol(struct bit_reader *reader, const struct huffman *table) {
+    struct symbol symbol = table->symbols[window(reader)];
+    refill(reader); /* after the look-up, which need not wait for it */
+    return __builtin_expect(symbol.advance == TOO_LONG, 0) ? long_symbol(table, reader->bits) : symbol;
+}
 
 /* These return false for damaged data. Each needs a window's worth of bits, and leaves one. */
 
 INLINE bool read_dc(struct bit_reader *reader, const struct huffman *table, uint16_t *dc) {
-    struct symbol symbol = table->symbols[window(reader)];
-    refill(reader);
-    if (symbol.advance == TOO_LONG) symbol = long_symbol(table, reader->bits);
-    *dc += take(reader, symbol);
+    struct symbol symbol = next_symbol(reader, table);
+    *dc += take(reader, &symbol);
     return symbol.advance != TOO_LONG;
 }
 
-/* The coefficients after number `k`, into a zeroed block or, if that is NULL, nowhere. */
-INLINE bool read_ac(struct bit_reader *reader, const struct huffman *table, unsigned k,
-                    int16_t *block) {
-    for (;;) {
-        struct symbol symbol;
+/* A block's other coefficients, to their `places` in a zeroed block or, if that is NULL, nowhere. */
+INLINE bool read_ac(struct bit_reader *reader, const struct huffman *table, const uint8_t *places,
+                    int16_t *block, bool has_bmi) {
+    const struct pairs *pairs = &table->pairs;
+    for (size_t k = 0, at = window(reader);;) {
         for (int turn = 0; turn < 2; turn++) {
-            symbol = table->symbols[window(reader)];
-            if (turn == 0) refill(reader); /* after the look-up, which need not wait for it */
-            if (k + symbol.advance >= 63) goto unusual; /* the loop's only branch on the data */
-            k += symbol.advance;
-            int16_t value = take(reader, symbol);
-            if (block) block[ZIGZAG[k]] = value;
+            uint64_t next_window = pairs->next_window[at];
+            if (turn == 0) refill(reader);
+            if (k + pairs->advance[at] >= 63) goto unusual; /* the loop's only branch on the data */
+            size_t next = window_after(reader, next_window, has_bmi), first = k + pairs->first_advance[at];
+            k += pairs->advance[at];
+            int16_t value = (int16_t)((reader->bits >> ((next_window + WINDOW) & 63)) + pairs->offset[at]);
+            drop(reader, pairs->bits[at]);
+            if (block) block[places[first]] = pairs->first_value[at], block[places[k]] = value;
+            at = next;
         }
         continue;
     unusual:
-        if (symbol.advance == TOO_LONG) {
-            refill(reader);
-            symbol = long_symbol(table, reader->bits);
+        /* A full block has no end mark, and what follows it is not for this table. */
+        if (pairs->advance[at] == END_OF_BLOCK && k + pairs->first_advance[at] < 63) {
+            if (block) block[places[k + pairs->first_advance[at]]] = pairs->first_value[at];
+            drop(reader, pairs->bits[at]);
+            return true;
         }
-        int16_t value = take(reader, symbol);
+        struct symbol symbol = next_symbol(reader, table);
+        int16_t value = take(reader, &symbol);
         k += symbol.advance;
         if (k > 63) return symbol.advance == END_OF_BLOCK;
-        if (block) block[ZIGZAG[k]] = value;
+        if (block) block[places[k]] = value;
         if (k == 63) return true;
+        at = window(reader);
     }
-}
-
-INLINE bool skip_ac(struct bit_reader *reader, const struct huffman *table) {
-    for (unsigned k = 0;;)
-        for (int turn = 0; turn < 2; turn++) {
-            struct leap leap = table->leaps[window(reader)];
-            if (turn == 0) refill(reader);
-            if (k + leap.advance >= 63) {
-                /* A full block has no end mark, and what follows it is not for this table. */
-                if (leap.advance != END_OF_BLOCK || k + leap.advance_before_last >= 63)
-                    return read_ac(reader, table, k, NULL);
-                drop(reader, leap.bits);
-                return true;
-            }
-            k += leap.advance;
-            drop(reader, leap.bits);
-        }
 }

@@ -2,156 +2,237 @@
 
 #include "huffman.h"
 
-/* How libjpeg's entropy decoder begins. It is not public, but is the same in all releases that
-   take_over_scan accepts. libjpeg calls decode_mcu once for each MCU, in order, with zeroed blocks
-   or with none. */
-struct jpeg_entropy_decoder {
-    void (*start_pass)(j_decompress_ptr info);
-    boolean (*decode_mcu)(j_decompress_ptr info, JBLOCKROW *blocks);
+/* For each coefficient in the order of the file: 8 times its row, plus its column. */
+static const uint8_t ZIGZAG[64] = {
+    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
+    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
+    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
 };
 
 enum {
     SMALLEST_SCAN = 1024,                      /* bytes; below that, the tables cost more */
-    PADDING = D_MAX_BLOCKS_IN_MCU * 64 * 4 + 32, /* the most that one MCU can read past the end */
+    LEAST_SPACING = 2,                         /* of entry points, in MCUs */
+    PADDING = 64 * 4 + 32,                     /* the most that one block can read past the end */
 };
 
+/* What one block of an MCU is read with. */
+struct block_tables {
+    const struct huffman *dc, *ac;
+    uint16_t *predictor;
+    const struct block_tables *next; /* the last block of an MCU leads to the first */
+};
+
+/* MCUs are numbered through the whole scan. */
 struct scan {
-    struct bit_reader reader;
-    const uint8_t **segments; /* the starts of the restart intervals, and the end of the last */
-    size_t interval, left_in_interval;
-    size_t column, row, columns;
-    size_t first_column, end_column, first_row; /* the MCUs that are needed */
-    uint16_t dc[MAX_COMPS_IN_SCAN];
-    const struct huffman *dc_tables[MAX_COMPS_IN_SCAN], *ac_tables[MAX_COMPS_IN_SCAN];
-};
+    j_decompress_ptr info;
+    size_t columns, mcus;
+    uint8_t places[DCTSIZE2]; /* in the order of the file */
 
-static void *allocate(j_decompress_ptr info, size_t size) {
-    return info->mem->alloc_large((j_common_ptr)info, JPOOL_IMAGE, size);
-}
+    size_t at; /* the MCU at which the reader stands */
+    struct bit_reader reader;
+    uint16_t dc[MAX_COMPS_IN_SCAN];
+    struct block_tables blocks[D_MAX_BLOCKS_IN_MCU];
+    int blocks_in_mcu;
+
+    const uint8_t **segments; /* the starts of the restart intervals, and the end of the last */
+    const uint8_t *segment_end;
+    size_t interval, next_restart;
+
+    struct bytes file;
+    const struct entry_points *known; /* or NULL */
+    struct entry_points *found;       /* NULL unless they are being collected */
+    size_t spacing, next_point;       /* in MCUs; the second is SIZE_MAX if none are collected */
+
+    bool (*read)(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks);
+};
 
 /* Copies the scan without its stuffed zeros and restart markers. Returns the marker that ends it,
-   or NULL if the markers are not as they should be. */
-static const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *out,
+   or NULL if the markers are not as they should be. It may stop once it has `enough` bytes. */
+static const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *out, size_t enough,
                               const uint8_t **segments, size_t count) {
     size_t found = 0;
     segments[0] = out;
     for (const uint8_t *mark; (mark = memchr(in, 0xFF, end - in)) && mark + 1 < end; in = mark + 2) {
         memcpy(out, in, mark + 1 - in);
         out += mark - in + (mark[1] == 0);
-        if (mark[1] == 0) continue;
-        segments[++found] = out;
+        bool has_enough = (size_t)(out - segments[0]) >= enough;
+        if (mark[1] == 0 && !has_enough) continue;
+        do segments[++found] = out;
+        while (has_enough && found < count);
         if (found == count) {
             memset(out, 0, PADDING);
-            return mark[1] == JPEG_EOI ? mark : NULL;
+            return has_enough || mark[1] == JPEG_EOI ? mark : NULL;
         }
         if (mark[1] != JPEG_RST0 + (found - 1) % 8) break;
     }
     return NULL;
 }
 
-/* From the current MCU to the next that is needed. */
-INLINE size_t distance_to_needed(const struct scan *scan) {
-    size_t row = scan->row + (scan->column >= scan->end_column);
-    if (row < scan->first_row) row = scan->first_row;
-    if (row == scan->row && scan->column >= scan->first_column) return 0;
-    return (row - scan->row) * scan->columns + scan->first_column - scan->column;
+/* Puts the reader at the start of the restart interval that holds an MCU. */
+static void restart(struct scan *scan, size_t mcu) {
+    size_t number = mcu / scan->interval;
+    scan->at = number * scan->interval;
+    scan->next_restart = scan->at + scan->interval;
+    scan->segment_end = scan->segments[number + 1];
+    scan->reader = reader_at(scan->segments[number], 0);
+    memset(scan->dc, 0, sizeof scan->dc);
 }
 
-INLINE bool read_mcu(j_decompress_ptr info, struct scan *scan, JBLOCKROW *blocks) {
-    struct bit_reader reader = scan->reader; /* a copy stays in registers */
-    for (int n = 0; n < info->blocks_in_MCU; n++) {
-        int component = info->MCU_membership[n];
-        if (!read_dc(&reader, scan->dc_tables[component], &scan->dc[component])) return false;
-        if (blocks) {
-            int16_t *block = *blocks[n];
-            block[0] = (int16_t)scan->dc[component];
-            if (!read_ac(&reader, scan->ac_tables[component], 0, block)) return false;
-        } else if (!skip_ac(&reader, scan->ac_tables[component])) {
-            return false;
+/* Moves the reader as near to an MCU as it can get without reading. False for a bad entry point. */
+static bool jump_towards(struct scan *scan, size_t mcu) {
+    if (scan->found) return true;
+    if (mcu >= scan->next_restart) restart(scan, mcu);
+    size_t number = mcu / scan->spacing, start = number * scan->spacing;
+    if (!scan->known || start <= scan->at) return true;
+    struct entry_point point = unpack_entry_point(scan->known->packed[number]);
+    if (point.bit / 8 > (size_t)(scan->segment_end - scan->segments[0])) return false;
+    scan->at = start;
+    scan->reader = reader_at(scan->segments[0], point.bit);
+    memcpy(scan->dc, point.dc, sizeof point.dc);
+    return true;
+}
+
+static void note_entry_point(struct scan *scan) {
+    struct entry_point point = {.bit = 8 * (scan->reader.next - scan->segments[0]) - scan->reader.count};
+    memcpy(point.dc, scan->dc, sizeof point.dc);
+    if (!pack_entry_point(point, &scan->found->packed[scan->at / scan->spacing])) scan->found = NULL;
+    scan->next_point = scan->found ? scan->at + scan->spacing : SIZE_MAX;
+}
+
+INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Reads up to an MCU into `blocks`, or passes over them if that is NULL. False for damage. There is
+   no loop for each MCU, because a CPU cannot predict its end. */
+INLINE bool read_until(struct scan *scan, size_t mcu, JBLOCK *blocks, bool keeps, bool has_bmi) {
+    while (scan->at < mcu) {
+        if (scan->at == scan->next_restart) restart(scan, scan->at);
+        if (scan->at == scan->next_point) note_entry_point(scan);
+        size_t count = least(mcu, least(scan->next_restart, scan->next_point)) - scan->at;
+        struct bit_reader reader = scan->reader; /* a copy stays in registers */
+        const struct block_tables *tables = scan->blocks;
+        for (size_t left = count * scan->blocks_in_mcu; left; left--, tables = tables->next) {
+            if (!read_dc(&reader, tables->dc, tables->predictor)) return false;
+            int16_t *block = keeps ? *blocks++ : NULL;
+            if (keeps) block[0] = (int16_t)*tables->predictor;
+            if (!read_ac(&reader, tables->ac, scan->places, block, has_bmi)) return false;
+            if (reader.next - reader.count / 8 > scan->segment_end) return false;
         }
+        scan->reader = reader, scan->at += count;
     }
-    scan->reader = reader;
-    return reader.next - reader.count / 8 <= scan->segments[0];
+    return true;
 }
 
-INLINE boolean decode_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
-    struct scan *scan = info->client_data;
-    if (!scan->left_in_interval) {
-        scan->left_in_interval = scan->interval;
-        scan->reader = (struct bit_reader){*scan->segments++, 0, 0};
-        refill(&scan->reader);
-        memset(scan->dc, 0, sizeof scan->dc);
-    }
-    /* A restart needs nothing from before it, so the rest of an interval may not be read at all. */
-    size_t distance = distance_to_needed(scan);
-    bool good = scan->row == info->input_iMCU_row && scan->row < info->total_iMCU_rows;
-    if (good && distance < scan->left_in_interval)
-        good = read_mcu(info, scan, distance ? NULL : blocks);
-    if (!good) info->err->error_exit((j_common_ptr)info);
-    scan->left_in_interval--;
-    if (++scan->column == scan->columns) scan->column = 0, scan->row++;
-    return TRUE;
+INLINE bool seek_and_read(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks, bool has_bmi) {
+    return (scan->at == mcu || (jump_towards(scan, mcu) && read_until(scan, mcu, NULL, false, has_bmi))) &&
+           read_until(scan, mcu + count, blocks, true, has_bmi);
 }
 
-static boolean decode_mcu_plain(j_decompress_ptr info, JBLOCKROW *blocks) {
-    return decode_mcu(info, blocks);
+static bool read_plain(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks) {
+    return seek_and_read(scan, mcu, count, blocks, false);
 }
 
 #ifdef BUILD_AVX2
-__attribute__((target("bmi2"))) static boolean decode_mcu_bmi2(j_decompress_ptr info,
-                                                               JBLOCKROW *blocks) {
-    return decode_mcu(info, blocks);
+AVX2 static bool read_bmi(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks) {
+    return seek_and_read(scan, mcu, count, blocks, true);
 }
 #endif
 
-static void build_tables(j_decompress_ptr info, struct scan *scan, bool skips) {
-    struct huffman *built[2][NUM_HUFF_TBLS] = {{NULL}};
-    for (int n = 0; n < info->comps_in_scan; n++)
-        for (int is_dc = 0; is_dc < 2; is_dc++) {
-            const jpeg_component_info *component = info->cur_comp_info[n];
-            int number = is_dc ? component->dc_tbl_no : component->ac_tbl_no;
-            struct huffman **table = &built[is_dc][number];
-            if (!*table) {
-                JHUFF_TBL *source = (is_dc ? info->dc_huff_tbl_ptrs : info->ac_huff_tbl_ptrs)[number];
-                *table = allocate(info, sizeof **table);
-                build_huffman(*table, source->bits, source->huffval, is_dc, skips && !is_dc);
-            }
-            (is_dc ? scan->dc_tables : scan->ac_tables)[n] = *table;
-        }
+void read_mcus(struct scan *scan, size_t row, size_t column, size_t count, JBLOCK *blocks) {
+    size_t mcu = row * scan->columns + column;
+    if (mcu + count > scan->mcus || !scan->read(scan, mcu, count, blocks))
+        scan->info->err->error_exit((j_common_ptr)scan->info);
 }
 
-void take_over_scan(j_decompress_ptr info, int left, int top, int right, bool avx2) {
+static struct huffman *new_table(j_decompress_ptr info, const JHUFF_TBL *source, bool is_dc) {
+    struct huffman *table = allocate(info, sizeof *table);
+    build_huffman(table, source->bits, source->huffval, is_dc);
+    return table;
+}
+
+static void build_tables(j_decompress_ptr info, struct scan *scan) {
+    struct huffman *built[2][NUM_HUFF_TBLS] = {{NULL}};
+    scan->blocks_in_mcu = info->blocks_in_MCU;
+    for (int n = 0; n < info->blocks_in_MCU; n++) {
+        const jpeg_component_info *component = info->cur_comp_info[info->MCU_membership[n]];
+        struct huffman **dc = &built[1][component->dc_tbl_no], **ac = &built[0][component->ac_tbl_no];
+        if (!*dc) *dc = new_table(info, info->dc_huff_tbl_ptrs[component->dc_tbl_no], true);
+        if (!*ac) *ac = new_table(info, info->ac_huff_tbl_ptrs[component->ac_tbl_no], false);
+        const struct block_tables *next = &scan->blocks[(n + 1) % info->blocks_in_MCU];
+        scan->blocks[n] = (struct block_tables){*dc, *ac, &scan->dc[info->MCU_membership[n]], next};
+    }
+}
+
+static size_t points_before(const struct scan *scan, size_t mcu) {
+    return (mcu + scan->spacing - 1) / scan->spacing;
+}
+
+static void choose_entry_points(j_decompress_ptr info, struct scan *scan, const struct jpeg_region *region) {
+    scan->spacing = (scan->mcus + MOST_ENTRY_POINTS - 1) / MOST_ENTRY_POINTS;
+    if (scan->spacing < LEAST_SPACING) scan->spacing = LEAST_SPACING;
+    if (region->entry_points.length) {
+        struct entry_points *points = allocate(info, sizeof *points);
+        if (load_entry_points(points, points_before(scan, scan->mcus), scan->file, region->entry_points))
+            scan->known = points;
+    }
+    scan->found = scan->known ? NULL : region->new_entry_points;
+    scan->next_point = scan->found ? 0 : SIZE_MAX;
+}
+
+/* How much of the scan, without its stuffing, holds this many rows of MCUs. */
+static size_t bytes_of_rows(const struct scan *scan, size_t rows) {
+    size_t number = points_before(scan, rows * scan->columns);
+    if (!scan->known || number >= scan->known->count) return SIZE_MAX;
+    return unpack_entry_point(scan->known->packed[number]).bit / 8 + 1;
+}
+
+struct mcu_range mcus_of(j_decompress_ptr info, const struct jpeg_region *region, int left, int right) {
+    size_t width = DCTSIZE * info->max_h_samp_factor, height = DCTSIZE * info->max_v_samp_factor;
+    size_t context = info->max_v_samp_factor > 1 ? 2 : 0; /* rows that chroma is blended from */
+    size_t top = region->top, bottom = region->bottom + context;
+    if (bottom > info->image_height) bottom = info->image_height;
+    return (struct mcu_range){left / width, (right + width - 1) / width,
+                              top > context ? (top - context) / height : 0, (bottom + height - 1) / height};
+}
+
+struct scan *open_scan(j_decompress_ptr info, struct bytes file, const struct jpeg_region *region,
+                       size_t end_row, int (*place)(int row, int column)) {
     struct jpeg_source_mgr *source = info->src;
     bool mcus_are_imcus = info->num_components > 1 ||
                           info->max_h_samp_factor * info->max_v_samp_factor == 1;
-    if (LIBJPEG_TURBO_VERSION_NUMBER >= 4000000 || jpeg_has_multiple_scans(info) ||
-        !mcus_are_imcus || source->bytes_in_buffer < SMALLEST_SCAN)
-        return;
+    if (jpeg_has_multiple_scans(info) || !mcus_are_imcus || source->bytes_in_buffer < SMALLEST_SCAN)
+        return NULL;
 
-    size_t width = DCTSIZE * info->max_h_samp_factor, height = DCTSIZE * info->max_v_samp_factor;
     size_t mcus = (size_t)info->MCUs_per_row * info->MCU_rows_in_scan;
-    size_t context = info->max_v_samp_factor > 1 ? 2 : 0; /* rows that chroma is blended from */
     struct scan *scan = allocate(info, sizeof *scan);
     *scan = (struct scan){
+        .info = info,
         .interval = info->restart_interval ? info->restart_interval : mcus,
         .columns = info->MCUs_per_row,
-        .first_column = left / width,
-        .end_column = (right + width - 1) / width,
-        .first_row = (size_t)top > context ? (top - context) / height : 0,
+        .mcus = mcus,
+        .file = file,
+        .read = read_plain,
     };
     size_t count = (mcus + scan->interval - 1) / scan->interval;
     scan->segments = allocate(info, (count + 1) * sizeof *scan->segments);
-    const uint8_t *end = source->next_input_byte + source->bytes_in_buffer;
+    const uint8_t *start = source->next_input_byte, *end = start + source->bytes_in_buffer;
     uint8_t *copy = allocate(info, source->bytes_in_buffer + PADDING);
-    const uint8_t *marker = unstuff(source->next_input_byte, end, copy, scan->segments, count);
-    if (!marker) return;
+    choose_entry_points(info, scan, region);
+    const uint8_t *marker = unstuff(start, end, copy, bytes_of_rows(scan, end_row), scan->segments, count);
+    if (!marker) return NULL;
     source->next_input_byte = marker;
     source->bytes_in_buffer = end - marker;
 
-    build_tables(info, scan, top || left || scan->end_column < scan->columns);
-    info->client_data = scan;
-    info->entropy->decode_mcu = decode_mcu_plain;
+    build_tables(info, scan);
+    for (int k = 0; k < DCTSIZE2; k++) scan->places[k] = place(ZIGZAG[k] / DCTSIZE, ZIGZAG[k] % DCTSIZE);
 #ifdef BUILD_AVX2
-    if (avx2 && __builtin_cpu_supports("bmi2")) info->entropy->decode_mcu = decode_mcu_bmi2;
+    if (region->simd) scan->read = read_bmi;
 #endif
+    return scan;
+}
+
+/* Damage below the region is no error. But such a file gets no entry points, because they would
+   let a later crop pass over damage that it would otherwise meet. */
+void finish_scan(struct scan *scan) {
+    if (scan->found && scan->read(scan, scan->mcus, 0, NULL) && scan->found)
+        seal_entry_points(scan->found, points_before(scan, scan->mcus), scan->file);
 }

@@ -3,8 +3,8 @@
 #include <Python.h>
 
 #include "lookup.h"
+#include "png_decode.h"
 #include "render.h"
-#include "unfilter.h"
 
 static int read_axis(PyObject *tuple, void *address) {
     struct axis *a = address;
@@ -65,16 +65,16 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source, *result = NULL;
     Py_buffer pixels, out, table = {0};
     unsigned filter, form;
-    int vertical_first, avx2;
+    int vertical_first, simd;
     float *mean = job.mean, *std = job.std;
-    if (!PyArg_ParseTuple(args, "OiiO&O&Ipw*I(fff)(fff)p|z*", &source, &job.left, &job.top, read_axis,
+    if (!PyArg_ParseTuple(args, "OiiO&O&Ipw*I(fff)(fff)i|z*", &source, &job.left, &job.top, read_axis,
                           &job.x, read_axis, &job.y, &filter, &vertical_first, &out, &form, mean,
-                          mean + 1, mean + 2, std, std + 1, std + 2, &avx2, &table))
+                          mean + 1, mean + 2, std, std + 1, std + 2, &simd, &table))
         return NULL;
     job.filter = filter;
     job.form = form;
     job.vertical_first = vertical_first;
-    job.avx2 = avx2 && cpu_has_avx2();
+    job.simd = usable_simd(simd);
     if (PyObject_GetBuffer(source, &pixels, PyBUF_STRIDES) == 0) {
         result = render_checked(&job, &pixels, &out, &table);
         PyBuffer_Release(&pixels);
@@ -103,33 +103,59 @@ static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *args) {
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit each other");
 }
 
-static PyObject *py_unfilter(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer data;
-    int width, channels, rows, columns, keep_alpha, avx2;
-    if (!PyArg_ParseTuple(args, "w*iiiipp", &data, &width, &channels, &rows, &columns, &keep_alpha, &avx2))
-        return NULL;
-    bool fits = channels >= 1 && channels <= 4 && columns > 0 && columns <= width && rows > 0;
-    size_t stride = fits ? 1 + (size_t)width * channels : 1;
-    struct scanlines image = {data.buf, stride, data.len / stride, channels};
-    bool valid = false;
-    if ((fits = fits && (size_t)rows <= image.height)) {
-        Py_BEGIN_ALLOW_THREADS
-        valid = unfilter(image, rows, columns, keep_alpha, avx2 && cpu_has_avx2());
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&data);
-    return fits ? PyBool_FromLong(valid) : PyErr_Format(PyExc_ValueError, "no such region");
+/* Returns the scanlines in a new bytearray, or None. */
+static PyObject *decode_chunks(struct png_job *job) {
+    size_t size = job->image.height * job->image.stride;
+    PyObject *lines = PyByteArray_FromStringAndSize(NULL, size + INFLATE_SLACK);
+    if (!lines) return NULL;
+    job->image.bytes = (uint8_t *)PyByteArray_AS_STRING(lines);
+    bool valid;
+    Py_BEGIN_ALLOW_THREADS
+    valid = decode_png(job);
+    Py_END_ALLOW_THREADS
+    if (valid) return lines;
+    Py_DECREF(lines);
+    Py_RETURN_NONE;
 }
 
-static PyObject *py_has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyBool_FromLong(cpu_has_avx2());
+static PyObject *py_decode_png(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *chunks;
+    int width, height, channels, columns, rows, keep_alpha, simd;
+    if (!PyArg_ParseTuple(args, "O!iiiiipi", &PyTuple_Type, &chunks, &width, &height, &channels, &columns,
+                          &rows, &keep_alpha, &simd))
+        return NULL;
+    int64_t stride = 1 + (int64_t)width * channels;
+    if (channels < 1 || channels > 4 || columns < 1 || columns > width || rows < 1 || rows > height ||
+        stride > (PY_SSIZE_T_MAX - INFLATE_SLACK) / height)
+        return PyErr_Format(PyExc_ValueError, "no such region");
+    size_t count = PyTuple_GET_SIZE(chunks), held = 0;
+    Py_buffer *buffers = PyMem_New(Py_buffer, count);
+    struct piece *pieces = PyMem_New(struct piece, count);
+    PyObject *result = buffers && pieces ? NULL : PyErr_NoMemory();
+    if (buffers && pieces) {
+        for (; held < count; held++) {
+            if (PyObject_GetBuffer(PyTuple_GET_ITEM(chunks, held), buffers + held, PyBUF_SIMPLE)) break;
+            pieces[held] = (struct piece){buffers[held].buf, buffers[held].len};
+        }
+        struct scanlines image = {NULL, stride, height, channels};
+        struct png_job job = {pieces, count, image, rows, columns, keep_alpha, usable_simd(simd)};
+        if (held == count) result = decode_chunks(&job);
+    }
+    while (held) PyBuffer_Release(buffers + --held);
+    PyMem_Free(buffers);
+    PyMem_Free(pieces);
+    return result;
+}
+
+static PyObject *py_best_simd(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(best_simd());
 }
 
 static PyMethodDef methods[] = {
     {"render", py_render, METH_VARARGS, NULL},
     {"look_up", py_look_up, METH_VARARGS, NULL},
-    {"unfilter", py_unfilter, METH_VARARGS, NULL},
-    {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
+    {"decode_png", py_decode_png, METH_VARARGS, NULL},
+    {"best_simd", py_best_simd, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -4,18 +4,6 @@
 #include <string.h>
 
 #include "lookup.h"
-#include "rows.h"
-
-struct work {
-    const struct job *job;
-    const struct row_kernels *kernels;
-    struct taps x, y;
-    const uint8_t *source; /* at pixel (x.low, y.low) */
-    size_t source_bytes;   /* used of each source row */
-    size_t out_bytes;      /* of each resized row */
-    uint8_t *wide[2];      /* scratch: source rows, with room for across to read on */
-    uint8_t *narrow[2];    /* scratch: resized rows, with room for across to write on */
-};
 
 static void emit(const struct work *work, int row, const uint8_t *pixels) {
     const struct job *job = work->job;
@@ -44,12 +32,10 @@ static const uint8_t *blend(const struct work *work, int row, const uint8_t *row
     return scratch;
 }
 
-/* The row itself, or a copy in `scratch` if across would read past the end of the region. */
+/* The row itself, or a copy in `scratch` if across would read past the end of the band. */
 static const uint8_t *safe_to_overread(const struct work *work, const uint8_t *row, uint8_t *scratch) {
     if (row == scratch) return row;
-    const struct job *job = work->job;
-    const uint8_t *end = job->pixels + (job->height - 1) * job->stride + job->channels * (size_t)job->width;
-    if ((size_t)(end - row) >= work->source_bytes + across_overread(&work->x)) return row;
+    if ((size_t)(work->end - row) >= work->source_bytes + across_overread(&work->x)) return row;
     return memcpy(scratch, row, work->source_bytes);
 }
 
@@ -60,12 +46,13 @@ static void resize_two(const struct work *work, const uint8_t *row0, const uint8
            safe_to_overread(work, row1, work->wide[1]), out0, out1);
 }
 
-static void vertical_then_horizontal(const struct work *work) {
+/* `source` is the row y.low. */
+static void vertical_then_horizontal(const struct work *work, const uint8_t *source) {
     int height = work->y.size;
     for (int row = 0; row < height; row += 2) {
         const uint8_t *rows[2];
         for (int k = 0; k < 2; k++)
-            rows[k] = blend(work, row + k < height ? row + k : row, work->source, work->job->stride,
+            rows[k] = blend(work, row + k < height ? row + k : row, source, work->job->stride,
                             work->source_bytes, work->wide[k]);
         if (!work->x.copies) resize_two(work, rows[0], rows[1], work->narrow[0], work->narrow[1]);
         for (int k = 0; k < 2 && row + k < height; k++)
@@ -73,31 +60,43 @@ static void vertical_then_horizontal(const struct work *work) {
     }
 }
 
-static bool horizontal_then_vertical(const struct work *work) {
-    size_t count = work->y.high - work->y.low, stride = (work->out_bytes + ROW_SLACK + 31) / 32 * 32;
-    uint8_t *rows = aligned_alloc(32, (count + 1) * stride);
-    if (!rows) return false;
-    for (size_t row = 0; row < count; row += 2) {
-        const uint8_t *upper = work->source + row * work->job->stride;
-        const uint8_t *lower = row + 1 < count ? upper + work->job->stride : upper;
-        resize_two(work, upper, lower, rows + row * stride, rows + (row + 1) * stride);
+static void horizontal_then_vertical(const struct work *work, int top, int bottom) {
+    const struct taps *y = &work->y;
+    size_t stride = work->resized_stride;
+    int end = bottom < y->high ? bottom : y->high;
+    for (int row = top > y->low ? top : y->low; row < end; row += 2) {
+        const uint8_t *upper = work->source + (row - top) * work->job->stride;
+        const uint8_t *lower = row + 1 < end ? upper + work->job->stride : upper;
+        uint8_t *out = work->resized + (row - y->low) * stride;
+        resize_two(work, upper, lower, out, out + stride);
     }
-    for (int row = 0; row < work->y.size; row++)
-        emit(work, row, blend(work, row, rows, stride, work->out_bytes, work->narrow[0]));
-    free(rows);
-    return true;
+    if (bottom < work->job->top + work->job->height) return;
+    for (int row = 0; row < y->size; row++)
+        emit(work, row, blend(work, row, work->resized, stride, work->out_bytes, work->narrow[0]));
 }
 
-static enum outcome run_passes(struct work *work) {
+void render_band(struct work *work, const uint8_t *pixels, int top, int height) {
     const struct job *job = work->job;
-    const struct taps *x = &work->x, *y = &work->y;
+    work->source = pixels + job->channels * (size_t)(work->x.low - job->left);
+    work->end = pixels + (height - 1) * job->stride + job->channels * (size_t)job->width;
+    if (work->resized) horizontal_then_vertical(work, top, top + height);
+    else vertical_then_horizontal(work, work->source + (work->y.low - top) * job->stride);
+}
+
+enum outcome start_render(struct work *work, const struct job *job) {
+    *work = (struct work){.job = job, .kernels = &PLAIN_ROWS};
+#ifdef BUILD_AVX2
+    if (job->simd) work->kernels = &AVX2_ROWS;
+#elif defined(BUILD_NEON)
+    if (job->simd) work->kernels = &NEON_ROWS;
+#endif
+    struct taps *x = &work->x, *y = &work->y;
+    if (!make_taps(x, &job->x, job->filter) || !make_taps(y, &job->y, job->filter)) return NO_MEMORY;
     if (x->low < job->left || x->high - job->left > job->width || y->low < job->top ||
         y->high - job->top > job->height)
         return OUTSIDE_REGION;
-    size_t channels = job->channels;
-    work->source = job->pixels + (y->low - job->top) * job->stride + channels * (x->low - job->left);
-    work->source_bytes = channels * (x->high - x->low);
-    work->out_bytes = channels * x->size;
+    work->source_bytes = (size_t)job->channels * (x->high - x->low);
+    work->out_bytes = (size_t)job->channels * x->size;
 
     size_t wide = work->source_bytes + across_overread(x), narrow = work->out_bytes + ROW_SLACK;
     for (int k = 0; k < 2; k++) {
@@ -108,21 +107,23 @@ static enum outcome run_passes(struct work *work) {
     /* Each pass rounds, so their order matters, unless one of them only picks pixels. */
     bool one_pass = job->filter == NEAREST || job->x.scaled == job->x.length ||
                     job->y.scaled == job->y.length;
-    if (!job->vertical_first && !one_pass) return horizontal_then_vertical(work) ? RENDERED : NO_MEMORY;
-    vertical_then_horizontal(work);
-    return RENDERED;
+    if (job->vertical_first || one_pass) return RENDERED;
+    work->resized_stride = (narrow + 31) / 32 * 32;
+    work->resized = aligned_alloc(32, (y->high - y->low + 1) * work->resized_stride);
+    return work->resized ? RENDERED : NO_MEMORY;
+}
+
+void end_render(struct work *work) {
+    free_taps(&work->x);
+    free_taps(&work->y);
+    for (int k = 0; k < 2; k++) free(work->wide[k]), free(work->narrow[k]);
+    free(work->resized);
 }
 
 enum outcome render(const struct job *job) {
-    struct work work = {.job = job, .kernels = &PLAIN_ROWS};
-#ifdef BUILD_AVX2
-    if (job->avx2) work.kernels = &AVX2_ROWS;
-#endif
-    enum outcome outcome = NO_MEMORY;
-    if (make_taps(&work.x, &job->x, job->filter) && make_taps(&work.y, &job->y, job->filter))
-        outcome = run_passes(&work);
-    free_taps(&work.x);
-    free_taps(&work.y);
-    for (int k = 0; k < 2; k++) free(work.wide[k]), free(work.narrow[k]);
+    struct work work;
+    enum outcome outcome = start_render(&work, job);
+    if (outcome == RENDERED) render_band(&work, job->pixels, job->top, job->height);
+    end_render(&work);
     return outcome;
 }

@@ -1,4 +1,4 @@
-/* The inner loops of a resize, over rows of packed RGB or grey: once in plain C and once in AVX2. */
+/* The inner loops of a resize, over rows of packed RGB or grey: in plain C, AVX2 and NEON. */
 #pragma once
 
 #include "taps.h"
@@ -20,9 +20,9 @@ struct row_kernels {
                  uint8_t *out, size_t bytes);
     /* Split a row into planes that are `plane` elements apart. */
     void (*to_planes)(const uint8_t *row, int width, uint8_t *out, size_t plane);
-    /* The same, as (level / 255 - mean) / std. True divisions give torchvision's exact floats. */
+    /* The same, as (level / 255 - mean) / std. Each step must round as in torchvision. */
     void (*to_floats)(const uint8_t *row, int width, float *out, size_t plane, const float *mean,
                       const float *std);
 };
 
-extern const struct row_kernels PLAIN_ROWS, AVX2_ROWS;
+extern const struct row_kernels PLAIN_ROWS, AVX2_ROWS, NEON_ROWS;

@@ -29,10 +29,6 @@ AVX2 INLINE __m256i finish(struct sums sums) {
     return _mm256_srai_epi32(total, WEIGHT_BITS);
 }
 
-AVX2 INLINE __m256i clamp_to_bytes(__m256i a, __m256i b, __m256i c, __m256i d) {
-    return _mm256_packus_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
-}
-
 /* Of the two RGB pixels from byte `at` of each half: R R G G B B 0 0, as 16-bit lanes. */
 AVX2 INLINE __m256i pair_up(__m256i pixels, int at) {
     __m128i order = _mm_setr_epi8(at, -1, at + 3, -1, at + 1, -1, at + 4, -1, at + 2, -1, at + 5,
@@ -75,6 +71,8 @@ AVX2 static void across(const struct taps *x, const uint8_t *source0, const uint
     case 2: across_with(x, source0, source1, out0, out1, 2); break;
     case 3: across_with(x, source0, source1, out0, out1, 3); break;
     case 4: across_with(x, source0, source1, out0, out1, 4); break;
+    case 5: across_with(x, source0, source1, out0, out1, 5); break;
+    case 6: across_with(x, source0, source1, out0, out1, 6); break;
     default: across_with(x, source0, source1, out0, out1, x->pairs);
     }
 }
@@ -119,12 +117,8 @@ AVX2 static void across_grey(const struct taps *x, const uint8_t *source0, const
     }
 }
 
-AVX2 static void down(const struct tap_pair *weights, int count, const uint8_t *source,
-                      size_t stride, uint8_t *out, size_t bytes) {
-    if (bytes < 32) {
-        PLAIN_ROWS.down(weights, count, source, stride, out, bytes);
-        return;
-    }
+AVX2 INLINE void down_with(const struct tap_pair *restrict weights, int count, const uint8_t *source,
+                           size_t stride, uint8_t *restrict out, size_t bytes) {
     const __m256i zero = _mm256_setzero_si256();
     for (size_t at = 0; at < bytes; at += 32) {
         if (at + 32 > bytes) at = bytes - 32; /* the last block overlaps the one before */
@@ -135,15 +129,24 @@ AVX2 static void down(const struct tap_pair *weights, int count, const uint8_t *
             __m256i lower = _mm256_loadu_si256((const __m256i *)(tap + 1 < count ? row + stride : row));
             __m256i left = _mm256_unpacklo_epi8(upper, lower);
             __m256i right = _mm256_unpackhi_epi8(upper, lower);
-            struct tap_pair pair = weights[tap / 2];
-            add_pair(&a, _mm256_unpacklo_epi8(left, zero), &pair);
-            add_pair(&b, _mm256_unpackhi_epi8(left, zero), &pair);
-            add_pair(&c, _mm256_unpacklo_epi8(right, zero), &pair);
-            add_pair(&d, _mm256_unpackhi_epi8(right, zero), &pair);
+            const struct tap_pair *pair = weights + tap / 2;
+            add_pair(&a, _mm256_unpacklo_epi8(left, zero), pair);
+            add_pair(&b, _mm256_unpackhi_epi8(left, zero), pair);
+            add_pair(&c, _mm256_unpacklo_epi8(right, zero), pair);
+            add_pair(&d, _mm256_unpackhi_epi8(right, zero), pair);
         }
         __m256i levels = clamp_to_bytes(finish(a), finish(b), finish(c), finish(d));
         _mm256_storeu_si256((__m256i *)(out + at), levels);
     }
+}
+
+AVX2 static void down(const struct tap_pair *weights, int count, const uint8_t *source,
+                      size_t stride, uint8_t *out, size_t bytes) {
+    if (bytes < 32) PLAIN_ROWS.down(weights, count, source, stride, out, bytes);
+    else if (count == 2) down_with(weights, 2, source, stride, out, bytes);
+    else if (count == 3) down_with(weights, 3, source, stride, out, bytes);
+    else if (count == 4) down_with(weights, 4, source, stride, out, bytes);
+    else down_with(weights, count, source, stride, out, bytes);
 }
 
 /* One channel of the pixels from load_eight_rgb, as 32-bit lanes. */
@@ -167,16 +170,24 @@ AVX2 static void to_planes(const uint8_t *row, int width, uint8_t *out, size_t p
     PLAIN_ROWS.to_planes(row, width - i, out + i, plane);
 }
 
+/* Exactly level / 255 for all 256 levels. The first product is exact, and the second is small. */
+AVX2 INLINE __m256 to_unit(__m256i levels) {
+    const double most = 257.0 / 65536, rest = 1.0 / 255 - most;
+    __m256 floats = _mm256_cvtepi32_ps(levels);
+    return floats * _mm256_set1_ps(most) + floats * _mm256_set1_ps(rest);
+}
+
 AVX2 static void to_floats(const uint8_t *row, int width, float *out, size_t plane,
                            const float *mean, const float *std) {
     int whole = width / 8 * 8;
-    for (int channel = 0; channel < 3; channel++) {
-        __m256 shift = _mm256_set1_ps(mean[channel]), spread = _mm256_set1_ps(std[channel]);
-        for (size_t i = 0; i < (size_t)whole; i += 8) {
-            __m256 levels = _mm256_cvtepi32_ps(channel_of(load_eight_rgb(row + 3 * i), channel));
-            __m256 unit = _mm256_div_ps(levels, _mm256_set1_ps(255));
-            __m256 normal = _mm256_div_ps(_mm256_sub_ps(unit, shift), spread);
-            _mm256_storeu_ps(out + channel * plane + i, normal);
+    __m256 shift[3], spread[3];
+    for (int channel = 0; channel < 3; channel++)
+        shift[channel] = _mm256_set1_ps(mean[channel]), spread[channel] = _mm256_set1_ps(std[channel]);
+    for (size_t i = 0; i < (size_t)whole; i += 8) {
+        __m256i pixels = load_eight_rgb(row + 3 * i);
+        for (int channel = 0; channel < 3; channel++) {
+            __m256 unit = to_unit(channel_of(pixels, channel));
+            _mm256_storeu_ps(out + channel * plane + i, (unit - shift[channel]) / spread[channel]);
         }
     }
     if (whole < width)

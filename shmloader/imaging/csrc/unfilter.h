@@ -12,6 +12,11 @@ struct scanlines {
     int channels;
 };
 
-/* Restores the first `columns` pixels of the first `rows` rows. Without `keep_alpha`, RGBA is then
-   packed as RGB. False if any row of the image has an unknown filter, or memory ran out. */
-bool unfilter(struct scanlines image, size_t rows, size_t columns, bool keep_alpha, bool avx2);
+enum { STRIP_ROWS = 32 }; /* `unfilter` is fastest on a multiple of this many rows */
+
+/* The vector code of `unfilter`, for up to STRIP_ROWS rows whose pixels have 1, 3 or 4 bytes. */
+void unfilter_strip(uint8_t *top, const uint8_t *above, size_t stride, int rows, size_t columns, int step);
+
+/* Restores the first `columns` pixels of the first `rows` rows, of which those above row `first` are
+   restored already. A row with an unknown filter gets wrong pixels. False if memory ran out. */
+bool unfilter(struct scanlines image, size_t first, size_t rows, size_t columns, enum simd simd);

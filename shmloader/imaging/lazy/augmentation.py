@@ -76,7 +76,7 @@ class RecordingCore(GeometryCore):
             return self._image.im.split()
         height, width, _ = pixels.shape
         planes = np.empty((3, height, width, 1), np.uint8)
-        engines.kernels.split(planes.reshape(-1, width, 1), pixels, engines.avx2)
+        engines.kernels.split(planes.reshape(-1, width, 1), pixels, engines.simd)
         return tuple(pending_of(plane, "L") for plane in planes)
 
     def filter(self, size: Any, *arguments: Any) -> Any:
@@ -121,7 +121,7 @@ class RecordingCore(GeometryCore):
         if (pixels := pixels_of(source, may_copy=may_copy)) is None:
             return None
         out = filled(size, colour[: pixels.shape[2]])
-        return out if engines.kernels.affine(out, pixels, matrix, resample, engines.avx2) else None
+        return out if engines.kernels.affine(out, pixels, matrix, resample, engines.simd) else None
 
 
 def blend(first: Image.Image, second: Image.Image, alpha: Any) -> Pending | None:
@@ -182,7 +182,7 @@ def _run(
     if pixels is None:
         return None
     out = np.empty((*pixels.shape[:2], 1 if mode == "L" else 3), np.uint8)
-    return pending_of(out, mode) if kernel(out, pixels, *more, engines.avx2) else None
+    return pending_of(out, mode) if kernel(out, pixels, *more, engines.simd) else None
 
 
 def _levels(table: list[int]) -> bytes:

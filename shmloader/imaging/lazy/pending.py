@@ -130,7 +130,7 @@ class Pending:
         if channels == 1:  # the source is grey, in either form
             return np.ascontiguousarray(pixels[..., :1])
         out = np.empty((*pixels.shape[:2], 3), np.uint8)
-        engines.kernels.merge(out, pixels, pixels, pixels, engines.avx2)
+        engines.kernels.merge(out, pixels, pixels, pixels, engines.simd)
         return out
 
     def colour(self) -> tuple[int, ...] | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import threading
 
 import numpy as np
-from PIL import JpegImagePlugin
 
 from ...diagnostics import decodes
 from .. import engines
@@ -73,7 +73,9 @@ class JpegSource(Source):
     def of(cls, file: object) -> JpegSource | None:
         """Return a source with its own copy of the bytes, or None if `file` is no such JPEG."""
         if isinstance(file, Jpeg) and file.orientation == 1 and engines.jpeg.cannot_fail(file.data):
-            return cls(Jpeg(bytes(file.data), file.width, file.height, 1))
+            own = copy.copy(file)
+            own.data = bytes(file.data)
+            return cls(own)
         return None
 
     def region(self, box: Box) -> tuple[Pixels, Box]:
@@ -93,6 +95,8 @@ class JpegSource(Source):
     def _from_pillow(self) -> Pixels:
         # Not `Image.open`, which would give its warnings a second time.
         with engines.using("pillow"):
+            from PIL import JpegImagePlugin  # slow to import
+
             image = JpegImagePlugin.JpegImageFile(io.BytesIO(self._file.data)).convert("RGB")
         decodes.note_declined()
         return np.asarray(image)

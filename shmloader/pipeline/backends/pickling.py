@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from ...errors import DatasetError
 from ...memory import frozen
 from ..job import Job
@@ -23,6 +21,8 @@ class PickledJob(NamedTuple):
 
 def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
     """Pickle a job, with a function that `load_job` will call. Frozen arrays are not copied."""
+    import cloudpickle  # slow to import, and a worker needs it only for a user's code
+
     fds: dict[int, int] = {}
 
     def must_be_copied(buffer: pickle.PickleBuffer) -> bool:
@@ -57,6 +57,8 @@ def load_job(pickled_job: PickledJob) -> Job:
 
 def _unpicklable_part(value: Any, name: str, depth: int = 4) -> str:
     """Return the name of the innermost attribute or list item that cannot be pickled."""
+    import cloudpickle
+
     parts = {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
     if isinstance(value, list | tuple):
         parts = {f"{name}[{number}]": part for number, part in enumerate(value[:100])}

@@ -11,21 +11,30 @@ import time
 from contextlib import suppress
 
 from ...errors import WorkerError
+from ...interrupts import STOP_SIGNALS
 from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import Setup
 from ..job import Job
-from . import supervisor
 from .pickling import PickledJob
-from .worker_group import GRACE
+from .worker_group import GRACE, ONE_THREAD
 
 _STOP_TIMEOUT = GRACE + 1.0
 _REAP_TIMEOUT = 30.0  # a killed fork of a large process takes seconds to free its page tables
+# These come from a process's own timers, as when a dataset times itself out.
+_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 
 # Unlike multiprocessing's "spawn", this never runs the user's script again.
 _BOOT = (
-    f"import sys; sys.path[:] = sys.argv[2:]; from {__package__} import supervisor; "
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    f"from {__package__} import supervisor; "
     "supervisor.main_in_fresh_interpreter(sys.argv[1].split())"
 )
+
+
+def _consumer_signals() -> list[int]:
+    """Return the stop signals, and any others that this process has a Python handler for."""
+    handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
+    return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
 
 
 class ProcessWorkers:
@@ -36,7 +45,7 @@ class ProcessWorkers:
         self.context = "fork" if pickled_job is None else "spawn"
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
-        self._signals = supervisor.consumer_signals()
+        self._signals = _consumer_signals()
         opened: list[Channel] = []
         # The child inherits the mask, and unblocks the signals once it has handlers for them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
@@ -59,6 +68,11 @@ class ProcessWorkers:
 
     def _fork(self, job: Job, control: Channel, feeder: Channel) -> int:
         """Fork the supervisor and return its pid. In the child, this never returns."""
+        # Imported here, they are imported once for all epochs, and never if no worker is a fork.
+        from ..fetcher import import_hooks
+        from . import supervisor
+
+        import_hooks(job.source, job.options, job.cache)
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
             with suppress(AttributeError, ValueError, OSError):
                 stream.flush()
@@ -79,7 +93,7 @@ class ProcessWorkers:
             [sys.executable, "-c", _BOOT, numbers, *map(str, sys.path), home],
             stdin=subprocess.DEVNULL,
             pass_fds=(*fds, *pickled_job.fds, *(job.cache.fds if job.cache else ())),
-            env=os.environ | supervisor.ONE_THREAD,
+            env=os.environ | ONE_THREAD,
         )
         return self._process.pid
 

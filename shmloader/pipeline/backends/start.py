@@ -6,7 +6,6 @@ from ... import system
 from ...errors import DatasetError, warn
 from ...imaging.settings import PillowSettings, user_plugins
 from ..job import Job
-from . import threads
 from .pickling import PickledJob, dump_job
 from .processes import ProcessWorkers
 from .worker_group import WorkerGroup
@@ -15,7 +14,9 @@ from .worker_group import WorkerGroup
 def start_workers(job: Job) -> WorkerGroup:
     """Start the job's workers as threads or processes, and return them."""
     if job.options.in_threads:
-        return threads.ThreadWorkers(job)
+        from .threads import ThreadWorkers  # it imports all of the workers' code
+
+        return ThreadWorkers(job)
     return ProcessWorkers(job, _pickle_unless_forking(job))
 
 
@@ -29,7 +30,9 @@ def _pickle_unless_forking(job: Job) -> PickledJob | None:
         return None
     if context == "spawn" or not system.LINUX or not (job.source.runs_user_code or user_plugins()):
         return dump_job(job, PillowSettings())
-    if threads.may_hold_locks():
+    from .threads import may_hold_locks
+
+    if may_hold_locks():
         try:
             return dump_job(job, PillowSettings())
         except DatasetError:

@@ -11,55 +11,33 @@ import gc
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from ... import system
 from ...errors import ShmLoaderError, WorkerError, describe_exit
-from ...interrupts import STOP_SIGNALS
 from ..decoder import run_decoder
 from ..feeder.loop import run_feeder
+from ..fetcher import import_hooks
 from ..ipc.channel import Channel
 from ..ipc.messages import DecoderExited, FatalError, KillDecoder, Setup, StartDecoder
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
 from . import pickling
-from .worker_group import GRACE
+from .worker_group import GRACE, ONE_THREAD
 
 # A later fork of the training process holds its sockets open, so its death may bring no EOF.
 _PARENT_CHECK = 0.2
 
 
-# Libraries read these when they load. One thread is enough, as there is a worker for each CPU.
-ONE_THREAD = dict.fromkeys(
-    [
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-        "NUMEXPR_NUM_THREADS",
-        "OPENCV_FOR_THREADS_NUM",
-    ],
-    "1",
-)
-
-
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-# These come from a process's own timers, as when a dataset times itself out.
-_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
-
-
-def consumer_signals() -> list[int]:
-    """Return the stop signals, and any others that this process has a Python handler for."""
-    handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
-    return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
 
 
 def _ignore_signals(signals: list[int]) -> None:
@@ -94,6 +72,8 @@ def _use_one_thread(job: Job) -> None:
 
 def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
     """Run the supervisor with the pid, descriptors and signals from the command line."""
+    gc.freeze()
+    gc.enable()  # it was off for the imports, which make almost no garbage
     parent, control_fd, consumer_fd, *signals = map(int, arguments)
     control = Channel.from_fd(control_fd)
     main(lambda: _receive_job(control), parent, control, Channel.from_fd(consumer_fd), signals)
@@ -145,6 +125,7 @@ class _Supervisor:
             system.keep_freed_memory()
         multiprocessing.current_process().daemon = False  # a daemon may have no children
         system.adopt_orphans()
+        import_hooks(self._job.source, self._job.options, self._job.cache)
         gc.freeze()
         try:
             to_feeder, to_supervisor = Channel.pair()
@@ -157,7 +138,7 @@ class _Supervisor:
         """Serve the feeder until it dies, or until the consumer stops the workers or dies."""
         while os.getppid() == self._parent:
             fds = [channel.fileno() for channel in self._own_channels]
-            ready = wait(fds + [child.sentinel for child in self._children], _PARENT_CHECK)
+            ready = _wait(fds + [child.sentinel for child in self._children], _PARENT_CHECK)
             if self._control.fileno() in ready:
                 return
             if to_feeder.fileno() in ready:
@@ -221,12 +202,20 @@ class _Supervisor:
         deadline = time.monotonic() + GRACE
         for child in self._children:
             # join(timeout) would block for ever on a child that has closed its sentinel.
-            wait([child.sentinel], max(0.0, deadline - time.monotonic()))
+            _wait([child.sentinel], max(0.0, deadline - time.monotonic()))
         for child in self._children:
             child.kill()
         for child in self._children:
             child.join()
         _kill_orphans()
+
+
+def _wait(fds: list[int], seconds: float) -> list[int]:
+    """Like multiprocessing.connection.wait, which is slow to import."""
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll(seconds * 1000)]
 
 
 def _kill_orphans() -> None:

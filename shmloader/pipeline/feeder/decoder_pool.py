@@ -18,6 +18,7 @@ from .. import sizing
 from ..ipc import messages
 from ..ipc.channel import Channel
 from ..ipc.messages import (
+    NO_SLOT,
     TASK,
     BatchRing,
     DecoderExited,
@@ -80,21 +81,24 @@ class DecoderPool:
         self._on_layout, self._warn = on_layout, warn
         self._take_turns = job.source.is_stateful
         self._has_own_processes = not job.options.in_threads
-        self._run_sizer = sizing.RunSizer(0.015)
+        self._run_sizer = sizing.RunSizer(0.05)
         self._rings: list[ReadRing | BatchRing] = []
         self._idle_deaths = self._restarts = 0
         self._external_kills: deque[float] = deque(maxlen=_MOST_EXTERNAL_KILLS)  # their times
         self.count = self._cpus = job.n_decoders  # only the first `count` decoders get work
         self.disk_bytes = self.blocked = 0
         self._tuner = ConcurrencyTuner(job.n_decoders, job.most_decoders, time.monotonic())
+        self._is_tuned = job.most_decoders != job.n_decoders
         self._recent_cpu, self._recent_blocked = 1.0, 0.0
         poller.watch(supervisor, self._receive_from_supervisor)
         self._decoders: list[_Decoder] = []
+        self._depths: list[int] = []  # each decoder's number of runs, as a list is quick to search
 
     def start(self) -> None:
         """Start decoders until there are at least `count`."""
         for worker_id in range(len(self._decoders), self.count):
             self._decoders.append(self._start(worker_id))
+            self._depths.append(0)
 
     def close(self) -> None:
         for decoder in self._decoders:
@@ -106,12 +110,12 @@ class DecoderPool:
     @property
     def idle(self) -> int:
         """The number of decoders that may get work and have none."""
-        return sum(not decoder.runs for decoder in self._decoders[: self.count])
+        return self._depths[: self.count].count(0)
 
     @property
     def has_room(self) -> bool:
         """Whether any decoder can take another run."""
-        return any(len(decoder.runs) < RUNS_PER_DECODER for decoder in self._decoders[: self.count])
+        return min(self._depths[: self.count]) < RUNS_PER_DECODER
 
     def take_restarts(self) -> int:
         """Return how many decoders were replaced since the last call."""
@@ -130,18 +134,20 @@ class DecoderPool:
             while task := self._scheduler.take_in_turn():
                 self._send_run(self._decoders[task.batch.start % self.count], [task])
             return
-        fair_share = -(-self._scheduler.decodable // self.count)
-        length = self._run_sizer.run_length(min(longest, fair_share))
-        for depth in range(RUNS_PER_DECODER):
-            for decoder in self._decoders[: self.count]:
-                if len(decoder.runs) == depth:
-                    if not (run := self._scheduler.take_run(length)):
-                        return
-                    self._send_run(decoder, run)
+        scheduler, depths = self._scheduler, self._depths
+        while scheduler.decodable and (depth := min(depths[: self.count])) < RUNS_PER_DECODER:
+            # Idle decoders share what is ready. Runs also shorten as the requested work runs out.
+            if depth:
+                share = scheduler.unfinished // ((RUNS_PER_DECODER + 1) * self.count)
+            else:
+                share = -(-scheduler.decodable // self.idle)
+            if not (run := scheduler.take_run(self._run_sizer.run_length(min(longest, share)))):
+                return
+            self._send_run(self._decoders[depths.index(depth)], run)
 
     def adapt(self) -> None:
         """Add decoders while they wait for storage, until there are enough to use the CPUs."""
-        if self._tuner.most == self._cpus:
+        if not self._is_tuned:
             return
         # Waiting for the GIL looks like waiting for storage, so threads with a GIL count one CPU.
         cpus = self._cpus if self._has_own_processes or not system.has_gil() else 1
@@ -152,10 +158,12 @@ class DecoderPool:
 
     def _send_run(self, decoder: _Decoder, run: list[Task]) -> None:
         decoder.runs.append(run)
+        self._depths[decoder.worker_id] += 1
+        keys = run[0].batch.keys
         for task in run:
-            if data := task.spill or task.batch.keys:
+            if data := task.spill or keys:
                 self._poller.post(decoder.channel, TaskData(task.task_id, bytes(data)))
-        self._poller.post(decoder.channel, Run(b"".join(map(_pack, run))))
+        self._poller.post(decoder.channel, _pack(run))
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
         """Yield each task that is being decoded, with its start time."""
@@ -206,11 +214,14 @@ class DecoderPool:
     def _handle(self, decoder: _Decoder, message: Message) -> None:
         if isinstance(message, RunDone):
             run = decoder.runs.popleft()
+            self._depths[decoder.worker_id] -= 1
             self._idle_deaths = 0
             # A retried task is alone in its run. It finished, so it did not cause its crashes.
-            self._external_kills += [time.monotonic()] * run[0].crashes
+            if run[0].crashes:
+                self._external_kills += [time.monotonic()] * run[0].crashes
             self._record_run(run, message)
-            self._scheduler.was_decoded(run, messages.load_report(message.report))
+            report = messages.load_report(message.report) if message.report else None
+            self._scheduler.was_decoded(run, report)
         elif isinstance(message, FoundLayout):
             self._on_layout(message)
         elif isinstance(message, messages.Notice):
@@ -220,17 +231,21 @@ class DecoderPool:
 
     def _record_run(self, run: list[Task], done: RunDone) -> None:
         """Add a finished run to the statistics and to the estimates used for tuning."""
-        run[0].batch.native += done.native
-        run[0].batch.fallbacks += done.fallbacks
-        run[0].batch.cache_hits += done.cache_hits
+        nanoseconds, cpu, blocked, disk_bytes, native, fallbacks, cache_hits, _ = done
+        batch = run[0].batch
+        batch.native += native
+        batch.fallbacks += fallbacks
+        batch.cache_hits += cache_hits
         if self._has_own_processes:  # threads are included in the feeder's own disk count
-            self.disk_bytes += done.disk_bytes
-        self.blocked += done.blocked
-        seconds = done.nanoseconds / 1e9
-        self._run_sizer.record(len(run), seconds)
-        self._tuner.record(time.monotonic() - seconds, len(run), seconds)
-        self._recent_cpu = 0.9 * self._recent_cpu + done.cpu + 1
-        self._recent_blocked = 0.9 * self._recent_blocked + done.blocked
+            self.disk_bytes += disk_bytes
+        self.blocked += blocked
+        # Waiting for a CPU does not count. On a busy machine, short runs would only add work.
+        self._run_sizer.record(len(run), (cpu + blocked) / 1e9)
+        if self._is_tuned:
+            seconds = nanoseconds / 1e9
+            self._tuner.record(time.monotonic() - seconds, len(run), seconds)
+            self._recent_cpu = 0.9 * self._recent_cpu + cpu + 1
+            self._recent_blocked = 0.9 * self._recent_blocked + blocked
 
     def _receive_from_supervisor(self) -> None:
         for message in self._supervisor.receive(wait=False):
@@ -251,6 +266,7 @@ class DecoderPool:
             for task in run:
                 self._scheduler.was_lost(task, failure if task is failed_task else None)
         self._restarts += 1
+        self._depths[decoder.worker_id] = 0
         self._decoders[decoder.worker_id] = self._start(decoder.worker_id)
 
     def _record_death(
@@ -297,15 +313,12 @@ def _lost_worker(decoder: _Decoder, exit_code: int) -> str:
     )
 
 
-def _pack(task: Task) -> bytes:
-    batch, row = task.batch, task.row
-    return TASK.pack(
-        task.task_id,
-        batch.epoch,
-        batch.place(row),
-        task.index,
-        task.read_slot,
-        task.length,
-        batch.slot,
-        row,
-    )
+def _pack(run: list[Task]) -> Run:
+    batch, pack = run[0].batch, TASK.pack
+    epoch, places, slot = batch.epoch, batch.places, batch.slot
+    tasks = [
+        pack(t.task_id, epoch, places[t.row], t.index, slot, t.row, block, t.offset, t.length)
+        for t in run
+        for block in [t.extent.block if t.extent else NO_SLOT]
+    ]
+    return Run(b"".join(tasks))

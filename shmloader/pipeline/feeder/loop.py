@@ -21,13 +21,11 @@ from ..ipc.channel import Channel
 from ..ipc.poller import ChannelPoller
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
-from .decoder_pool import RUNS_PER_DECODER, DecoderPool
+from .decoder_pool import DecoderPool
 from .meter import Meter
 from .read_stage import ReadStage
 from .scheduler import Batch, Scheduler
 from .watchdog import Watchdog
-
-_LONGEST_RUN = 128
 
 
 def run_feeder(
@@ -85,7 +83,7 @@ class _Feeder:
         self._watchdog = Watchdog(job, read_stage.readers, decoders, self._warn)
         self._meter = Meter(scheduler, read_stage, decoders)
         self._capacity = messages.Capacity(job.n_readers, job.n_decoders, 0, 0)
-        self._batch_rows = 0
+        self._batch_rows, self._longest_run = 0, 1
         self._poller.watch(consumer, self._receive_from_consumer)
         self._poller.watch(read_stage.readers, read_stage.readers.clear_wakeup)
 
@@ -99,12 +97,14 @@ class _Feeder:
         while True:
             self._watchdog.check()
             self._read_stage.pass_on_what_is_read()
-            self._report_batches()
-            longest_run = self._longest_run()
-            self._decoders.hand_out(longest_run)
+            has_reported = self._report_batches()
+            self._decoders.hand_out(self._longest_run)
             self._adapt()
             self._poller.flush()
-            self._read_stage.hand_out(longest_run, decoders_have_room=self._decoders.has_room)
+            if has_reported:  # it may be slow, so the batches are sent first
+                self._resize_read_ring()
+            has_room = self._decoders.has_room
+            self._read_stage.hand_out(self._longest_run, decoders_have_room=has_room)
             self._meter.observe()
             self._poller.wait(self._watchdog.interval)
 
@@ -126,7 +126,7 @@ class _Feeder:
     def _request(self, request: messages.Request) -> None:
         job, (indices, spares, rest) = self._job, request.unpack()
         batch = Batch(request.batch_id, request.epoch, request.start, len(indices))
-        if job.options.shuffle == "blocks":
+        if job.options.shuffle == "blocks" and rest:
             batch.places = memoryview(rest).cast("q")[len(indices) :]
         if job.batch_format.collates:  # its batch is one task, so it replaces samples itself
             batch.keys = rest
@@ -135,11 +135,12 @@ class _Feeder:
             batch.substitutes = functools.partial(
                 substitutes, job.options.seed, batch.epoch, among=among
             )
-        unread = self._scheduler.request(batch, indices, self._read_stage.caching)
+        cached = None if job.cache is None else self._read_stage.caching
+        unread = self._scheduler.request(batch, indices, cached)
         self._read_stage.request(request, unread)
 
-    def _report_batches(self) -> None:
-        """Send the finished batches to the consumer, after the statistics that cover them."""
+    def _report_batches(self) -> bool:
+        """Send any finished batches after the statistics that cover them, and say if it did."""
         if finished := self._scheduler.take_finished():
             self._post_to_consumer(self._meter.take())
         for batch in finished:
@@ -147,14 +148,22 @@ class _Feeder:
             counts = batch.native, batch.fallbacks, batch.cache_hits, cache_bytes
             report = messages.dump_report(batch.report)
             self._post_to_consumer(messages.BatchReady(batch.batch_id, batch.slot, *counts, report))
+        return bool(finished)
 
-    def _longest_run(self) -> int:
-        """Return the longest run length that leaves enough slots for every decoder.
+    def _resize_read_ring(self) -> None:
+        ring = self._read_stage.ring
+        self._read_stage.resize_ring(sizing.longest_run(self._batch_rows, self._decoders.count))
+        if self._read_stage.ring is not ring:
+            self._adapt()
+            self._poller.flush()
 
-        Each needs slots for the runs that it holds, and for one more run that is being read.
-        """
-        room = min(self._read_stage.ring.slots or self._batch_rows, self._batch_rows)
-        return min(_LONGEST_RUN, room // ((RUNS_PER_DECODER + 1) * self._decoders.count))
+    def _fit_runs(self) -> None:
+        """Choose the longest run that leaves enough slots for every decoder."""
+        read_stage, decoders = self._read_stage, self._decoders.count
+        longest = sizing.longest_run(self._batch_rows, decoders)
+        if slots := read_stage.ring.slots:
+            longest = min(longest, sizing.longest_run(slots, decoders, fitted=read_stage.is_fitted))
+        self._longest_run = sizing.even_run(longest, self._job.batch_format.rows)
 
     def _adapt(self) -> None:
         """Tune the numbers of workers, and tell the consumer about any change."""
@@ -168,26 +177,29 @@ class _Feeder:
         if capacity != self._capacity:
             self._capacity = messages.Capacity(*capacity)
             self._post_to_consumer(self._capacity)
+            self._fit_runs()
 
     def _open_batch_ring(self, found: messages.FoundLayout) -> None:
         """Allocate the batch ring for the layout that a decoder found."""
         job = self._job
-        samples = job.options.num_samples or job.size
-        size = sizing.batch_ring(job.options, job.n_decoders, samples, found.batch_bytes)
-        available = system.available_memory()
-        fd = sizing.allocate_ring("batch", size, available, "batch_slots or batch_size")
-        self._open(messages.BatchRing(fd, *size, found.layout))
+        size = sizing.batch_ring(job.options, job.n_decoders, job.samples, found.batch_bytes)
+        available, growing = system.available_memory(), sizing.grows(job.options, size)
+        fd = sizing.allocate_ring(
+            "batch", size, available, "batch_slots or batch_size", growing=growing
+        )
+        self._open(messages.BatchRing(fd, *size, found.layout), 1 if growing else size.slots)
 
     def _open_sparse_ring(self) -> None:
         """Allocate a ring for batches of any size. Only the written part of a slot uses memory."""
         slots = self._job.options.batch_slots or 1
         size = sizing.sparse_ring(slots, resource.getrlimit(resource.RLIMIT_AS)[0])
         fd = system.nameless_memory(size.nbytes)
-        self._open(messages.BatchRing(fd, *size, pickle.dumps(None)))
+        self._open(messages.BatchRing(fd, *size, pickle.dumps(None)), slots)
 
-    def _open(self, ring: messages.BatchRing) -> None:
-        """Send the batch ring to the decoders and the consumer, and start to use its slots."""
+    def _open(self, ring: messages.BatchRing, slots: int) -> None:
+        """Send the batch ring to the decoders and the consumer, and use its first `slots` slots."""
         self._decoders.announce(ring)
         self._post_to_consumer(ring)
-        self._scheduler.open(ring.slots)
+        self._scheduler.open(slots)
         self._batch_rows = ring.slots * self._job.batch_format.rows
+        self._fit_runs()

@@ -32,14 +32,13 @@ class Meter:
 
     def observe(self) -> None:
         """Record the state that holds until the next call. The levels are in Usage's order."""
-        self._advance()
         scheduler, readers, decoders = self._scheduler, self._read_stage.readers, self._decoders
         idle_readers, idle_decoders = readers.idle, decoders.idle
         blocked_readers = idle_readers if scheduler.has_unread else 0
         starved = bool(idle_decoders) and scheduler.a_batch_slot_awaits_reads
         blocked_decoders = idle_decoders if scheduler.lacks_a_batch_slot and not starved else 0
         read_slots, batch_slots = scheduler.slots_in_use
-        self._levels = (
+        levels = (
             1,
             readers.count - idle_readers,
             idle_readers - blocked_readers,
@@ -51,7 +50,10 @@ class Meter:
             read_slots,
             batch_slots,
         )
-        self._peaks = max(self._peaks[0], read_slots), max(self._peaks[1], batch_slots)
+        if levels != self._levels:
+            self._advance()
+            self._levels = levels
+            self._peaks = max(self._peaks[0], read_slots), max(self._peaks[1], batch_slots)
 
     def take(self) -> Usage:
         """Return the usage since the last `take` or `restart`."""

@@ -8,8 +8,9 @@ import pickle
 import queue
 import threading
 import time
+from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -17,28 +18,34 @@ from typing import TYPE_CHECKING
 from ... import system
 from ...datasets.caching.lookup import SampleCaching
 from ...errors import Failure
-from ..ipc.messages import NO_SLOT
+from ...memory.ring import Ring
 from ..job import Job
-from .scheduler import Task
+from .read_slots import Extent
+from .scheduler import NOT_STORED, Task
 
 if TYPE_CHECKING:
     import asyncio
 
-# The result of one read. An int is the sample's length: the bytes are in its slot, or were not read
-# if they are longer than the slot. A memoryview holds bytes that are not in the slot.
+# The result of one read. An int is the sample's length: the bytes are at the task's offset, or were
+# not read if it has none. A memoryview holds bytes that are not in the ring.
 Result = int | memoryview | Failure
 
+_UNREAD = array("q", [-1])
 
-@dataclass(eq=False)
+
+@dataclass(slots=True, eq=False)
 class ReadRun:
     """The tasks that one reader reads in order, and their results so far."""
 
     tasks: list[Task]
     results: list[Result] = field(default_factory=list)
+    stored: int = 0  # the number of tasks whose bytes are in the ring
     submitted: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     seconds: float = 0.0  # of reading, without any wait for a thread or the event loop
     current: tuple[Task, float] | None = None  # the task being read, and its start time
+    # While one call reads many files: their tasks, and their lengths, which are -1 until known.
+    together: tuple[list[Task], Sequence[int]] | None = None
     abandoned: bool = False
     coroutine: asyncio.Task[None] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -48,7 +55,7 @@ class Readers:
     """Runs reads in the background, and wakes the feeder through a pipe when they finish."""
 
     def __init__(self, job: Job, caching: SampleCaching) -> None:
-        self.slots: list[memoryview] = []
+        self.blocks: list[Ring] = []  # of the read ring
         self._source, self._reader = job.source, caching.reader
         self._resources = job.resources
         self._may_give_up = job.options.sample_timeout is not None
@@ -112,7 +119,11 @@ class Readers:
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
         """Return each task that is being read, with its start time."""
-        return filter(None, [run.current for run in self._under_way])
+        for run in self._under_way:
+            if current := run.current:
+                pairs = zip(*run.together or (), strict=True)
+                unread = (task for task, length in pairs if length < 0)
+                yield next(unread, current[0]), current[1]
 
     def give_up(self, task: Task, failure: Failure) -> None:
         """Fail a task that is being read, and submit the rest of its run again.
@@ -140,7 +151,7 @@ class Readers:
             self._closed = True
             os.close(self._wakeup_read_fd)
             os.close(self._wakeup_write_fd)
-        self.slots = []
+        self.blocks = []
         for _ in range(self._threads):
             self._queue.put(None)
         if self._source.is_async and self._under_way:
@@ -155,12 +166,51 @@ class Readers:
         if is_extra:
             system.wake_gently()
         while (run := self._queue.get()) and not self._closed:
-            results = self._read(run.tasks)
-            for task in run.tasks:
+            if not self._read_run(run):
+                return
+            self._report(run)
+
+    def _read_run(self, run: ReadRun) -> bool:
+        """Get the result of each task. Returns False if the reader must stop."""
+        while rest := run.tasks[len(run.results) :]:
+            if done := self._read_many(run, rest):
+                if done == len(rest) or rest[done].extent is not rest[0].extent:
+                    continue
+                rest = rest[done : done + 1]  # only the file at which it stopped is read alone
+            results = self._read(rest)
+            for task in rest:
                 run.current = task, time.monotonic()
                 if not self._record(run, next(results)):
-                    return
-            self._report(run)
+                    return False
+        return True
+
+    def _read_many(self, run: ReadRun, tasks: list[Task]) -> int:
+        """Read the first of these tasks into their extent in one call, and return their number."""
+        if self._may_give_up or not (extent := tasks[0].extent):
+            return 0
+        offset, room = self._room(extent)
+        if room is None:
+            return 0
+        if tasks[-1].extent is not extent:  # each task of a sweep has its own
+            tasks = tasks[:1]
+        started, lengths = time.monotonic(), _UNREAD * len(tasks)
+        run.current, run.together = (tasks[0], started), (tasks, lengths)
+        try:
+            indices = [task.index for task in tasks]
+            done = self._reader.read_many_into(indices, [room] * len(tasks), lengths)
+        except Exception:  # the bad sample raises it again when it is read alone
+            done = 0
+        run.current = run.together = None
+        run.results += (found := lengths[:done].tolist())
+        if sum(found) > len(room):  # the last file was longer than its size said
+            found.pop()
+        for task, length in zip(tasks, found, strict=False):
+            task.offset, task.length = offset, length
+            offset += length
+        extent.filled += sum(found)
+        run.stored += len(found)
+        run.seconds += time.monotonic() - started
+        return done
 
     def _start_coroutines(self, runs: list[ReadRun]) -> None:
         import asyncio
@@ -188,7 +238,7 @@ class Readers:
     def _read(self, tasks: list[Task]) -> Iterator[Result]:
         """Yield the result for each task. Neighbouring files are read together if possible."""
         done = 0
-        if tasks[0].read_slot == NO_SLOT:  # these are read ahead, in storage order
+        if not tasks[0].extent:  # these are read ahead, in storage order
             with suppress(Exception):  # the bad sample raises it again below, when it is read alone
                 for data in self._reader.read_together([task.index for task in tasks]):
                     done += 1
@@ -203,9 +253,9 @@ class Readers:
                 keys = pickle.loads(task.batch.keys)[0] if task.batch.keys else [task.index]
                 return self._source.prefetch_files(keys)
             # A read that may time out must not write to the slot, which is reused after a timeout.
-            if self._may_give_up or (slot := self._slot(task)) is None:
+            if self._may_give_up or (room := self._room(task.extent)[1]) is None:
                 return self._reader.read(task.index)
-            return self._reader.read_into(task.index, slot)
+            return self._reader.read_into(task.index, room)
         except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 
@@ -217,21 +267,36 @@ class Readers:
             assert run.current
             task, started = run.current
             run.results.append(self.store(task, result))
+            run.stored += task.offset != NOT_STORED
             run.seconds += time.monotonic() - started
             run.current = None
         return True
 
     def store(self, task: Task, result: Result) -> Result:
-        """Copy bytes to the task's slot and return their length, or else return `result`."""
-        slot = self._slot(task)
-        if not isinstance(result, memoryview) or slot is None or len(result) > len(slot):
-            return result
-        slot[: len(result)] = result
-        return len(result)
+        """Give a result its place in the task's extent and return its length, if there is room.
 
-    def _slot(self, task: Task) -> memoryview | None:
-        slots = self.slots  # `close` may replace it
-        return slots[task.read_slot] if 0 <= task.read_slot < len(slots) else None
+        Otherwise return `result`. An int must come from a read into that room.
+        """
+        offset, room = self._room(extent := task.extent)
+        if extent is None or room is None or isinstance(result, Failure):
+            return result
+        if (length := result if isinstance(result, int) else len(result)) > len(room):
+            return result
+        if isinstance(result, memoryview):
+            room[:length] = result
+        task.offset, task.length = offset, length
+        extent.filled += length
+        return length
+
+    def _room(self, extent: Extent | None) -> tuple[int, memoryview | None]:
+        """Return the unused end of an extent, if it has memory yet, and its offset in the block."""
+        blocks = self.blocks  # `close` may replace it
+        if not extent or extent.block >= len(blocks):
+            return NOT_STORED, None
+        ring = blocks[extent.block]
+        start = extent.first * ring.slot_bytes
+        stop, offset = start + extent.slots * ring.slot_bytes, start + extent.filled
+        return offset, ring.view(offset, stop)
 
     def _report(self, run: ReadRun) -> None:
         """Queue a finished run for `collect`."""

@@ -10,13 +10,17 @@ sample is under way at a time.
 from __future__ import annotations
 
 import heapq
+import itertools
+import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import Failure
 from ..ipc.messages import NO_SLOT, RowReport
+from .read_slots import Extent, ReadSlots
 
+NOT_STORED = -1
 _LONGEST_SWEEP = 128  # samples; it is limited because a batch may wait for all of them
 
 
@@ -38,11 +42,10 @@ class Batch:
     slot: int = NO_SLOT
     cancelled: bool = False
     report: RowReport = field(default_factory=RowReport.empty)
-    places: Sequence[int] = ()  # with shuffle="blocks"; otherwise they count from `start`
+    places: Sequence[int] = field(init=False)  # in the epoch, of each row's sample
 
-    def place(self, row: int) -> int:
-        """Return the place in the epoch of a row's sample."""
-        return self.places[row] if self.places else self.start + row
+    def __post_init__(self) -> None:
+        self.places = range(self.start, self.start + self.unfinished)
 
 
 @dataclass(slots=True, eq=False)
@@ -53,12 +56,16 @@ class Task:
     batch: Batch
     row: int
     index: int
-    read_slot: int = NO_SLOT  # with none, the decoder reads the sample itself
+    extent: Extent | None = None  # its run's read slots; with none, the decoder reads the sample
+    offset: int = NOT_STORED  # of its bytes, in the extent's block
     length: int = 0
-    spill: memoryview | None = None  # its bytes, if the slot is too small for them
+    spill: memoryview | None = None  # its bytes, if the extent has no room for them
     redone: bool = False
     crashes: int = 0
     substitutes: Iterator[int] | None = None  # once its own sample has failed
+
+
+_TASK_ID = operator.attrgetter("task_id")
 
 
 def _may_share_a_run(one: Task, other: Task) -> bool:
@@ -76,17 +83,19 @@ class Scheduler:
     def __init__(self, *, reads: bool) -> None:
         self._reads = reads  # whether a task goes to a reader before it goes to a decoder
         self.has_batch_ring = False
-        self._read_slots = self._batch_slots = 1  # the sizes of the rings
-        self._task_ids = self._first_read_slot = self._taken_in_turn = 0
-        self.retired_in_use = 0  # read slots
+        self.read_slots = ReadSlots()
+        self._batch_slots = 1  # the size of the ring
+        self._task_ids = self._taken_in_turn = 0
         self._before_ring: OrderedDict[int, None] = OrderedDict()  # the unfinished tasks' ids
         self._batches: dict[int, Batch] = {}
         self._slotless: deque[Batch] = deque()
         self._finished: list[Batch] = []
         self._unread: deque[Task] = deque()
         self._claimed: deque[Task] = deque()  # unread tasks that have a read slot
-        self._decodable: list[tuple[int, Task]] = []  # a heap
-        self._free_read_slots = [0]  # a stack: the slot used last is the likeliest to be in cache
+        # A heap of runs, each sorted and under the id of its first task.
+        self._decodable: list[tuple[int, list[Task]]] = []
+        self.decodable = 0  # the number of tasks in that heap
+        self.unfinished = 0  # a number of tasks
         self._free_batch_slots = [0]
 
     def open(self, batch_slots: int) -> None:
@@ -97,39 +106,33 @@ class Scheduler:
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
-    def set_read_slots(self, slots: int) -> None:
-        """Set the number of read slots. It must not be lower than before."""
-        first = self._first_read_slot
-        self._free_read_slots[:0] = range(first + slots - 1, first + self._read_slots - 1, -1)
-        self._read_slots = slots
-
     def retire_read_slots(self) -> None:
-        """Stop giving out the present read slots. Later ones are numbered after them."""
-        for task in sorted(self._claimed, key=lambda task: -task.task_id):
-            self._free_read_slot(task)
-            self._unread.appendleft(task)
+        """Stop giving out the present read slots."""
+        self._free_read_slots_of(self._claimed)
+        self._unread.extendleft(sorted(self._claimed, key=_TASK_ID, reverse=True))
         self._claimed.clear()
-        self.retired_in_use += self._read_slots - len(self._free_read_slots)
-        self._first_read_slot += self._read_slots
-        self._read_slots, self._free_read_slots = 0, []
+        self.read_slots.retire()
 
     # Requests from the consumer
 
     def request(
-        self, batch: Batch, indices: Sequence[int], cached: Container[int] = ()
+        self, batch: Batch, indices: Sequence[int], cached: Container[int] | None = None
     ) -> list[Task]:
         """Add a batch, and return those of its tasks that need a reader."""
         self._batches[batch.batch_id] = batch
-        unread = []
-        for row, index in enumerate(indices):
-            task = Task(self._task_ids + row, batch, row, index)
-            if self._reads and index not in cached:
-                unread.append(task)
-            else:
-                self._decodable.append((task.task_id, task))  # the largest id, so it stays a heap
+        ids = range(self._task_ids, self._task_ids + len(indices))
+        tasks = list(map(Task, ids, itertools.repeat(batch), itertools.count(), indices))
+        unread, ready = (tasks, []) if self._reads else ([], tasks)
+        if self._reads and cached is not None:
+            unread = []
+            for task in tasks:
+                (ready if task.index in cached else unread).append(task)
+        if ready:
+            self._make_decodable(ready)
         if not self.has_batch_ring:
-            self._before_ring |= dict.fromkeys(range(self._task_ids, self._task_ids + len(indices)))
-        self._task_ids += len(indices)
+            self._before_ring |= dict.fromkeys(ids)
+        self._task_ids = ids.stop
+        self.unfinished += len(tasks)
         self._unread += unread
         batch.unread = len(unread)
         self._slotless.append(batch)
@@ -137,7 +140,8 @@ class Scheduler:
         return unread
 
     def release(self, slot: int) -> None:
-        """Take back a batch slot that is no longer in use."""
+        """Take back a batch slot that is no longer in use, or add one to a growing ring."""
+        self._batch_slots = max(self._batch_slots, slot + 1)
         self._free_batch_slots.append(slot)
         self._assign_batch_slots()
 
@@ -147,12 +151,14 @@ class Scheduler:
             batch.cancelled = True
         self._batches.clear()
         self._slotless.clear()
-        waiting = [*self._unread, *self._claimed, *(task for _, task in self._decodable)]
+        waiting = [[task] for task in (*self._unread, *self._claimed)]
+        waiting += [run for _, run in self._decodable]
         self._unread.clear()
         self._claimed.clear()
         self._decodable.clear()
-        for task in waiting:
-            self._finish(task)
+        self.decodable = 0
+        for run in waiting:
+            self._finish(run)
 
     def take_finished(self) -> list[Batch]:
         """Return the batches that have finished since the last call."""
@@ -162,13 +168,16 @@ class Scheduler:
     # Reading
 
     @property
-    def readable(self) -> int:
-        """The number of unread tasks that could get a read slot now."""
-        return min(len(self._unread), len(self._free_read_slots))
-
-    @property
     def next_unread(self) -> Task | None:
         return self._unread[0] if self._unread else None
+
+    def can_fill_a_read(self, length: int) -> bool:
+        """Return whether to start a read now, or else wait until a run of this length has slots.
+
+        Waiting is safe, because earlier tasks then hold most of the ring, and will free it.
+        """
+        step = max(1, min(length, self.read_slots.total // 3))
+        return bool(self._claimed) or self.read_slots.has_extent(min(step, len(self._unread)), step)
 
     def take_reads(
         self, most: int, location: Callable[[int], tuple[int, int]] | None = None
@@ -178,9 +187,9 @@ class Scheduler:
         With `location`, the next few tasks are sorted by it, so the disk reads them in one sweep.
         """
         if not self._claimed:
-            # The decoders need the other half of the ring in the meantime.
-            sweep = self._claim(min(self._read_slots // 2, _LONGEST_SWEEP) if location else most)
-            self._claimed += sorted(sweep, key=lambda t: location(t.index)) if location else sweep
+            if not location:
+                return self._claim(most)
+            self._claimed += sorted(self._claim_sweep(), key=lambda task: location(task.index))
         run: list[Task] = []
         while self._claimed and len(run) < most:
             if run and not _may_share_a_run(run[0], self._claimed[0]):
@@ -189,25 +198,36 @@ class Scheduler:
         return run
 
     def _claim(self, most: int) -> list[Task]:
-        """Give read slots to the next unread tasks of one epoch, and return those tasks."""
-        tasks: list[Task] = []
-        for _ in range(min(max(1, most), self.readable)):
-            if tasks and self._unread[0].batch.epoch != tasks[0].batch.epoch:
-                break
-            tasks.append(self._unread.popleft())
-            tasks[-1].read_slot = self._free_read_slots.pop()
+        """Give one extent to the next unread tasks of one batch, and return them."""
+        if not ((unread := self._unread) and self.read_slots.free):
+            return []
+        count, batch = min(most, len(unread)), unread[0].batch
+        while unread[count - 1].batch is not batch:
+            count -= 1
+        extent = self.read_slots.claim(count, step=most)
+        assert extent
+        tasks = [unread.popleft() for _ in range(extent.slots)]
+        for task in tasks:
+            task.extent = extent
         return tasks
 
-    def was_read(self, task: Task, length: int | None) -> None:
-        """Make a task ready to decode. `length` is the number of bytes in its read slot.
+    def _claim_sweep(self) -> list[Task]:
+        """Give a slot each to the next unread tasks of one epoch, and return them."""
+        # The decoders need the other half of the ring in the meantime.
+        most = min(max(1, self.read_slots.total // 2), _LONGEST_SWEEP, self.read_slots.free)
+        sweep = self._claim(1)
+        while len(sweep) < most and (task := self.next_unread):
+            if task.batch.epoch != sweep[0].batch.epoch:
+                break
+            sweep += self._claim(1)
+        return sweep
 
-        With None, the slot is freed, and the decoder reads the sample itself.
-        """
-        task.batch.unread -= 1
-        if length is None:
-            self._free_read_slot(task)
-        task.length = length or 0
-        self._make_decodable(task)
+    def was_read(self, run: list[Task], *, keeps_slots: bool = True) -> None:
+        """Make a run ready to decode. Without its slots, the decoder reads the samples itself."""
+        run[0].batch.unread -= len(run)
+        if not keeps_slots:
+            self._free_read_slots_of(run)
+        self._make_decodable(sorted(run, key=_TASK_ID))
 
     def read_failed(self, task: Task, failure: Failure) -> None:
         task.batch.unread -= 1
@@ -215,23 +235,21 @@ class Scheduler:
 
     # Decoding
 
-    @property
-    def decodable(self) -> int:
-        """The number of tasks that wait for a decoder."""
-        return len(self._decodable)
-
     def take_run(self, most: int) -> list[Task]:
         """Remove and return a run of up to `most` tasks to decode, whose batch has a slot."""
+        heap = self._decodable
         if not self.has_batch_ring:
             # The first sample that loads sets the layout. Timing must not decide which that is.
-            most = int(
-                bool(self._decodable) and self._decodable[0][0] == next(iter(self._before_ring))
-            )
+            most = int(bool(heap) and heap[0][0] == next(iter(self._before_ring)))
         run: list[Task] = []
-        while len(run) < most and self._decodable and self._decodable[0][1].batch.slot != NO_SLOT:
-            if run and not _may_share_a_run(run[0], self._decodable[0][1]):
+        while len(run) < most and heap and (first := heap[0][1][0]).batch.slot != NO_SLOT:
+            if run and not _may_share_a_run(run[0], first):
                 break
-            run.append(heapq.heappop(self._decodable)[1])
+            run += heapq.heappop(heap)[1]
+        if rest := run[most:]:
+            heapq.heappush(heap, (rest[0].task_id, rest))
+            del run[most:]
+        self.decodable -= len(run)
         return run
 
     def take_in_turn(self) -> Task | None:
@@ -242,19 +260,21 @@ class Scheduler:
         self._taken_in_turn += 1
         return run[0]
 
-    def was_decoded(self, run: list[Task], report: RowReport) -> None:
-        """Finish or fail each task of a run, according to the decoder's report."""
-        run[0].batch.report.full_decodes.extend(report.full_decodes)
-        run[0].batch.report.timings.extend(report.timings)
-        for number, task in enumerate(run):
-            if number in report.failures:
-                self._fail(task, report.failures[number])
-                continue
-            if number in report.pickled_objects:
-                task.batch.report.pickled_objects[task.row] = report.pickled_objects[number]
-            if task.substitutes:
-                task.batch.report.replaced[task.row] = task.index
-            self._finish(task)
+    def was_decoded(self, run: list[Task], report: RowReport | None) -> None:
+        """Finish or fail each task of a run, according to the decoder's report, if it sent one."""
+        total = run[0].batch.report
+        if report:
+            total.full_decodes.extend(report.full_decodes)
+            total.timings.extend(report.timings)
+            for number, objects in report.pickled_objects.items():
+                total.pickled_objects[run[number].row] = objects
+            for number, failure in report.failures.items():
+                self._fail(run[number], failure)
+            run = [task for number, task in enumerate(run) if number not in report.failures]
+        if total.failures:
+            total.replaced.update((task.row, task.index) for task in run if task.substitutes)
+        if run:
+            self._finish(run)
 
     def was_lost(self, task: Task, failure: Failure | None) -> None:
         """Handle a task whose decoder died. With no `failure`, it is retried from its slot."""
@@ -262,7 +282,7 @@ class Scheduler:
         if failure:
             self._fail(task, failure)
         else:
-            self._make_decodable(task)
+            self._make_decodable([task])
 
     # Why workers are idle
 
@@ -286,44 +306,49 @@ class Scheduler:
     @property
     def slots_in_use(self) -> tuple[int, int]:
         """The numbers of read slots and batch slots in use."""
-        read, batch = self._read_slots, self._batch_slots
-        return read - len(self._free_read_slots), batch - len(self._free_batch_slots)
+        read = self.read_slots
+        return read.total - read.free, self._batch_slots - len(self._free_batch_slots)
 
     # Changes of a task's state
 
-    def _make_decodable(self, task: Task) -> None:
-        if task.batch.cancelled:
-            self._finish(task)
+    def _make_decodable(self, run: list[Task]) -> None:
+        if run[0].batch.cancelled:
+            self._finish(run)
         else:
-            heapq.heappush(self._decodable, (task.task_id, task))
+            heapq.heappush(self._decodable, (run[0].task_id, run))
+            self.decodable += len(run)
 
     def _fail(self, task: Task, failure: Failure) -> None:
         """Record a failure, and then try a substitute sample or finish the task."""
         batch = task.batch
         if not task.substitutes:  # a bad substitute is reported when its own turn comes
             batch.report.failures[task.row] = failure
-            task.substitutes = batch.substitutes(batch.place(task.row), task.index)
+            task.substitutes = batch.substitutes(batch.places[task.row], task.index)
         if (index := next(task.substitutes, None)) is None:
-            self._finish(task)
+            self._finish([task])
             return
         # The decoder reads the substitute itself, because later batches may hold every read slot.
-        self._free_read_slot(task)
+        self._free_read_slots_of([task])
         task.index, task.crashes = index, 0
-        self._make_decodable(task)
+        self._make_decodable([task])
 
-    def _finish(self, task: Task) -> None:
-        self._free_read_slot(task)
-        self._before_ring.pop(task.task_id, None)
-        task.batch.unfinished -= 1
-        if not task.batch.unfinished:
-            self._hand_over(task.batch)
+    def _finish(self, run: list[Task]) -> None:
+        self._free_read_slots_of(run)
+        for task in run if self._before_ring else ():
+            self._before_ring.pop(task.task_id, None)
+        batch = run[0].batch
+        batch.unfinished -= len(run)
+        self.unfinished -= len(run)
+        if not batch.unfinished:
+            self._hand_over(batch)
 
-    def _free_read_slot(self, task: Task) -> None:
-        if task.read_slot >= self._first_read_slot:
-            self._free_read_slots.append(task.read_slot)
-        elif task.read_slot != NO_SLOT:
-            self.retired_in_use -= 1
-        task.read_slot, task.spill = NO_SLOT, None
+    def _free_read_slots_of(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if extent := task.extent:
+                task.extent, task.offset, task.spill = None, NOT_STORED, None
+                extent.users -= 1
+                if not extent.users:
+                    self.read_slots.release(extent)
 
     def _hand_over(self, batch: Batch) -> None:
         """Queue a complete batch for the consumer, or free its slot if it was cancelled."""

@@ -7,19 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ...errors import Failure
+from ..backends.worker_group import NOTICE_AFTER, slow_start
 from ..job import Job
 from .decoder_pool import DecoderPool
 from .scheduler import Task
-
-NOTICE_AFTER = 30.0  # seconds; with no sample_timeout, a sample this slow is named in a warning
-
-
-def slow_start(what: str, seconds: float) -> str:
-    """Return the warning for a worker that does not finish starting."""
-    return (
-        f"{what} after {seconds:g} s. A forked worker waits for ever for any lock that another "
-        'thread held at the fork. If that is the cause, pass multiprocessing_context="spawn".'
-    )
 
 
 class Stage(Protocol):

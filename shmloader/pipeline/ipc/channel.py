@@ -19,6 +19,8 @@ from .messages import Message
 
 _HEADER = struct.Struct("=BQ")  # kind, bytes that follow
 _FD = struct.Struct("i")
+_FD_SPACE = socket.CMSG_SPACE(_FD.size)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # arithmetic on the enum is slow
 
 # macOS gives these errors, and does not block, when a descriptor does not fit the socket's buffer.
 _NO_ROOM = (errno.EMSGSIZE, errno.ENOBUFS)
@@ -82,14 +84,13 @@ class Channel:
 
     def post(self, message: Message) -> None:
         """Queue a message for `flush`. The caller must still close any descriptor in it."""
-        codec = _CODEC_OF[type(message)]
+        number, _, record, has_tail, has_fd = _CODEC_OF[type(message)]
         values: Any = message
-        numbers, tail = (values[:-1], values[-1]) if codec.has_tail else (values, b"")
-        if codec.has_fd or not self._outbox:
-            self._outbox.append((bytearray(), os.dup(numbers[0]) if codec.has_fd else None))
+        numbers, tail = (values[:-1], values[-1]) if has_tail else (values, b"")
+        if has_fd or not self._outbox:
+            self._outbox.append((bytearray(), os.dup(numbers[0]) if has_fd else None))
         pending = self._outbox[-1][0]
-        pending += _HEADER.pack(codec.number, codec.record.size + len(tail))
-        pending += codec.record.pack(*numbers)
+        pending += _HEADER.pack(number, record.size + len(tail)) + record.pack(*numbers)
         pending += tail
 
     def flush(self, *, wait: bool = True) -> None:
@@ -98,10 +99,13 @@ class Channel:
         while self._outbox:
             self._set_waiting(wait)
             pending, fd = self._outbox[0]
-            rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))]
             data = pending[:1] if is_cramped else pending
             try:
-                sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
+                if fd is None:
+                    sent = self._socket.send(data, system.NO_SIGPIPE)
+                else:
+                    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))]
+                    sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -132,7 +136,7 @@ class Channel:
         """Read once, and return the messages now complete. Raises EOFError if the peer is gone."""
         try:
             self._set_waiting(wait)
-            data, rights, flags, _ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(_FD.size))
+            data, rights, flags, _ = self._socket.recvmsg(1 << 16, _FD_SPACE)
         except BlockingIOError:
             return []
         except ConnectionError:
@@ -141,7 +145,7 @@ class Channel:
             for (fd,) in _FD.iter_unpack(packed):
                 self._fds.append(fd)
                 os.set_inheritable(fd, False)
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise OSError("too many open files to receive shared memory: raise `ulimit -n`")
         if not data:
             raise EOFError
@@ -166,13 +170,14 @@ class Channel:
             body = start + _HEADER.size
             if len(inbox) < body + size:
                 break
-            codec, start = _CODECS[number], body + size
-            values = list(codec.record.unpack_from(inbox, body))
-            if codec.has_fd:
-                values[0] = self._fds.popleft()
-            if codec.has_tail:
-                values.append(bytes(memoryview(inbox)[body + codec.record.size : start]))
-            messages.append(codec.kind(*values))
+            (_, kind, record, has_tail, has_fd), start = _CODECS[number], body + size
+            values = record.unpack_from(inbox, body)
+            if has_fd:
+                values = self._fds.popleft(), *values[1:]
+            if has_tail:
+                tail = body + record.size
+                values += (bytes(memoryview(inbox)[tail:start]) if tail < start else b"",)
+            messages.append(tuple.__new__(kind, values))
         del inbox[:start]
         return messages
 

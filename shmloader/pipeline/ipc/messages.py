@@ -13,8 +13,6 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import cloudpickle
-
 from ...batch.records import BatchRequest
 from ...diagnostics.timing import Timing
 from ...diagnostics.usage import Usage
@@ -100,12 +98,12 @@ class RowReport(NamedTuple):
 
 
 class ReadRing(NamedTuple):
-    """Feeder to decoders: these slots follow any that were announced before."""
+    """Feeder to decoders: map this block of the read ring. The blocks are numbered from 0."""
 
     fd: int
     slots: int
     slot_bytes: int
-    first_slot: int
+    block: int
 
 
 class BatchRing(NamedTuple):
@@ -124,14 +122,14 @@ class Run(NamedTuple):
 
 
 class TaskData(NamedTuple):
-    """Feeder to a decoder, ahead of a Run: a task's keys, or bytes too long for its read slot."""
+    """Feeder to a decoder, ahead of a Run: a task's keys, or bytes that the read ring lacks."""
 
     task_id: int
     data: bytes
 
 
-# task_id, epoch, place, index, read slot, length, batch slot, row
-TASK = struct.Struct("=8q")
+# task_id, epoch, place, index, batch slot, row, and the block, offset and length in the read ring
+TASK = struct.Struct("=9q")
 
 
 class FoundLayout(NamedTuple):
@@ -231,6 +229,8 @@ def dumps(value: object) -> bytes:
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
+        import cloudpickle  # slow to import
+
         return bytes(cloudpickle.dumps(value))
 
 

@@ -23,6 +23,7 @@ class ChannelPoller:
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[Source, Callable[[], None]] = {}
         self._backlogged: set[Channel] = set()
+        self._awaiting_room: set[Channel] = set()
 
     def watch(self, source: Source, handler: Callable[[], None]) -> None:
         """Have `wait` call `handler` whenever `source` is readable."""
@@ -32,6 +33,7 @@ class ChannelPoller:
     def forget(self, channel: Channel) -> None:
         """Stop watching a channel, and stop sending to it."""
         self._backlogged.discard(channel)
+        self._awaiting_room.discard(channel)
         if self._handlers.pop(channel, None):
             self._selector.unregister(channel)
 
@@ -45,10 +47,12 @@ class ChannelPoller:
         """Send what fits without blocking. `wait` returns when the rest can be sent."""
         for channel in list(self._backlogged):
             channel.flush(wait=False)
-            if not channel.has_unsent:
+            if not (is_full := channel.has_unsent):
                 self._backlogged.remove(channel)
-            writing = selectors.EVENT_WRITE if channel.has_unsent else 0
-            self._selector.modify(channel, selectors.EVENT_READ | writing, channel)
+            if is_full != (channel in self._awaiting_room):
+                self._awaiting_room ^= {channel}
+                writing = selectors.EVENT_WRITE if is_full else 0
+                self._selector.modify(channel, selectors.EVENT_READ | writing, channel)
 
     def close(self) -> None:
         self._selector.close()

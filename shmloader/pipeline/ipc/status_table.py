@@ -22,6 +22,10 @@ class WorkerStatusTable:
         self._words[at + 1] = task_id
         self._words[at] = time.monotonic_ns()
 
+    def entry(self, worker_id: int) -> memoryview:
+        """Return a decoder's start time and task id, for native code that does `begin` itself."""
+        return self._words[worker_id * _WORDS_PER_WORKER :][:2]
+
     def clear(self, worker_id: int) -> None:
         """Record that a decoder is between tasks."""
         self._words[worker_id * _WORDS_PER_WORKER] = 0

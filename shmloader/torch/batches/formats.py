@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import pickle
 import random
@@ -61,7 +62,10 @@ class CollatedFormat(BatchFormat):
         # A user's batch sampler may group samples by shape, and then only those fit the batch.
         self._is_grouped = self._batched and type(loader.batch_sampler) is not BatchSampler
 
-    def load(self, source: Any, index: int, data: Any) -> LoadedBatch:
+    def loader(self, source: Any) -> Callable[[int, Any], LoadedBatch]:
+        return functools.partial(self._load, source)
+
+    def _load(self, source: Any, index: int, data: Any) -> LoadedBatch:
         """Return the batch. In a worker, its `error` is PyTorch's ExceptionWrapper."""
         if source.init_error is not None:
             return LoadedBatch(error=source.init_error)

@@ -14,6 +14,7 @@ from ...diagnostics.names import name_of
 from ...imaging.lazy.tensors import empty
 from ...imaging.plan import Conversion, Form
 from ...imaging.planned import PlannedImage
+from ...imaging.runs.program import Program
 from ...transforms.compose import Step, StepOutput, Transform
 from ...transforms.values import PlannedArray, plain
 from . import rules
@@ -41,10 +42,24 @@ def torchvision_value(value: Any) -> Any:
 
 def _kind_of(value: Any) -> Kind | None:
     if isinstance(value, PlannedArray):
-        if value.conversion.form == Form.CHW:
-            return BYTES
-        return FLOATS if value.conversion == Conversion(Form.FLOAT) else NORMALISED
+        return _kind_after(value.conversion)
     return IMAGE if isinstance(value, PlannedImage) and value.is_rgb else None
+
+
+def _kind_after(conversion: Conversion | None) -> Kind:
+    if conversion is None:
+        return IMAGE
+    if conversion.form == Form.CHW:
+        return BYTES
+    return FLOATS if conversion == Conversion(Form.FLOAT) else NORMALISED
+
+
+def _converted(rule: Rule, given: Conversion | None) -> Conversion | None:
+    """Return the conversion of a rule's result, from that of its input. None means an image."""
+    kind = _kind_after(given)
+    if rule.conversion or (result := rule.gives[kind]) == kind:
+        return rule.conversion or given
+    return None if result == IMAGE else Conversion(Form.CHW if result == BYTES else Form.FLOAT)
 
 
 class _Translated(Step):
@@ -61,21 +76,24 @@ class _Translated(Step):
     def _name(self) -> str:
         return timing.PLAN if self._theirs is None else name_of(self._theirs)
 
+    def _compile(self, program: Program) -> Program | None:
+        rule, given = self._rule, program.conversion
+        if not rule or _kind_after(given) not in rule.gives:
+            return None
+        moves = rule.ours and not rule.conversion
+        moved = rule.ours._compile(program.converted(None)) if rule.ours and moves else program
+        return moved and moved.converted(_converted(rule, given))
+
     def _apply(self, value: Any) -> Any:
         if self._rule and isinstance(value, Image.Image):
             value = PlannedImage(value)
         if not self._rule or not (kind := _kind_of(value)) or kind not in self._rule.gives:
             return self._theirs(torchvision_value(value))
-        ours, result = self._rule.ours, self._rule.gives[kind]
-        image = value if kind == IMAGE else value.image
-        if self._rule.conversion:
-            conversion = self._rule.conversion
-        else:
-            image = ours._apply(image) if ours else image
-            if result == IMAGE:
-                return image
-            form = Form.CHW if result == BYTES else Form.FLOAT
-            conversion = value.conversion if result == kind else Conversion(form)
+        image, given = (value, None) if kind == IMAGE else (value.image, value.conversion)
+        if self._rule.ours and not self._rule.conversion:
+            image = self._rule.ours._apply(image)
+        if not (conversion := _converted(self._rule, given)):
+            return image
         name = type(self._theirs).__name__
         is_tv_image = name == "ToImage" or (
             type(value) is _PlannedTvImage and name != "ToPureTensor"
