@@ -57,6 +57,22 @@ def test_an_augmentation_job_counts_files_and_not_views(folder, tmp_path, functi
 
 
 @pytest.mark.slow
+def test_each_run_is_logged_and_only_the_chosen_rows_are_run(folder, tmp_path):
+    options = ["--job", "jpeg", "--limit", "70", "--rounds", "1", "--seconds", "0"]
+    options += ["--only", "small", "--data", folder, "--out", tmp_path]
+    done = benchmark("cache", "processes", *options)
+    assert done.returncode == 0, done.stderr
+    runs = map(json.loads, (tmp_path / "cache-runs.jsonl").read_text().splitlines())
+    assert [(run["row"], run["timed_images"]) for run in runs] == [
+        ("no cache", 70),
+        ("a small `cache`", 70),
+        ("JPEG job", 70),
+    ]
+    text = (tmp_path / "cache.md").read_text()
+    assert all(words in text for words in ("kB an image", "| Feeder |", "| Supervisor |"))
+
+
+@pytest.mark.slow
 def test_a_folder_with_nothing_to_run_on_is_explained(tmp_path):
     done = benchmark("loaders", "--data", tmp_path, "--out", tmp_path)
     assert done.returncode == 1 and "Found no jpeg or png files" in done.stderr

@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-from . import augmentation, backends, cold, comparisons, containers, overheads, tables
-from .comparisons import Setting
+from . import (
+    augmentation,
+    backends,
+    cold,
+    commits,
+    comparisons,
+    containers,
+    overheads,
+    scaling,
+    tables,
+)
 from .harness import compile_sources
 from .jobs import JOBS, REPO, SAMPLE_FOLDER, list_images, source_of, stage
+from .peers.comparison import peers
+from .setting import Setting
 from .trial import Trial
 
 EXPERIMENTS = {
     "loaders": comparisons.loaders,
     "backends": backends.backends,
-    "peers": comparisons.peers,
+    "peers": peers,
+    "commit": commits.against_commit,
     "drop-in": comparisons.drop_in,
     "augmentation": augmentation.augmentation,
     "features": comparisons.features,
     "sweep": comparisons.sweep,
     "memory": comparisons.memory,
     "overhead": overheads.overhead,
+    "processes": scaling.processes,
+    "sleeping": scaling.sleeping,
+    "decoders": scaling.decoders,
     "scale": overheads.scale,
     "latency": cold.latency,
     "evicted": cold.evicted,
@@ -45,6 +61,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--samples", type=Path, default=SAMPLE_FOLDER, help="small real sets")
     add("--limit", type=int, help="files in an epoch")
     add("--rounds", type=int, default=3)
+    add(
+        "--seconds", type=float, default=3, help="the least time to measure, where epochs are added"
+    )
+    add("--only", nargs="+", default=[], metavar="ROW", help="for peers and cache: rows to run")
+    add("--commit", default=commits.RELEASE_1, help="for commit: the one to compare with")
     add("--free-threaded", metavar="PYTHON", help="for backends: one with shmloader installed")
     add("--name", help="of the output files; default: the first experiment's")
     add("--out", type=Path, default=REPO / "results")
@@ -66,6 +87,7 @@ def prepare(
             options = {"persistent_workers": True}
             trials[job.title] = Trial("ours.concurrent", options, str(root), job, count)
             files[job.title] = described
+    os.sync()  # or the first trials would share the machine with the disk's work
     if not trials:
         raise SystemExit(f"Found no {arguments.job or 'jpeg or png'} files to run on.")
     return trials, files
@@ -82,18 +104,29 @@ def main() -> None:
         "rounds; docs/performance.md has the method."
     ]
     figures: dict[str, object] = {"machine": tables.machine()}
+    (log := Path(f"{stem}-runs.jsonl")).write_text("")
     with tempfile.TemporaryDirectory() as scratch:
         trials, files = prepare(arguments, Path(scratch))
         print(parts[0], flush=True)
         for name in arguments.experiments:
             plot = Path(f"{stem}-{name}.png" if stem.name != name else f"{stem}.png")
-            setting = Setting(trials, files, arguments.rounds, plot, arguments.free_threaded)
+            setting = Setting(
+                trials,
+                files,
+                arguments.rounds,
+                arguments.seconds,
+                arguments.only,
+                plot,
+                log,
+                arguments.free_threaded,
+                arguments.commit,
+            )
             text, data = EXPERIMENTS[name](setting)
             parts.append(f"## {EXPERIMENTS[name].__doc__}\n\n{text}")
             figures[name] = data
             print(f"\n{parts[-1]}", flush=True)
-    Path(f"{stem}.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    Path(f"{stem}.json").write_text(json.dumps(figures))
+            Path(f"{stem}.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+            Path(f"{stem}.json").write_text(json.dumps(figures))
     print(f"\nWrote {stem}.md and {stem}.json")
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from shmloader import system
 
 from . import plots, tables
-from .comparisons import Outcome, Setting
-from .harness import Runs, alternate
+from .harness import Runs
 from .jobs import JOBS, stage
+from .setting import Outcome, Setting
 from .tables import SPEED, median, ratio
 from .trial import Trial
 
@@ -44,7 +44,7 @@ def augmentation(setting: Setting) -> Outcome:
             trials = {_OURS: Trial(f"ours.{function}", source.options, root, job, files)}
             for name, module in _PEERS.items():
                 trials[name] = Trial(f"peers.{module}.{function}", {}, root, job, files)
-            data[title] = results = alternate(trials, setting.rounds)
+            data[title] = results = setting.alternate(trials)
         described = f"{files} files in batches of {batch_size}, from {setting.files[source_title]}."
         sections += [f"### {title}", described, tables.comparison(results, "PyTorch")]
         sections.append(_findings(results))

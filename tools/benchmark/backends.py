@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import platform
 
-from .comparisons import Outcome, Setting
-from .harness import Runs, alternate
+from .harness import Runs
+from .setting import Outcome, Setting
 from .tables import comparison, ratio
 from .trial import Trial
 
@@ -32,7 +32,7 @@ def backends(setting: Setting) -> Outcome:
             cases["With a step in pure Python"] = slow, list(_OPTIONS)
         paragraphs = []
         for case, (base, kinds) in cases.items():
-            results = alternate(_trials(base, pythons, kinds), setting.rounds)
+            results = setting.alternate(_trials(base, pythons, kinds))
             findings = " ".join(_findings(results, python, kinds) for python in pythons)
             paragraphs += [f"**{case}.** {findings}", comparison(results, next(iter(results)))]
             data[f"{title}: {case}"] = results

@@ -10,8 +10,6 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +17,20 @@ from shmloader import DataLoader, ImageFolder
 
 from ..s3_server import serving
 from . import simulated
-from .comparisons import Outcome, Setting
-from .harness import Runs, alternate, run_trial, running_order
-from .jobs import JOBS, REPO, stage
+from .harness import Runs, running_order
+from .jobs import REPO
 from .ours import steps
+from .setting import Outcome, Setting, lengthened
 from .tables import SPEED, ratios, spread, table, values
 from .trial import Trial
 
 # In multiples of the job's usual epoch, which lasts about a second here.
 _LONG_EPOCH, _PACK_EPOCH = 4, 25
+_SMALL_CACHE = 4000  # bytes for each file: room for a JPEG's entry points, but not for its pixels
 
 
 def _jpeg_trial(setting: Setting) -> Trial:
-    if JOBS["jpeg"].title not in setting.trials:
-        raise SystemExit("The experiments on storage need JPEG files.")
-    return setting.trials[JOBS["jpeg"].title]._replace(
-        options={}, epochs=2, cold=True, evicted=True
-    )
-
-
-@contextmanager
-def _lengthened(trial: Trial, times: int) -> Iterator[Trial]:
-    """Copies beside the results, since a temporary folder may be in memory."""
-    (REPO / "results").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=REPO / "results") as scratch:
-        files = trial.files * (times if trial.files <= trial.job.files else 1)
-        stage(Path(trial.root), trial.job, root := Path(scratch, "images"), files)
-        yield trial._replace(root=str(root), files=files)
+    return setting.jpeg_trial()._replace(options={}, epochs=2, cold=True, evicted=True)
 
 
 def _row(trial: Trial, factory: str, batch_size: int = 0, **options: Any) -> Trial:
@@ -70,7 +55,7 @@ def _report(results: dict[str, Runs]) -> str:
 
 def latency(setting: Setting) -> Outcome:
     """Simulated: 30 ms added to every read"""
-    with _lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
+    with lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
         trials = {}
         for size, kind, is_evicted in itertools.product(
             (64, 8), ("def", "async def"), (False, True)
@@ -81,27 +66,27 @@ def latency(setting: Setting) -> Outcome:
         trials["PyTorch, 16 workers, batch 64"] = _row(
             trial._replace(evicted=False), "torch_simulated", storage="latency"
         )
-        data = alternate(trials, setting.rounds)
+        data = setting.alternate(trials)
     return f"{trial.files} JPEGs.\n\n{_report(data)}", data
 
 
 def evicted(setting: Setting) -> Outcome:
     """This machine's disk"""
-    with _lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
+    with lengthened(_jpeg_trial(setting), _LONG_EPOCH) as trial:
         trials = {
             "`ImageFolder`": _row(trial, "plain"),
             "`cv2.imread` in `__getitem__`": _row(trial, "imread", path_of=False),
             "The same with `path_of`": _row(trial, "imread", path_of=True),
             "The same in PyTorch": _row(trial, "torch_imread"),
         }
-        data = alternate(trials, setting.rounds)
+        data = setting.alternate(trials)
     return f"{trial.files} JPEGs, evicted before the first epoch.\n\n{_report(data)}", data
 
 
 def hard_disk(setting: Setting) -> Outcome:
     """Simulated: a hard disk"""
     short = _jpeg_trial(setting)
-    with _lengthened(short, _PACK_EPOCH) as long:
+    with lengthened(short, _PACK_EPOCH) as long:
         long_pack, short_pack = f"{long.root}.zip", f"{long.root}-short.zip"
         for source, pack in ((long.root, long_pack), (short.root, short_pack)):
             command = [sys.executable, "-m", "shmloader", "pack", source, pack]
@@ -117,7 +102,7 @@ def hard_disk(setting: Setting) -> Outcome:
                 short, "torch_simulated", storage="hard disk"
             ),
         }
-        data = alternate(trials, setting.rounds)
+        data = setting.alternate(trials)
         ceiling = simulated.BYTES_PER_SECOND * long.files / os.path.getsize(long_pack)
     text = (
         "One request at a time, 8 ms a seek, 150 MB/s: with no seek at all, that is "
@@ -155,28 +140,36 @@ def cache(setting: Setting) -> Outcome:
     (REPO / "results").mkdir(exist_ok=True)
     for title, trial in setting.trials.items():
         with tempfile.TemporaryDirectory(dir=REPO / "results") as scratch:
-            data[title] = results = _cache_runs(trial, Path(scratch, "cache"), setting.rounds)
+            data[title] = results = _cache_runs(trial, Path(scratch, "cache"), setting)
         for name, runs in results.items():
             first, later = (
                 spread(ratios(runs, results["no cache"], key), 2)
                 for key in ("first_epoch_speed", SPEED)
             )
-            held = f"{runs[0]['stats']['cache_bytes'] / 1e6:.0f}"
-            rows.append([f"{title}, {name}", spread(values(runs, SPEED), 0), later, first, held])
-    header = ["", "Later epochs, images/s", "x no cache", "First epoch, x no cache", "MB held"]
-    return table(header, rows), data
+            held = runs[0]["stats"]["cache_bytes"]
+            sizes = f"{held / 1e6:.0f}", f"{held / 1e3 / trial.files:.1f}"
+            rows.append([f"{title}, {name}", spread(values(runs, SPEED), 0), later, first, *sizes])
+    header = ["", "Later epochs, images/s", "x no cache", "First epoch, x no cache"]
+    note = f"A small `cache` has {_SMALL_CACHE / 1e3:g} kB for each file."
+    return f"{note}\n\n{table([*header, 'MB held', 'kB an image'], rows)}", data
 
 
-def _cache_runs(plain: Trial, directory: Path, rounds: int) -> dict[str, Runs]:
-    # As many epochs as make the cached ones last long enough to time.
-    in_memory = plain._replace(options=plain.options | {"cache": "8GB"}, epochs=9)
-    on_disk = in_memory._replace(options=in_memory.options | {"cache_dir": str(directory)})
-    trials = {"no cache": plain, "`cache`": in_memory, "`cache_dir`": on_disk}
-    results: dict[str, Runs] = {name: [] for name in [*trials, "`cache_dir`, a later run"]}
-    for name in running_order(list(trials), rounds):
-        results[name].append(run_trial(trials[name]))
+def _cache_runs(trial: Trial, directory: Path, setting: Setting) -> dict[str, Runs]:
+    def with_options(**options: Any) -> Trial:
+        return trial.lasting(setting.seconds)._replace(options=trial.options | options)
+
+    small = {"a small `cache`": with_options(cache=_SMALL_CACHE * trial.files)}
+    on_disk = with_options(cache="8GB", cache_dir=str(directory))
+    caches = {"`cache`": with_options(cache="8GB"), "`cache_dir`": on_disk}
+    trials = {"no cache": with_options()} | setting.chosen(
+        small | caches if trial.job.is_jpeg else caches
+    )
+    results: dict[str, Runs] = {}
+    for name in running_order(list(trials), setting.rounds):
+        results.setdefault(name, []).append(setting.run(name, trials[name]))
         if trials[name] is on_disk:
-            results["`cache_dir`, a later run"].append(run_trial(on_disk))
+            later = f"{name}, a later run"
+            results.setdefault(later, []).append(setting.run(later, on_disk))
             shutil.rmtree(directory)
             os.sync()  # or the next trial would share the machine with the disk's work
     return results

@@ -3,32 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from . import plots, tables
-from .harness import alternate, run_trial
+from .harness import run_trial
+from .setting import Outcome, Setting
 from .tables import SPEED, median, ratio, spread, values
-from .trial import Trial
-
-Outcome = tuple[str, dict[str, Any]]
-
-
-class Setting(NamedTuple):
-    trials: dict[str, Trial]  # by heading: shmloader on each job, keeping its workers
-    files: dict[str, str]  # a description of each job's files
-    rounds: int
-    plot: Path
-    free_threaded: str | None  # a Python with shmloader installed
-
-    def section(self, title: str, *paragraphs: str) -> str:
-        return "\n\n".join([f"### {title}", self.files[title] + ".", *paragraphs])
-
-    def document(self, sections: list[str]) -> str:
-        return "\n\n".join([*sections, f"![Plot]({self.plot.name})"])
 
 
 def loaders(setting: Setting) -> Outcome:
@@ -42,9 +24,9 @@ def loaders(setting: Setting) -> Outcome:
             ours: trial,
             f"{ours}, one epoch with start-up": trial._replace(options={}, epochs=1),
         }
-        speeds[title] = results = alternate(trials, setting.rounds)
+        speeds[title] = results = setting.alternate(trials)
         step = 3 * trial.job.batch_size / median(results[ours], SPEED)
-        busy = alternate({"": trial._replace(spin_seconds=step, epochs=2)}, setting.rounds)[""]
+        busy = setting.alternate({"": trial._replace(spin_seconds=step, epochs=2)})[""]
         findings = (
             f"Concurrency alone gives {ratio(results[ours], results[native])}x. With a training "
             f"step that spins in Python for {1000 * step:.0f} ms, three times the loader's time "
@@ -55,42 +37,6 @@ def loaders(setting: Setting) -> Outcome:
         sections.append(setting.section(title, tables.comparison(results, loop), findings, state))
         data[title] = results | {"spinning step": busy}
     plots.speeds(speeds, ours, setting.plot)
-    return setting.document(sections), data
-
-
-PEERS = {
-    "PyTorch": "pytorch.stock",
-    "PyTorch, tuned": "pytorch.tuned",
-    "SPDL": "spdl_threads.threads",
-    "Grain": "grain_workers.processes",
-    "DALI on the CPU": "dali.on_cpu",
-}
-
-
-def peers(setting: Setting) -> Outcome:
-    """Against other loaders"""
-    ours, with_torch = "shmloader", "shmloader, torch imported"
-    packages = ("torch", "torchvision", "spdl", "grain", "nvidia-dali-cuda120")
-    sections, data = [", ".join(f"{name} {version(name)}" for name in packages) + "."], {}
-    for title, trial in setting.trials.items():
-        trials = {ours: trial, with_torch: trial._replace(imports=("torch", "torchvision"))}
-        for name, factory in PEERS.items():
-            trials[name] = trial._replace(factory=f"peers.{factory}", options={})
-        data[title] = results = alternate(trials, setting.rounds)
-        fastest = max(PEERS, key=lambda name: median(results[name], SPEED))
-        first = [
-            ratio(results[n], results["PyTorch"], "first_batch_seconds") for n in (ours, with_torch)
-        ]
-        findings = (
-            f"shmloader runs at {ratio(results[ours], results[fastest])}x the fastest peer "
-            f"({fastest}). Its first batch takes {first[0]} of PyTorch's time, or {first[1]} if it "
-            "imports torch and torchvision too."
-        )
-        sections.append(setting.section(title, tables.comparison(results, "PyTorch"), findings))
-    shown = {
-        t: {n: r for n, r in results.items() if n != with_torch} for t, results in data.items()
-    }
-    plots.speeds(shown, ours, setting.plot)
     return setting.document(sections), data
 
 
@@ -112,7 +58,7 @@ def drop_in(setting: Setting) -> Outcome:
             )
             for name in ("PyTorch", "shmloader")
         }
-        data[label := f"{title}: {SCRIPTS[dataset]}"] = results = alternate(trials, setting.rounds)
+        data[label := f"{title}: {SCRIPTS[dataset]}"] = results = setting.alternate(trials)
         speeds = [spread(values(runs, SPEED), 0) for runs in results.values()]
         memory = [f"{median(runs, 'peak_pss_mb'):.0f}" for runs in results.values()]
         rows.append(
@@ -143,7 +89,7 @@ def features(setting: Setting) -> Outcome:
             "balanced": plain._replace(options=plain.options | {"weights": "balanced"}),
             "float16": plain._replace(factory="ours.half_precision", job=half),
         }
-        data[title] = results = alternate(trials, setting.rounds)
+        data[title] = results = setting.alternate(trials)
         sections += [f"### {title}", tables.comparison(results, "plain")]
     return "\n\n".join(sections), data
 
@@ -161,7 +107,7 @@ def sweep(setting: Setting) -> Outcome:
                     if name in trial.job._fields
                     else trial._replace(options=trial.options | change)
                 )
-        data[title] = alternate(trials, setting.rounds)
+        data[title] = setting.alternate(trials)
         sections.append(setting.section(title, tables.comparison(data[title], "defaults")))
     plots.speeds(data, "defaults", setting.plot)
     return setting.document(sections), data

@@ -14,9 +14,9 @@ from typing import Any
 from PIL import Image
 
 from . import ours, tables
-from .comparisons import Outcome, Setting
-from .harness import alternate, run_trial
+from .harness import run_trial
 from .jobs import JOBS, list_images, with_comment
+from .setting import Outcome, Setting
 from .tables import ratio, spread, values
 from .trial import Trial
 
@@ -97,7 +97,7 @@ def containers(setting: Setting) -> Outcome:
             for name, trial in trials.items():
                 if "kind" in trial.options and _checksums(trial) != expected:
                     raise SystemExit(f"The batches of {name} differ from the folder's.")
-            data[title] = results = alternate(trials, setting.rounds)
+            data[title] = results = setting.alternate(trials)
         pairs = ("ImageShards", "webdataset"), ("ImageTable", "datasets")
         gains = (f"{a} runs at {ratio(results[a], results[b])}x {b}." for a, b in pairs)
         sections += [f"### {title}", tables.comparison(results, "ImageFolder"), " ".join(gains)]

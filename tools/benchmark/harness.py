@@ -15,7 +15,6 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-from tqdm import tqdm
 
 from shmloader import system
 
@@ -109,10 +108,3 @@ def _end(process: subprocess.Popen[str]) -> None:
 def running_order(names: list[str], rounds: int) -> list[str]:
     """Each round runs every trial once, so that a slow spell of the machine hits them all."""
     return [name for turn in range(rounds) for name in names[:: -1 if turn % 2 else 1]]
-
-
-def alternate(trials: dict[str, Trial], rounds: int) -> dict[str, Runs]:
-    results: dict[str, Runs] = {name: [] for name in trials}
-    for name in tqdm(running_order(list(trials), rounds), unit="run", leave=False, disable=None):
-        results[name].append(run_trial(trials[name]))
-    return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 REPO = Path(__file__).parent.parent.parent
 SAMPLE_FOLDER = REPO.parent / "shared" / "data"
@@ -22,6 +22,15 @@ class Job(NamedTuple):
     suffixes: tuple[str, ...]
     files: int  # a smaller sample is copied until it has this many
     dtype: str = "float32"
+
+    @property
+    def is_jpeg(self) -> bool:
+        return ".jpg" in self.suffixes
+
+
+def job_from_json(fields: list[Any]) -> Job:
+    job = Job(*fields)
+    return job._replace(suffixes=tuple(job.suffixes))
 
 
 JOBS = {

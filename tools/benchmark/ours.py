@@ -1,27 +1,31 @@
-"""shmloader's loaders, set up for a job."""
+"""shmloader's loaders, set up for a job.
+
+Its imports count towards the first batch, and `commits.py` runs it on older versions. So it imports
+only the public names that every version has, until a function needs more.
+"""
 
 from __future__ import annotations
 
 import mmap
 import time
-from typing import Any
-
-from PIL import Image
+from typing import TYPE_CHECKING, Any
 
 import shmloader
 from shmloader import DataLoader, ImageFolder, SequentialLoader
 from shmloader import transforms as T
-from shmloader.diagnostics.counters import EpochCounters
-from shmloader.pipeline.feeder.meter import Meter
-from shmloader.transforms.recipes import recipe
 
 from . import recipes
-from .jobs import Job
+from .jobs import MEAN, STD, Job
 from .peers import Epochs
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 def steps(job: Job) -> T.Compose:
-    return recipe("imagenet" if job.random_crop else "ffhq", job.image_size)
+    size = job.image_size
+    first = T.RandomResizedCrop(size) if job.random_crop else T.Resize((size, size))
+    return T.Compose([first, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
 
 
 def _dataset(root: str, job: Job, kind: str = "ImageFolder") -> Any:
@@ -56,13 +60,15 @@ def multi_crop(root: str, job: Job, **options: Any) -> DataLoader:
     return DataLoader(dataset, job.batch_size, shuffle=True, **options)
 
 
-def _lay_grid(image: Image.Image) -> Image.Image:
+def _lay_grid(image: Image) -> Image:
     """Darkens every fourth row, byte by byte in Python."""
+    from PIL.Image import frombytes
+
     pixels, row = bytearray(image.tobytes()), 3 * image.width
     for start in range(0, len(pixels), 4 * row):
         for at in range(start, start + row):
             pixels[at] //= 2
-    return Image.frombytes("RGB", image.size, bytes(pixels))
+    return frombytes("RGB", image.size, bytes(pixels))
 
 
 def with_python_step(root: str, job: Job, **options: Any) -> DataLoader:
@@ -94,6 +100,21 @@ def empty(root: str, job: Job, samples: int) -> DataLoader:
     return DataLoader(_Empty(samples), job.batch_size, shuffle=True, persistent_workers=True)
 
 
+class _Sleeping(_Empty):
+    def __init__(self, samples: int, seconds: float) -> None:
+        super().__init__(samples)
+        self._seconds = seconds
+
+    def decode(self, index: int, data: bytes) -> tuple[int, int]:
+        time.sleep(self._seconds)
+        return index, 0
+
+
+def sleeping(root: str, job: Job, samples: int, seconds: float, workers: int) -> DataLoader:
+    dataset = _Sleeping(samples, seconds)
+    return DataLoader(dataset, job.batch_size, True, n_decoders=workers, persistent_workers=True)
+
+
 def first_samples(root: str, job: Job, samples: int, **options: Any) -> Epochs:
     """Only the start of an epoch that is too long to wait for."""
     return Epochs(iter(concurrent(root, job, **options)), samples, job.batch_size)
@@ -101,6 +122,9 @@ def first_samples(root: str, job: Job, samples: int, **options: Any) -> Epochs:
 
 def with_stats_timed(root: str, job: Job, **options: Any) -> DataLoader:
     """Times the bookkeeping directly: it is too small to show in a run without it."""
+    from shmloader.diagnostics.counters import EpochCounters
+    from shmloader.pipeline.feeder.meter import Meter
+
     spent = memoryview(mmap.mmap(-1, 16)).cast("d")  # by the feeder, and by this process
 
     def timed(method: Any, cell: int) -> Any:

@@ -9,9 +9,8 @@ from pathlib import Path
 from tqdm import trange
 
 from ..synthetic import photo_like
-from .comparisons import Outcome, Setting
-from .harness import alternate
 from .jobs import JOBS, Job
+from .setting import Outcome, Setting
 from .tables import SPEED, median, spread, table, values
 from .trial import Trial
 
@@ -26,7 +25,7 @@ def overhead(setting: Setting) -> Outcome:
     trials |= {
         t: trial._replace(factory="ours.with_stats_timed") for t, trial in setting.trials.items()
     }
-    data = alternate(trials, setting.rounds)
+    data = setting.alternate(trials)
     text = (
         "With a dataset whose `read` and `decode` do nothing, at batch 256, it carries "
         f"{spread(values(data['empty'], SPEED), 0)} samples/s, for "
@@ -54,7 +53,7 @@ def scale(setting: Setting) -> Outcome:
                 trials[f"{files:,} | {decoders}"] = Trial(
                     "ours.first_samples", options, str(root), job, 20_000, 2
                 )
-        data = alternate(trials, setting.rounds)
+        data = setting.alternate(trials)
     rows = [
         [name, spread(values(runs, "first_batch_seconds"), 2), f"{median(runs, 'peak_pss_mb'):.0f}"]
         for name, runs in data.items()

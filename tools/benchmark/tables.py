@@ -51,13 +51,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def comparison(results: dict[str, Runs], baseline: str) -> str:
+def comparison(results: dict[str, Runs], baseline: str, *more: tuple[str, dict[str, str]]) -> str:
+    """`more` has further columns, each as its heading and its cell for each row's name."""
     rows = [
         [name, spread(values(runs, SPEED), 0), ratio(runs, results[baseline])]
         + [spread(values(runs, key), digits) for key, digits in _COLUMNS.values()]
+        + [cells[name] for _, cells in more]
         for name, runs in results.items()
     ]
-    return table(["", "Images/s", f"x {baseline}", *_COLUMNS], rows)
+    return table(["", "Images/s", f"x {baseline}", *_COLUMNS, *dict(more)], rows)
 
 
 def pipeline_state(cases: dict[str, Runs]) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import json
 import os
 import sys
 import time
 from typing import Any, NamedTuple
 
-from .jobs import Job
+from .jobs import Job, job_from_json
 from .recipes import VIEWS
 
 PREFIX = "trial:"  # some loaders print too
@@ -27,6 +28,12 @@ class Trial(NamedTuple):
     cold: bool = False  # simulated storage is slow in the first epoch
     evicted: bool = False
     python: str = ""  # an interpreter other than the harness's
+    package_folder: str = ""  # where to import shmloader from, if not from this tree
+    least_seconds: float = 0.0  # more epochs are added until the timed ones have lasted this long
+
+    def lasting(self, seconds: float) -> Trial:
+        """Return this trial with few epochs for a slow loader, and many for a fast one."""
+        return self._replace(epochs=2, least_seconds=seconds)
 
 
 def say(message: object) -> None:
@@ -38,6 +45,20 @@ def tree_cpu_seconds() -> float:
 
     me = psutil.Process()
     return sum(sum(process.cpu_times()[:4]) for process in [me, *me.children(recursive=True)])
+
+
+def descendants() -> dict[int, dict[str, Any]]:
+    """The user time so far of each process below this one, and what tells their roles apart."""
+    import psutil
+
+    return {
+        process.pid: {
+            "is_child": process.ppid() == os.getpid(),
+            "threads": process.num_threads(),
+            "user_seconds": process.cpu_times().user,
+        }
+        for process in psutil.Process().children(recursive=True)
+    }
 
 
 def machine_disk_bytes() -> int:
@@ -60,6 +81,8 @@ def spin(seconds: float) -> None:
 
 
 def make_loader(trial: Trial) -> Any:
+    if trial.package_folder:
+        sys.path.insert(0, trial.package_folder)
     for name in trial.imports:
         importlib.import_module(name)
     module, name = trial.factory.rsplit(".", 1)
@@ -73,12 +96,15 @@ def run(trial: Trial) -> None:
         evict(trial.root)
     started = measured_from = asked = time.perf_counter()
     loader = make_loader(trial)
-    first_batch = waited = cpu_before = own_cpu_before = 0.0
+    first_batch = waited = cpu_before = own_cpu_before = own_user_before = 0.0
+    workers_before: dict[int, dict[str, Any]] = {}
     counts: list[int] = []
     first_epoch: dict[str, float] = {}
     disk_before = machine_disk_bytes() if trial.cold else 0
     first_epoch_started = time.perf_counter()
-    for epoch in range(trial.epochs):
+    for epoch in itertools.count():
+        if epoch >= trial.epochs and time.perf_counter() - measured_from >= trial.least_seconds:
+            break
         if epoch == 1:
             first_epoch["first_epoch_speed"] = counts[0] / (
                 time.perf_counter() - first_epoch_started
@@ -87,7 +113,8 @@ def run(trial: Trial) -> None:
                 first_epoch["first_epoch_disk_mb"] = (machine_disk_bytes() - disk_before) / 1e6
                 importlib.import_module(f"{__package__}.simulated").warm_up()
             say("warm")
-            cpu_before, own_cpu_before = tree_cpu_seconds(), time.process_time()
+            workers_before, cpu_before = descendants(), tree_cpu_seconds()
+            own_cpu_before, own_user_before = time.process_time(), os.times().user
             measured_from = asked = time.perf_counter()
         counts.append(0)
         for images, _ in loader:
@@ -102,6 +129,10 @@ def run(trial: Trial) -> None:
             spin(trial.spin_seconds)
             asked = time.perf_counter()
     ended, own_cpu = time.perf_counter(), time.process_time() - own_cpu_before
+    own_user, cpu = os.times().user - own_user_before, tree_cpu_seconds() - cpu_before
+    workers = descendants()
+    for pid in workers.keys() & workers_before.keys():
+        workers[pid]["user_seconds"] -= workers_before[pid]["user_seconds"]
     # A loader with an endless stream rounds the epoch up to whole batches.
     assert all(0 <= count - trial.files < trial.job.batch_size for count in counts), counts
     measured = sum(counts[1:] or counts)
@@ -109,10 +140,14 @@ def run(trial: Trial) -> None:
         {
             **first_epoch,
             "gil": getattr(sys, "_is_gil_enabled", lambda: True)(),
+            "package": getattr(sys.modules.get("shmloader"), "__file__", None),
             "seconds": ended - started,
+            "timed_images": measured,
             "images_per_second": measured / (ended - measured_from),
-            "cpu_ms_per_image": 1e3 * (tree_cpu_seconds() - cpu_before) / measured,
+            "cpu_ms_per_image": 1e3 * cpu / measured,
             "trainer_cpu_us_per_image": 1e6 * own_cpu / measured,
+            "trainer_user_seconds": own_user,
+            "workers": list(workers.values()),
             "first_batch_seconds": first_batch,
             "waiting_percent": 100 * waited / (ended - started - first_batch),
             "stats": loader.stats().to_dict() if hasattr(loader, "stats") else None,
@@ -134,5 +169,4 @@ def check_batch(images: Any, job: Job) -> None:
 
 if __name__ == "__main__":
     sent = Trial(*json.loads(sys.argv[1]))
-    job = Job(*sent.job)
-    run(sent._replace(job=job._replace(suffixes=tuple(job.suffixes))))
+    run(sent._replace(job=job_from_json(list(sent.job))))

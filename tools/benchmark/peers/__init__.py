@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 CPUS = int(os.environ.get("BENCH_CPUS", "1"))  # the harness's count, which follows the quota
+FFCV_QUALITY = 96  # FFCV encodes each JPEG again. Most of ImageNet's have this quality.
 
 
 class Epochs:

@@ -11,7 +11,14 @@ from ..jobs import MEAN, STD, Job, list_images
 from . import CPUS, Epochs
 
 
-def _epochs(root: str, job: Job, views_of: Callable[[Any], list[Any]], **options: Any) -> Epochs:
+def _epochs(
+    root: str,
+    job: Job,
+    views_of: Callable[[Any], list[Any]],
+    as_array: Callable[[Any], Any] = np.asarray,
+    device_id: int | None = None,
+    **options: Any,
+) -> Epochs:
     """Run a pipeline in which `views_of` makes one or more images from each file."""
     paths, labels = list_images(root, job)
 
@@ -19,13 +26,15 @@ def _epochs(root: str, job: Job, views_of: Callable[[Any], list[Any]], **options
         files, targets = fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=True)
         return *map(_flip_and_normalise, views_of(files)), targets
 
-    define = pipeline_def(batch_size=job.batch_size, num_threads=CPUS, device_id=None, **options)
+    define = pipeline_def(
+        batch_size=job.batch_size, num_threads=CPUS, device_id=device_id, **options
+    )
     pipeline = define(graph)()
     pipeline.build()
 
     def batches() -> Iterator[tuple[Any, Any]]:
         while True:  # views of DALI's buffers: its framework iterators would add a copy
-            *views, targets = (np.asarray(output.as_tensor()) for output in pipeline.run())
+            *views, targets = (as_array(output.as_tensor()) for output in pipeline.run())
             yield views if len(views) > 1 else views[0], targets
 
     return Epochs(batches(), len(paths), job.batch_size)
@@ -42,18 +51,32 @@ def _flip_and_normalise(images: Any) -> Any:
     )
 
 
-def _decode_and_resize(files: Any, job: Job) -> Any:
+def _decode_and_resize(files: Any, job: Job, device: str = "cpu") -> Any:
     if job.random_crop:
         images = fn.decoders.image_random_crop(
-            files, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3], num_attempts=10
+            files,
+            device=device,
+            random_area=[0.08, 1.0],
+            random_aspect_ratio=[3 / 4, 4 / 3],
+            num_attempts=10,
         )
     else:
-        images = fn.decoders.image(files)
+        images = fn.decoders.image(files, device=device)
     return fn.resize(images, size=[job.image_size] * 2)  # linear, with antialiasing
 
 
 def on_cpu(root: str, job: Job) -> Epochs:
     return _epochs(root, job, lambda files: [_decode_and_resize(files, job)])
+
+
+def on_gpu(root: str, job: Job) -> Epochs:
+    """The first GPU decodes and transforms, and the batches stay on it."""
+    import torch
+
+    def views_of(files: Any) -> list[Any]:
+        return [_decode_and_resize(files, job, "mixed")]
+
+    return _epochs(root, job, views_of, torch.from_dlpack, device_id=0)
 
 
 def rand_augment(root: str, job: Job) -> Epochs:

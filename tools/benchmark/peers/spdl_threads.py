@@ -40,6 +40,7 @@ def _collate(samples: list[tuple[Any, int]]) -> tuple[Any, Any]:
 
 def threads(root: str, job: Job) -> Epochs:
     samples = list(zip(*list_images(root, job), strict=True))
+    spdl.io.demux_image(samples[0][0])  # SPDL aborts if two threads load its library at once
     pipeline = (
         PipelineBuilder()
         .add_source(_endless(samples))
