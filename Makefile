@@ -8,7 +8,7 @@ RUN := $(VENV)/bin/python
 PYTHONS ?= 3.10 3.13 3.14t oldest
 TEST_EXTRA ?= test-core
 NO_TORCH := --ignore-glob='*/test_torch*'
-BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/imaging/csrc/*)
+BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/*/csrc/*)
 
 # Passed through the environment, so that any path stays one word.
 override DATA := $(value DATA)
@@ -17,7 +17,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-peers bench-augmentation bench-scripts bench-cold bench-datasets profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-cold bench-datasets profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -35,6 +35,10 @@ test-gpu: $(VENV)/.installed-test ## Run the CUDA tests and a short transfer ben
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
 	$(RUN) -m pytest -m gpu $(ARGS)
 	$(RUN) -m tools.transfer $(DATA_OPTION)
+
+.PHONY: test-arm
+test-arm: .venv-arm/.installed ## Test the NEON kernels and the rest of the native engine for Arm, under qemu
+	PYTHON=$(PYTHON) tools/arm_tests.sh .venv-arm $(ARGS)
 
 test-pythons: $(PYTHONS:%=test-python-%) ## Run the tests on other Python versions, and on the oldest dependencies
 
@@ -79,8 +83,11 @@ bench-ffhq: $(VENV)/.installed-bench ## Measure the PNG job on the downloaded FF
 bench-sweep: $(VENV)/.installed-bench ## Measure one option at a time
 	$(RUN) -m tools.benchmark sweep $(BENCH_OPTIONS)
 
-bench-scale: $(VENV)/.installed-bench ## Measure folders of up to a million files
-	$(RUN) -m tools.benchmark scale $(BENCH_OPTIONS)
+bench-scale: $(VENV)/.installed-bench ## Measure what limits many decoders, and folders of up to a million files
+	$(RUN) -m tools.benchmark decoders processes sleeping scale --name scale $(BENCH_OPTIONS)
+
+bench-commit: $(VENV)/.installed-bench ## Measure this tree against release 1, or against COMMIT=name
+	$(RUN) -m tools.benchmark commit $(if $(COMMIT),--commit $(COMMIT)) $(BENCH_OPTIONS)
 
 bench-peers: $(PEER_VENV)/.installed ## Measure against other loaders
 	$(PEER_VENV)/bin/python -m tools.benchmark peers drop-in augmentation $(BENCH_OPTIONS)
@@ -105,7 +112,7 @@ report: $(VENV)/.installed-bench ## Write one report on speed and memory
 	$(RUN) -m tools.benchmark loaders memory --name report --downloaded prefer $(BENCH_OPTIONS)
 
 clean: ## Remove the virtual environments and all build output
-	rm -rf .venv .venv-* build dist results *.egg-info shmloader/imaging/*.so
+	rm -rf .venv .venv-* build dist results *.egg-info shmloader/*/*.so
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
@@ -117,6 +124,12 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(RUN)
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@ $(VENV)/.installed
+
+.venv-arm/.installed: setup.cfg tools/arm_python.sh
+	rm -rf $(@D)
+	PYTHON=$(PYTHON) tools/arm_python.sh $(@D) hypothesis pytest setuptools \
+		--requirement <(sed -n '/^install_requires/,/^$$/s/^ \+\([^;]*\).*/\1/p' setup.cfg)
+	touch $@
 
 # An environment for each of PYTHONS. "oldest" has the least versions that setup.cfg allows.
 .PRECIOUS: .venv-%/bin/python .venv-%/.installed-$(TEST_EXTRA)
@@ -137,6 +150,7 @@ OLDEST += boto3==1.34.106 # or pip tries 600 releases to find one that fits the 
 		$(if $(filter oldest,$*),--constraint <(printf '%s\n' $(OLDEST)))
 	touch $@ $(@D)/.installed
 
+# This needs: apt install ffmpeg g++ libopencv-dev libturbojpeg0-dev pkg-config
 $(PEER_VENV)/.installed: $(BUILD_INPUTS) tools/benchmark/peers/requirements.txt
 	$(PYTHON) -m venv $(PEER_VENV)
 	$(PEER_VENV)/bin/python -m pip install --quiet --editable ".[bench,test]" -r tools/benchmark/peers/requirements.txt
