@@ -60,11 +60,11 @@ class FileTable(ABC):
         return self.read(index, limit)
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, limit: int, lengths: array[int]
     ) -> int:
-        """Do `read_into` for the first files without the GIL. Returns their number, which may be 0.
+        """Read the first files end to end into `buffer`, without the GIL, and return their number.
 
-        Each file's length is stored in `lengths` as soon as the file is read.
+        That may be 0. Each file's length is stored in `lengths` as soon as the file is read.
         """
         return 0
 
@@ -123,11 +123,13 @@ class LooseFiles(FileTable):
         return files.read_into(self.filesystem.local(path), buffer, limit)
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, limit: int, lengths: array[int]
     ) -> int:
-        table = self.paths
-        paths = table.take(indices) if isinstance(table, PathTable) else [table[i] for i in indices]
-        return files.read_many_into(self.filesystem.all_local(paths), buffers, limit, lengths)
+        if isinstance(table := self.paths, PathTable):
+            paths = table.buffers()
+        else:
+            paths, indices = files.encode_paths([table[i] for i in indices]), range(len(indices))
+        return files.read_many_into(self.filesystem.folder, paths, indices, buffer, limit, lengths)
 
     def identity(self, index: int) -> str | None:
         return self.filesystem.version(self.paths[index])

@@ -54,11 +54,9 @@ class PathTable(Sequence[str]):
         start, stop = self._offsets[index : index + 2].tolist()
         return os.fsdecode(self._text[start:stop].tobytes())
 
-    def take(self, indices: Iterable[int]) -> list[str]:
-        """Return the paths at these indices, which must not be negative."""
-        text, offsets = self._text.data, self._offsets.data
-        encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-        return [str(text[offsets[i] : offsets[i + 1]], encoding, errors) for i in indices]
+    def buffers(self) -> tuple[memoryview, memoryview]:
+        """Return the bytes of all paths and their offsets, for native code."""
+        return self._text.data, self._offsets.data
 
     def encoded(self, start: int, stop: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         """Return the bytes of some paths, and the offsets in them at which paths start or end."""

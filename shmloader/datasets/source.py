@@ -102,12 +102,12 @@ class SampleSource:
         return result if isinstance(result, int) else memoryview(result)
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, lengths: array[int]
     ) -> int:
-        """Do `read_into` for as many of the first samples as one call can, as a FileTable does."""
+        """Read as many of the first samples as one call can, as a FileTable does."""
         if not self.direct_files:
             return 0
-        return self.direct_files.read_many_into(indices, buffers, self.max_file_bytes, lengths)
+        return self.direct_files.read_many_into(indices, buffer, self.max_file_bytes, lengths)
 
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
         """Yield as many of the first samples as one request can fetch, which may be none."""

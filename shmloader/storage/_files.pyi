@@ -1,5 +1,13 @@
 from array import array
 
+from .files import EncodedPaths
+
 def read_many(
-    paths: tuple[str, ...], buffers: tuple[memoryview, ...], limit: int, lengths: array[int], /
+    folder: str,
+    paths: EncodedPaths,
+    indices: array[int],
+    buffer: memoryview,
+    limit: int,
+    lengths: array[int],
+    /,
 ) -> int: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import stat
 import sys
@@ -18,6 +19,9 @@ except ImportError:
     _HAS_NATIVE_READS = False
 else:
     _HAS_NATIVE_READS = True
+
+# The bytes of many paths, end to end, and the int64 offsets at which they start or end.
+EncodedPaths = tuple[memoryview, memoryview]
 
 _MAX_PREFETCH_BYTES = 64 << 20  # for each file, as a dataset may need only part of a long video
 _discarded = bytearray(1 << 18)  # nothing reads it, so threads can share it
@@ -58,18 +62,30 @@ def read_into(path: str, buffer: memoryview, limit: int) -> int:
         os.close(fd)
 
 
-def read_many_into(
-    paths: Sequence[str], buffers: Sequence[memoryview], limit: int, lengths: array[int]
-) -> int:
-    """Do `read_into` for the first files in one native call, and return their number.
+def encode_paths(paths: Sequence[str]) -> EncodedPaths:
+    encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+    encoded = [path.encode(encoding, errors) for path in paths]
+    offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
+    return memoryview(b"".join(encoded)), memoryview(offsets)
 
-    Consecutive files that are given the same buffer object lie in it end to end.
-    It stops before a file that fails or is too large, and reads none if the C module is not built.
-    Each length is stored in `lengths` at once, so another thread can see which read hangs.
+
+def read_many_into(
+    folder: str,
+    paths: EncodedPaths,
+    indices: Sequence[int],
+    buffer: memoryview,
+    limit: int,
+    lengths: array[int],
+) -> int:
+    """Read the first of these files end to end into `buffer` in one call, and return their number.
+
+    It stops before a URL or a file that fails or is too large, and reads none if the C module is
+    not built. Each length is stored in `lengths` at once, so another thread can see which read
+    hangs. Relative paths start at `folder`.
     """
     if not _HAS_NATIVE_READS:
         return 0
-    return _read_many(tuple(paths), tuple(buffers), min(limit, sys.maxsize), lengths)
+    return _read_many(folder, paths, array("q", indices), buffer, min(limit, sys.maxsize), lengths)
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -58,16 +58,14 @@ class FileSystem:
         """Return a context manager that keeps the connections open, even if `close` is called."""
         return self._loop.kept()
 
+    @property
+    def folder(self) -> str:
+        """The folder at which relative paths start."""
+        return self._folder
+
     def local(self, location: str) -> str:
         """Return the absolute form of a local path."""
         return os.path.join(self._folder, location)
-
-    def all_local(self, locations: Sequence[str]) -> Sequence[str]:
-        """Return the absolute form of each location, or nothing if one of them may be a URL."""
-        if "://" in "".join(locations):
-            return ()
-        folder = self._folder.rstrip("/") + "/"
-        return [path if path[:1] == "/" else folder + path for path in locations]
 
     def read(self, location: str, limit: int) -> bytes:
         if is_url(location):

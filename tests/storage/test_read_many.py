@@ -9,10 +9,17 @@ import pytest
 from support import augment, epochs, run_script
 
 from shmloader import DataLoader, ImageFolder, ImageList, SequentialLoader
+from shmloader.datasets.file_tables import LooseFiles
 from shmloader.storage import files
+from shmloader.storage.filesystem import FileSystem
 from tools.fuzz.file_cases import check_read_many
 
 native = pytest.mark.skipif(not files._HAS_NATIVE_READS, reason="the C module is not built")
+
+
+def read_all(paths, buffer, lengths):
+    table = LooseFiles(FileSystem(None), list(map(str, paths)))
+    return table.read_many_into(range(len(paths)), buffer, 99, lengths)
 
 
 @native
@@ -27,21 +34,21 @@ def test_a_pipe_is_read_to_its_end_or_to_one_byte_past_the_buffer(tmp_path, sent
     writer = threading.Thread(target=pipe.write_bytes, args=[b"x" * sent])
     writer.start()
     buffer, lengths = memoryview(bytearray(8)), array("q", [-1])
-    assert files.read_many_into([str(pipe)], [buffer], 99, lengths) == 1
+    assert read_all([pipe], buffer, lengths) == 1
     writer.join()
     assert lengths[0] == length and bytes(buffer).count(b"x") == min(sent, 8)
 
 
 @native
 @pytest.mark.parametrize("seed", range(20))
-def test_files_that_share_a_buffer_lie_end_to_end_until_one_does_not_fit(tmp_path, seed):
+def test_files_lie_end_to_end_until_one_does_not_fit(tmp_path, seed):
     rng = random.Random(seed)
     contents = [rng.randbytes(rng.randint(0, 9)) for _ in range(6)]
     for number, data in enumerate(contents):
         (tmp_path / str(number)).write_bytes(data)
     room, memory, lengths = rng.randint(0, 40), bytearray(60), array("q", [-1] * 6)
-    paths = [str(tmp_path / str(number)) for number in range(6)]
-    done = files.read_many_into(paths, [memoryview(memory)[:room]] * 6, 99, lengths)
+    paths = [tmp_path / str(number) for number in range(6)]
+    done = read_all(paths, memoryview(memory)[:room], lengths)
     assert done == max(n for n in range(7) if len(b"".join(contents[:n])) <= room)
     assert memory == b"".join(contents[:done]).ljust(60, b"\0")
     assert list(lengths[:done]) == list(map(len, contents[:done]))
@@ -52,10 +59,20 @@ def test_a_subset_reads_its_own_files_from_the_folder_that_it_was_made_in(folder
     monkeypatch.chdir(folder.parent)
     subset = ImageFolder(folder.name).subset([5, 0, 9])
     monkeypatch.chdir("/")
-    buffers, lengths = [memoryview(bytearray(1 << 20)) for _ in range(2)], array("q", [0, 0])
-    assert subset._files.read_many_into([2, 0], buffers, 1 << 20, lengths) == 2
-    found = [bytes(buffer[:length]) for buffer, length in zip(buffers, lengths, strict=True)]
-    assert found == [subset.read(2), subset.read(0)]
+    buffer, lengths = memoryview(bytearray(1 << 20)), array("q", [0, 0])
+    assert subset._files.read_many_into([2, 0], buffer, 1 << 20, lengths) == 2
+    assert buffer[: lengths[0]] == subset.read(2)
+    assert buffer[lengths[0] : sum(lengths)] == subset.read(0)
+
+
+@native
+def test_a_url_is_never_taken_for_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "memory:").mkdir()
+    (tmp_path / "memory:" / "a").write_bytes(b"local")
+    buffer, lengths = memoryview(bytearray(20)), array("q", [-1, -1])
+    assert read_all(["memory:/a", "memory://a"], buffer, lengths) == 1
+    assert list(lengths) == [5, -1]
 
 
 @pytest.mark.filterwarnings("ignore:In epoch")

@@ -7,26 +7,32 @@ import tempfile
 from array import array
 from pathlib import Path
 
+from shmloader.datasets.index import PathTable
 from shmloader.storage import files
 
 
 def check_read_many(rng: random.Random) -> int:
-    """Read random files into buffers of about their size, and return how many were read."""
+    """Read random files into a buffer of about their size, and return how many were read."""
     limit, expected = rng.choice([6, 1 << 70]), list[bytes]()
     contents = [rng.randbytes(rng.randint(0, 7)) for _ in range(rng.randint(0, 5))]
-    buffers = [memoryview(bytearray(rng.choice([len(data), 6, 9]))) for data in contents]
+    count, room = len(contents), rng.choice([len(b"".join(contents)), 9, 40])
+    indices, paths = rng.sample(range(count), count), [""] * count
     with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{number} \u00e9" for number in range(len(contents))]
-        for number, data in enumerate(contents):
-            if is_bad := rng.random() < 0.15:
-                paths[number] = rng.choice([paths[number], folder, "", "a\0b", "\ud800"])
-            else:
-                Path(paths[number]).write_bytes(data)
-            fits = len(data) <= min(limit, len(buffers[number]))
+        for number, (index, data) in enumerate(zip(indices, contents, strict=True)):
+            paths[index] = path = rng.choice(["", f"{folder}/"]) + f"{number} \u00e9"
+            Path(folder, path).write_bytes(data)
+            if is_bad := rng.random() < 0.1:
+                too_long = "./" * 3000 + path
+                paths[index] = rng.choice([path + "x", path + "\0", folder, "", too_long])
+            elif is_bad := rng.random() < 0.05:
+                indices[number] = rng.choice([-1, count, 1 << 62])
+            fits = len(data) <= min(limit, room - len(b"".join(expected)))
             if len(expected) == number and fits and not is_bad:
                 expected.append(data)
-        lengths = array("q", [-1] * len(paths))
-        done = files.read_many_into(paths, buffers, limit, lengths)
-    assert [bytes(buffers[n][: lengths[n]]) for n in range(done)] == expected, "a file differs"
+        buffer, lengths = memoryview(bytearray(room)), array("q", [-1] * count)
+        table = PathTable(paths).buffers()
+        done = files.read_many_into(folder, table, indices, buffer, limit, lengths)
+    assert bytes(buffer).startswith(b"".join(expected)), "a file differs"
+    assert list(lengths[:done]) == list(map(len, expected)), "a length differs"
     assert set(lengths[done:]) <= {-1}, "a file that was not read has a length"
     return done

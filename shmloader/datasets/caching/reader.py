@@ -53,7 +53,7 @@ class CachingReader:
         return self.HEAD + result
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, lengths: array[int]
     ) -> int:
         return 0  # each file's identity must be checked just before and after its read
 

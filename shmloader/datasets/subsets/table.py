@@ -37,9 +37,9 @@ class SelectedFiles(FileTable):
         return self._whole.read_into(self._indices.item(index), buffer, limit)
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, limit: int, lengths: array[int]
     ) -> int:
-        return self._whole.read_many_into(self._in_whole(indices), buffers, limit, lengths)
+        return self._whole.read_many_into(self._in_whole(indices), buffer, limit, lengths)
 
     def identity(self, index: int) -> str | None:
         return self._whole.identity(self._indices.item(index))

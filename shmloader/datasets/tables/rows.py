@@ -75,10 +75,10 @@ class TableRows(LooseFiles):
         return self.read(index, limit)
 
     def read_many_into(
-        self, indices: Sequence[int], buffers: Sequence[memoryview], limit: int, lengths: array[int]
+        self, indices: Sequence[int], buffer: memoryview, limit: int, lengths: array[int]
     ) -> int:
         if (self._places[list(indices), GROUP] == AT_PATH).all():
-            return super().read_many_into(indices, buffers, limit, lengths)
+            return super().read_many_into(indices, buffer, limit, lengths)
         return 0
 
     def identity(self, index: int) -> str | None:

@@ -197,7 +197,7 @@ class Readers:
         run.current, run.together = (tasks[0], started), (tasks, lengths)
         try:
             indices = [task.index for task in tasks]
-            done = self._reader.read_many_into(indices, [room] * len(tasks), lengths)
+            done = self._reader.read_many_into(indices, room, lengths)
         except Exception:  # the bad sample raises it again when it is read alone
             done = 0
         run.current = run.together = None

@@ -3,15 +3,40 @@
 #include <Python.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-struct file {
-    PyObject *path; /* bytes */
-    Py_buffer buffer;
-    int follows; /* it has the same buffer as the file before it */
+/* The paths lie end to end in `text`. Path n goes from offsets[n] to offsets[n + 1]. */
+struct paths {
+    PyObject *folder; /* bytes; relative paths start there */
+    Py_buffer text, offsets;
 };
+
+static int64_t count_of(const Py_buffer *numbers) { return numbers->len / (Py_ssize_t)sizeof(int64_t); }
+
+static int64_t number_at(const Py_buffer *numbers, int64_t place) {
+    int64_t number;
+    memcpy(&number, (const char *)numbers->buf + place * sizeof number, sizeof number);
+    return number;
+}
+
+/* Returns a descriptor, or -1 if the path fails or may be a URL. */
+static int open_path(const struct paths *paths, int64_t index) {
+    if (index < 0 || index >= count_of(&paths->offsets) - 1) return -1;
+    int64_t start = number_at(&paths->offsets, index), stop = number_at(&paths->offsets, index + 1);
+    if (start < 0 || stop <= start || stop > paths->text.len) return -1;
+    const char *name = (const char *)paths->text.buf + start;
+    size_t length = stop - start, before = *name == '/' ? 0 : PyBytes_GET_SIZE(paths->folder) + 1;
+    char path[PATH_MAX];
+    if (before + length >= sizeof path || memchr(name, 0, length)) return -1;
+    if (before) memcpy(path, PyBytes_AS_STRING(paths->folder), before - 1), path[before - 1] = '/';
+    memcpy(path + before, name, length);
+    path[before + length] = 0;
+    return strstr(path + before, "://") ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+}
 
 static ssize_t read_some(int fd, char *to, size_t most) {
     ssize_t count;
@@ -36,61 +61,35 @@ static int64_t read_all(int fd, char *to, int64_t room, int64_t limit) {
 }
 
 /* Stops at the first file that fails or is too large. Another thread may watch `lengths` fill. */
-static Py_ssize_t read_files(const struct file *files, Py_ssize_t count, int64_t limit,
-                             volatile int64_t *lengths) {
-    int64_t used = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!files[i].follows) used = 0;
-        if (used > files[i].buffer.len) return i;
-        int fd = open(PyBytes_AS_STRING(files[i].path), O_RDONLY | O_CLOEXEC);
-        if (fd < 0) return i;
-        int64_t length = read_all(fd, (char *)files[i].buffer.buf + used, files[i].buffer.len - used, limit);
+static int64_t read_files(const struct paths *paths, const Py_buffer *indices, int64_t count,
+                          const Py_buffer *buffer, int64_t limit, volatile int64_t *lengths) {
+    int64_t done = 0;
+    for (int64_t used = 0; done < count && used <= buffer->len; done++) {
+        int fd = open_path(paths, number_at(indices, done));
+        if (fd < 0) break;
+        int64_t length = read_all(fd, (char *)buffer->buf + used, buffer->len - used, limit);
         close(fd);
-        if (length < 0) return i;
-        lengths[i] = length;
+        if (length < 0) break;
+        lengths[done] = length;
         used += length;
     }
-    return count;
-}
-
-/* Returns how many of the first files have a valid path and a writable buffer. */
-static Py_ssize_t prepare(struct file *files, Py_ssize_t count, PyObject *paths, PyObject *buffers) {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!PyUnicode_FSConverter(PyTuple_GET_ITEM(paths, i), &files[i].path) ||
-            PyObject_GetBuffer(PyTuple_GET_ITEM(buffers, i), &files[i].buffer, PyBUF_WRITABLE) < 0) {
-            Py_XDECREF(files[i].path);
-            PyErr_Clear(); /* the caller meets the error again when it reads this file alone */
-            return i;
-        }
-        files[i].follows = i && PyTuple_GET_ITEM(buffers, i) == PyTuple_GET_ITEM(buffers, i - 1);
-    }
-    return count;
+    return done;
 }
 
 static PyObject *py_read_many(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *paths, *buffers;
-    long long limit;
-    Py_buffer lengths;
-    if (!PyArg_ParseTuple(args, "O!O!Lw*", &PyTuple_Type, &paths, &PyTuple_Type, &buffers, &limit, &lengths))
+    struct paths paths;
+    Py_buffer indices, buffer, lengths;
+    long long limit, done;
+    if (!PyArg_ParseTuple(args, "O&(y*y*)y*w*Lw*", PyUnicode_FSConverter, &paths.folder, &paths.text, &paths.offsets,
+                          &indices, &buffer, &limit, &lengths))
         return NULL;
-    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(paths), PyTuple_GET_SIZE(buffers)), done;
-    count = Py_MIN(count, lengths.len / (Py_ssize_t)sizeof(int64_t));
-    struct file *files = PyMem_Calloc(count, sizeof *files);
-    if (!files) {
-        PyBuffer_Release(&lengths);
-        return PyErr_NoMemory();
-    }
-    count = prepare(files, count, paths, buffers);
     Py_BEGIN_ALLOW_THREADS
-    done = read_files(files, count, limit, lengths.buf);
+    done = read_files(&paths, &indices, Py_MIN(count_of(&indices), count_of(&lengths)), &buffer, limit, lengths.buf);
     Py_END_ALLOW_THREADS
-    for (Py_ssize_t i = 0; i < count; i++) {
-        Py_DECREF(files[i].path);
-        PyBuffer_Release(&files[i].buffer);
-    }
-    PyMem_Free(files);
-    PyBuffer_Release(&lengths);
-    return PyLong_FromSsize_t(done);
+    Py_DECREF(paths.folder);
+    Py_buffer *held[] = {&paths.text, &paths.offsets, &indices, &buffer, &lengths};
+    for (size_t n = 0; n < sizeof held / sizeof *held; n++) PyBuffer_Release(held[n]);
+    return PyLong_FromLongLong(done);
 }
 
 static PyMethodDef methods[] = {
