@@ -63,6 +63,7 @@ def read_into(path: str, buffer: memoryview, limit: int) -> int:
 
 
 def encode_paths(paths: Sequence[str]) -> EncodedPaths:
+    """Encode the paths of one run. A PathTable holds the same, but is slow to make for so few."""
     encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
     encoded = [path.encode(encoding, errors) for path in paths]
     offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))

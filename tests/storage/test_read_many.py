@@ -90,6 +90,16 @@ def test_bad_and_large_files_in_a_run_change_no_other_sample(
     assert [error.index for error in ours.errors] == [70, 90]
 
 
+@pytest.mark.filterwarnings("ignore:In epoch")
+def test_a_path_that_cannot_be_encoded_fails_only_its_own_sample(folder):
+    paths = [path for path, _ in ImageFolder(folder).samples] * 6
+    dataset = ImageList(paths, range(len(paths)), augment())
+    dataset._files.paths = [*paths[:70], "\ud800", *paths[71:]]  # the drop-in's are not encoded yet
+    ours = DataLoader(dataset, 32, on_error="skip", multiprocessing_context="fork")
+    assert epochs(ours) == epochs(SequentialLoader(dataset, 32, on_error="skip"))
+    assert [error.index for error in ours.errors] == [70]
+
+
 @pytest.mark.slow
 def test_a_file_that_hangs_in_the_middle_of_a_run_is_named_in_the_warning(folder, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe.jpg")
