@@ -8,6 +8,7 @@ from support import Numbers, Threaded, run_script
 
 from shmloader import DataLoader, system
 from shmloader.pipeline import sizing
+from shmloader.pipeline.feeder.readers import Readers
 
 MIB = 1 << 20
 
@@ -86,6 +87,22 @@ def test_short_runs_and_a_given_ring_keep_slots_for_whole_files(quick_reads, bat
     loader = Threaded(Varied([20_000] * 1000), batch_size, n_decoders=2, **options)
     assert np.concatenate(list(loader)).all()
     assert loader.stats().read_ring.slot_bytes == MIB // 2
+
+
+@pytest.mark.parametrize(("cached_below", "longest"), [(99, 64), (0, 32)])
+def test_only_the_quickest_reads_come_in_runs_of_64(
+    quick_reads, monkeypatch, cached_below, longest
+):
+    lengths, submit = [], Readers.submit
+
+    def recording(readers, runs):
+        lengths.extend(map(len, runs))
+        submit(readers, runs)
+
+    monkeypatch.setattr("shmloader.pipeline.feeder.read_stage._CACHED", cached_below)
+    monkeypatch.setattr(Readers, "submit", recording)
+    assert np.concatenate(list(Threaded(Varied([20_000] * 1500), 64, n_decoders=2))).all()
+    assert max(lengths) == longest and sum(lengths) == 1500
 
 
 def test_fitted_slots_grow_again_for_later_files_that_are_larger(quick_reads):

@@ -20,8 +20,10 @@ from .readers import Readers, ReadRun, Result
 from .scheduler import NOT_STORED, Scheduler, Task
 from .tuner import ConcurrencyTuner
 
-_SLOW = 0.0005  # seconds; a quicker read has not waited on storage
-_LONGEST_QUICK_RUN = 32  # files; they are read one by one, even if the storage becomes slow
+_SLOW = 0.0005  # seconds; a quicker read has not waited long for storage
+_CACHED = 0.00015  # seconds; a quicker read is little more than a copy from the page cache
+# The files of a run are read one by one, and the decoders may wait for all of them.
+_LONGEST_QUICK_RUN, _LONGEST_CACHED_RUN = 32, 64
 # A file that finds no room in the ring goes to the decoder through the socket, up to the size of
 # this many slots as they were before any fitting. The decoder reads a larger file again itself.
 _SPILL = 8
@@ -119,7 +121,7 @@ class ReadStage:
         if self._is_slow:
             length = self._run_sizer.run_length(longest)
         else:
-            length = sizing.even_run(_quick_run(longest), self._job.batch_format.rows)
+            length = sizing.even_run(self._quick_run(longest), self._job.batch_format.rows)
         idle = self.readers.idle
         runs: list[list[Task]] = []
         while len(runs) < idle and (run := self._next_run(length, decoders_have_room)):
@@ -137,7 +139,7 @@ class ReadStage:
         While files are read in long runs, the slots are kept a little larger than the mean file.
         """
         job = self._job
-        run = min(_quick_run(longest), self._reads_in_batch)
+        run = min(self._quick_run(longest), self._reads_in_batch)
         may_fit = not (self._is_slow or self._ahead or job.options.read_slots)
         slot_bytes = self.ring.slot_bytes
         try:
@@ -164,6 +166,12 @@ class ReadStage:
     @property
     def _is_slow(self) -> bool:
         return self._run_sizer.seconds_each > _SLOW
+
+    def _quick_run(self, longest: int) -> int:
+        """Return how many quick reads make a run, given the length of a decoder's run."""
+        is_cached = self._run_sizer.seconds_each < _CACHED
+        most = _LONGEST_CACHED_RUN if is_cached else _LONGEST_QUICK_RUN
+        return min(2 * longest, most)  # a wake-up costs more than a quick read
 
     def _next_run(self, length: int, is_urgent: bool) -> list[Task]:
         """Return the next tasks for one reader, or an empty list if there are none."""
@@ -260,8 +268,3 @@ class ReadStage:
         self._announce(message)
         self.readers.blocks.append(ring)
         return [ring]
-
-
-def _quick_run(longest: int) -> int:
-    """Return how many quick reads make a run, given the length of a decoder's run."""
-    return min(2 * longest, _LONGEST_QUICK_RUN)  # a wake-up costs more than a quick read

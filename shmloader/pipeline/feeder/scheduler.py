@@ -174,9 +174,9 @@ class Scheduler:
     def can_fill_a_read(self, length: int) -> bool:
         """Return whether to start a read now, or else wait until a run of this length has slots.
 
-        Waiting is safe, because earlier tasks then hold most of the ring, and will free it.
+        Waiting is safe, because earlier tasks then hold slots, and will free them.
         """
-        step = max(1, min(length, self.read_slots.total // 3))
+        step = max(1, min(length, self.read_slots.total // 2))
         return bool(self._claimed) or self.read_slots.has_extent(min(step, len(self._unread)), step)
 
     def take_reads(
