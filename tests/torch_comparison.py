@@ -4,6 +4,7 @@ Import it only in a child process. PyTorch's workers leave a thread and a socket
 """
 
 import itertools
+import multiprocessing.util
 import random
 import traceback
 import warnings
@@ -13,6 +14,9 @@ from torch_support import Ours, assert_same, torch
 
 data = torch.utils.data
 warnings.filterwarnings("ignore", "This DataLoader will create|.*pin_memory")
+# PyTorch's workers inherit this folder. One that stops early may fail to remove a folder of its
+# own, because its queue's thread is still making a socket there. It then prints a traceback.
+multiprocessing.util.get_temp_dir()
 
 
 def draws():
