@@ -114,6 +114,10 @@ class WorkerError(ShmLoaderError, RuntimeError):
     """
 
 
+class WorkersInterrupted(WorkerError):
+    """The workers have stopped at Ctrl-C. If the loop goes on, new ones may take their place."""
+
+
 class SampleError(ShmLoaderError):
     """One sample could not be loaded.
 
@@ -146,6 +150,11 @@ class WorkerTraceback(Exception):
     """The cause of a SampleError. It holds text, because exceptions often fail to unpickle."""
 
 
+def is_quit(error: BaseException) -> bool:
+    """Return whether this is the user's `quit` in a debugger, which says nothing about a sample."""
+    return isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ()))
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a sample did not load."""
@@ -153,6 +162,7 @@ class Failure:
     reason: str
     trace: str = field(default="", repr=False)
     path: str | None = None
+    is_quit: bool = False  # then it is raised, whatever `on_error` says
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -160,7 +170,8 @@ class Failure:
         ours = isinstance(error, ShmLoaderError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(error))
-        return cls(hide_secrets(reason), hide_secrets(trace), getattr(error, PATH_NOTE, None))
+        path = getattr(error, PATH_NOTE, None)
+        return cls(hide_secrets(reason), hide_secrets(trace), path, is_quit(error))
 
     def as_error(self, index: int, path: str | None) -> SampleError:
         """Return the SampleError for this failure. A path in the record overrides `path`."""

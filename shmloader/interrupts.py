@@ -11,8 +11,28 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass
+class _Recorder:
+    """A signal handler that stands in for another."""
+
+    arrived: list[int]
+    replaced: object
+
+    def __call__(self, number: int, frame: object) -> None:
+        self.arrived.append(number)
+
+
+def raises_at_ctrl_c() -> bool:
+    """Return whether SIGINT has Python's own handler, even if that is postponed just now."""
+    handler: object = signal.getsignal(signal.SIGINT)
+    while isinstance(handler, _Recorder):
+        handler = handler.replaced
+    return handler is signal.default_int_handler
 
 
 @contextmanager
@@ -26,7 +46,7 @@ def _recorded(arrived: list[int]) -> Iterator[None]:
             for number in STOP_SIGNALS:
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
-                    signal.signal(number, lambda received, _: arrived.append(received))
+                    signal.signal(number, _Recorder(arrived, handler))
         yield
     finally:
         for number, handler in reversed(handlers.items()):
@@ -95,11 +115,19 @@ def _resend_when_dropped(number: int) -> object:
 
 
 _pending: dict[Finalizer, weakref.ref[object]] = {}
+_is_exiting = False
+
+
+def is_exiting() -> bool:
+    """Return whether finalizers are running because the program ends."""
+    return _is_exiting
 
 
 @atexit.register
 def _finish() -> None:
     """At exit, run the finalizers that asked for it, and cancel the others."""
+    global _is_exiting
+    _is_exiting = True
     for finalizer in list(_pending):
         if finalizer.at_exit:
             finalizer.run()

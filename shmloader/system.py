@@ -40,6 +40,7 @@ _LOCAL_TASKS = (
     "MV2_COMM_WORLD_LOCAL_SIZE",
     "SLURM_STEP_TASKS_PER_NODE",
 )
+_OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def cpu_share(root: Path = Path("/")) -> int:
@@ -48,7 +49,7 @@ def cpu_share(root: Path = Path("/")) -> int:
     The launcher's CPUs and the cgroup quota are divided among the ranks on this machine. This
     process's own affinity is not divided again, because the rank may be pinned to its share.
     """
-    own, launchers = _affinity(0), _affinity(os.getppid())
+    own, launchers = cpus_before_openmp() or _affinity(0), _affinity(os.getppid())
     # Lightning's first rank is the launcher of the others, and may be pinned itself.
     shared: float = len(launchers) if own <= launchers else os.cpu_count() or 1
     for folder in _cgroups("cpu", root):
@@ -64,6 +65,39 @@ def _affinity(pid: int) -> set[int]:
         if LINUX:
             return set(os.sched_getaffinity(pid))
     return set(range(os.cpu_count() or 1))
+
+
+def cpus_before_openmp() -> frozenset[int]:
+    """Return the job's CPUs if OpenMP has pinned this thread to a few of them, or else none.
+
+    With a setting such as OMP_PROC_BIND, it pins the main thread to the first of its places. All
+    threads and processes that start later inherit that.
+    """
+    if not (LINUX and any(map(os.environ.get, _OPENMP_BINDING))):
+        return frozenset()
+    import threadpoolctl
+
+    own, cpus = _affinity(0), set[int]()
+    for library in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if own in (places := _openmp_places(ctypes.CDLL(library.filepath)))[:1]:
+            cpus.update(*places)
+    return frozenset(cpus)
+
+
+def _openmp_places(openmp: ctypes.CDLL) -> list[set[int]]:
+    places = []
+    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
+        cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cpus)
+        places.append(set(cpus))
+    return places
+
+
+def use_cpus(cpus: frozenset[int]) -> None:
+    """Let this thread, and all that it starts, run on these CPUs. With none, nothing changes."""
+    with suppress(OSError):
+        if LINUX and cpus:
+            os.sched_setaffinity(0, cpus)
 
 
 def _local_ranks() -> int:

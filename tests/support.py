@@ -135,12 +135,19 @@ def is_alive(process):
     return False
 
 
+def lasting_shared_memory():
+    """The names in /dev/shm. One that another test's loader has for a moment does not count."""
+    if names := set(os.listdir("/dev/shm")):
+        time.sleep(0.02)
+    return names & set(os.listdir("/dev/shm"))
+
+
 def resources():
     return {
         "threads": set(threading.enumerate()),
         "processes": {process.pid for process in workers()},
         "descriptors": descriptors(),
-        "shared memory": set(os.listdir("/dev/shm")),
+        "shared memory": lasting_shared_memory(),
     }
 
 

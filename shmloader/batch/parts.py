@@ -1,15 +1,13 @@
-"""Stores an object of any structure in a slot: its arrays as they are, and a pickle of the rest.
+"""Stores a list of byte strings, called parts, in a slot.
 
 The slot begins with the place of a table and the number of parts. The table has the start and the
-length of each part. The first part is the pickle.
+length of each part.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,21 +32,6 @@ def part_of(data: bytes | Bytes) -> Part:
     return Part(len(source), lambda out: np.copyto(out, source))
 
 
-class _Unpickler(pickle.Unpickler):
-    """A persistent id in the pickle is a part's number, a function, and its further arguments."""
-
-    def __init__(self, parts: list[Bytes]) -> None:
-        super().__init__(io.BytesIO(parts[0].data))
-        self._parts = parts
-        self._built: dict[int, Any] = {}
-
-    def persistent_load(self, pid: Any) -> Any:
-        number, build, *arguments = pid
-        if number not in self._built:
-            self._built[number] = build(self._parts[number], *arguments)
-        return self._built[number]
-
-
 def write_parts(parts: list[Part], slot: Bytes, used: int = HEADER_BYTES) -> Bytes:
     """Write the parts to `slot`, or to new memory if they do not fit. Returns the one used.
 
@@ -68,13 +51,13 @@ def write_parts(parts: list[Part], slot: Bytes, used: int = HEADER_BYTES) -> Byt
     return memory
 
 
-def read_parts(memory: Bytes, *, copy: bool) -> Any:
-    """Rebuild the object. Its large arrays are views of `memory`, unless `copy` is True."""
+def read_parts(memory: Bytes, *, copy: bool) -> list[Bytes]:
+    """Return the parts. The large ones are views of `memory`, unless `copy` is True."""
     at, count = memory[:16].view(np.int64).tolist()
     table = memory[at:][: 16 * count].view(np.int64).reshape(count, 2).tolist()
     parts = [memory[start:][:length] for start, length in table]
-    small = max(_TINY, SMALL_SHARE * sum(map(len, parts)) / max(1, count // 2))
-    return _Unpickler([p.copy() if copy or len(p) <= small else p for p in parts]).load()
+    small = max(_TINY, SMALL_SHARE * sum(map(len, parts)) / max(1, (count - 1) // 2))
+    return [part.copy() if copy or len(part) <= small else part for part in parts]
 
 
 def _table(parts: list[Part], used: int) -> tuple[list[tuple[int, int]], int]:

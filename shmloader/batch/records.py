@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ class Uncollated:
     """Marks a dict or list that a batch keeps whole, so that its structure may vary by sample."""
 
     __slots__ = ()
+    # It is called for each new one. So PyTorch is told of this class only if it may meet it.
+    announce: ClassVar[Callable[[], None]] = staticmethod(lambda: None)
+
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        Uncollated.announce()
 
 
 class UncollatedDict(Uncollated, dict[str, Any]):

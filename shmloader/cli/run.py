@@ -1,9 +1,12 @@
-"""Run a Python program with every PyTorch DataLoader on shmloader's pipeline."""
+"""Run a script or a command with every PyTorch DataLoader on shmloader's pipeline."""
 
 from __future__ import annotations
 
 import argparse
+import errno
 import os
+import shutil
+import signal
 import sys
 from typing import NoReturn
 
@@ -16,7 +19,7 @@ from ..options import Options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [-h] [--no-exact] [--report] [--cache SIZE] [--cache-dir DIR] "
-        "(SCRIPT | -m MODULE) [ARGS ...]"
+        "(SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
     )
     parser.allow_abbrev = False  # or the program's own flags could be ambiguous
     parser.add_argument(
@@ -42,19 +45,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "program",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT ARGS",
-        help="the script or module, and its own arguments",
+        help="a script, a command such as torchrun, or a module, and its own arguments",
     )
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     """Replace this process with the program, so that its signals and exit status are its own."""
-    if not arguments.program:
-        raise OptionError("Name a script or a module to run, as in: shmloader run train.py")
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not program:
+        raise OptionError("Name a script or a command to run, as in: shmloader run train.py")
     startup.enable({"exact": not arguments.no_exact} | _cache_options(arguments))
     if arguments.report:
         os.environ[startup.REPORT] = "1"
-    program = ["-m", *arguments.program] if arguments.m else arguments.program
+    if arguments.m:
+        program = ["-m", *program]
+    elif command := _command_named(program[0]):
+        _execute(command, program)
     os.execv(sys.executable, [sys.executable, *_python_flags(), *program])
+
+
+def _command_named(name: str) -> str | None:
+    """Return the path of the command with this name, or None if Python is to run the name."""
+    is_script = name == "-" or name.endswith((".py", ".pyc", ".pyz", ".zip"))
+    if is_script or os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    if os.sep in name:
+        return shutil.which(name)
+    if os.path.isfile(name):
+        return None
+    if not (path := shutil.which(name)):
+        raise OptionError(f"{name!r} is neither a file in this folder nor a command on the PATH")
+    return path
+
+
+def _execute(path: str, program: list[str]) -> None:
+    """Become the command. It returns only for a text file with no #! line, which Python may run."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(path, program)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise OptionError(f"Cannot run {path}: {error.strerror}") from None
 
 
 def _cache_options(arguments: argparse.Namespace) -> dict[str, object]:

@@ -46,6 +46,7 @@ class SampleSource:
     # workers take the batches in turn, no task is dropped, and no worker can be replaced.
     is_stateful = False
     is_exact = False  # whether no hook may change a level, not even by one
+    has_own_file_positions = True  # whether a forked decoder gets its own in each open file
     engine: str | None = None  # "native" or "pillow", if one of them decodes
     file_table: FileTable | None = None  # the samples' files, if they are known
     direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called
@@ -71,6 +72,10 @@ class SampleSource:
         """Learn, in the training process, whether the epoch reads its samples in storage order."""
         if self.direct_files:
             self.direct_files = self.direct_files.for_order(is_sequential=is_sequential)
+
+    def for_feeder(self) -> SampleSource:
+        """Return a source that can read and name the samples. It need not be able to decode."""
+        return self
 
     def start_worker(self, worker_id: int) -> None:
         """Prepare a decoder, before it loads anything."""
@@ -160,6 +165,13 @@ class SampleSource:
         if (given := self._path_of(key)) is None:
             return []
         return list(map(os.fspath, given if isinstance(given, list | tuple) else [given]))
+
+
+class BatchSource(SampleSource):
+    """A source whose task is a whole batch. A task's index is that of the batch's first sample."""
+
+    def name(self, index: int) -> str:
+        return f"the batch that starts with {super().name(index)}"
 
 
 class SplitSource(SampleSource):

@@ -29,7 +29,7 @@ class FailureLog:
         self.errors += errors
         self._needs_warning = False  # an exception is report enough
         for count, (error, sample) in enumerate(zip(errors, failed, strict=True), earlier + 1):
-            if self._options.on_error == "raise" or sample.fatal:
+            if self._options.on_error == "raise" or sample.fatal or sample.failure.is_quit:
                 return _copy(error)
             if self._is_too_many(count):
                 return self._too_many(error, count)

@@ -23,8 +23,9 @@ from ..batch.formats import BatchFormat
 from ..batch.records import BatchRequest, LoadedBatch
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
-from ..errors import DatasetError, ShmLoaderError, WorkerError
+from ..errors import DatasetError, ShmLoaderError, WorkerError, WorkersInterrupted
 from ..options import Options
+from ..pipeline.job import Launch
 from ..pipeline.pipeline import Pipeline
 from .cache_owner import CacheOwner
 from .failures import FailureLog
@@ -53,6 +54,7 @@ class EpochConfig(NamedTuple):
     inline: bool = False  # load in the calling thread, with no workers
     timeout: float = 0  # seconds to wait for a batch; 0 means no limit
     on_startup: Callable[[float], None] | None = None  # is told how long the workers took to start
+    launch: Launch | None = None  # if the decoders are to start as PyTorch's workers do
 
 
 class EpochIterator(Iterator[Any]):
@@ -153,7 +155,11 @@ class EpochIterator(Iterator[Any]):
             raise WorkerError(_STATE_LOST)
         asked, config = time.perf_counter(), self._config
         pipeline = self.prefetcher.seek(config, self._epoch, self._load_position, self.counters)
-        batch = self._sampler.note_result(self._wait_for_batch(pipeline))
+        try:
+            batch = self._sampler.note_result(self._wait_for_batch(pipeline))
+        except WorkersInterrupted:
+            self.prefetcher.close()
+            return self._load()
         self.prefetcher.submit()
         # Persistent workers have the format of an earlier epoch, and new ones will get this one.
         config.batch_format.layout = pipeline.batch_format.layout or config.batch_format.layout
@@ -215,13 +221,21 @@ class EpochIterator(Iterator[Any]):
     def _start_workers(self) -> None:
         asked = time.perf_counter()
         with self.prefetcher.lock():
+            were_running = self.prefetcher.is_running()
             try:
                 self.prefetcher.seek(self._config, self._epoch, self._load_position, self.counters)
-                self._sampler.note_start()
+                error = self._sampler.note_start()
                 self.prefetcher.submit()
             except BaseException:
                 self.prefetcher.close()
                 raise
+            if error and not were_running:  # persistent ones outlive it, as in PyTorch
+                self.prefetcher.close()
+        if error:
+            try:
+                raise error
+            finally:
+                del error  # or it and its traceback would refer to each other
         self.counters.add_batch(asked, samples=0)
 
     def _finish(self) -> None:
@@ -269,6 +283,13 @@ class Prefetcher:
             self.pipeline, self._pid, self._lock = None, os.getpid(), threading.RLock()
         return self._lock
 
+    def is_running(self) -> bool:
+        """Return whether there are workers. Those that have stopped by themselves are closed."""
+        with self.lock():
+            if isinstance(self.pipeline, Pipeline) and self.pipeline.has_ended:
+                self.close()
+            return self.pipeline is not None
+
     def seek(
         self, config: EpochConfig, epoch: int, position: int, counters: EpochCounters
     ) -> Pipeline | InlinePipeline:
@@ -288,7 +309,9 @@ class Prefetcher:
                 self.pipeline = pipeline
             else:
                 with interrupts.postponed():
-                    pipeline = self.pipeline = Pipeline(source, config.batch_format, options, cache)
+                    pipeline = Pipeline(source, config.batch_format, options, cache, config.launch)
+                    self.pipeline = pipeline
+                pipeline.start_decoders()
         pipeline.report_to(counters)
         oldest = pipeline.pending[0] if pipeline.pending else None
         is_there = oldest is not None and (oldest.epoch, oldest.position) == (epoch, position)

@@ -46,8 +46,12 @@ class BatchSampler(ABC):
         """
         return None
 
-    def note_start(self) -> None:  # noqa: B027
-        """Learn that the workers are running, and have been asked for nothing of this epoch yet."""
+    def note_start(self) -> Exception | None:
+        """Learn that the workers are running, and have been asked for nothing of this epoch yet.
+
+        Returns any error that `iter()` is to raise.
+        """
+        return None
 
     def note_result(self, batch: LoadedBatch) -> LoadedBatch:
         """Receive each batch, in order. Returns that batch, or an error that takes its place."""

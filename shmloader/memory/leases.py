@@ -1,10 +1,15 @@
-"""Lends slots to the user for as long as any view of them lives."""
+"""Lends slots to the user for as long as any view of them lives, here or in a fork."""
 
 from __future__ import annotations
 
 import functools
+import os
+import select
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +20,22 @@ from .ring import Ring
 Bytes = NDArray[np.uint8]
 
 
+class _Fork:
+    """A process that has inherited views. It holds the other end of a pipe until it ends."""
+
+    def __init__(self) -> None:
+        self.their_end: int | None = None
+        self._poll = select.poll()
+        with suppress(OSError):  # with no pipe, it is taken to live for ever
+            system.fill_standard_descriptors()
+            our_end, self.their_end = os.pipe()
+            self._poll.register(our_end, select.POLLIN)
+            interrupts.Finalizer(self, functools.partial(os.close, our_end), at_exit=False)
+
+    def has_ended(self) -> bool:
+        return bool(self._poll.poll(0))
+
+
 class Leases:
     """Tracks which slots of a ring the user still refers to."""
 
@@ -23,6 +44,13 @@ class Leases:
         self._ring = ring
         self._held: dict[int, weakref.ref[Bytes]] = {}
         self._ended: deque[weakref.ref[Bytes]] = deque()
+        self._forks: dict[int, list[_Fork]] = {}  # by slot: those that have a view of it
+        _open.append(self)
+
+    @property
+    def inherited(self) -> int:
+        """The number of slots that forks hold."""
+        return len(self._forks)
 
     @property
     def exhausted(self) -> bool:
@@ -40,23 +68,74 @@ class Leases:
 
     def collect(self) -> list[int]:
         """Return the slots whose lease has ended since the last call."""
-        if not self._ended:
+        if not (self._ended or self._forks):
             return []
         self._ended.clear()
-        returned = [slot for slot, view in self._held.items() if view() is None]
+        for slot, forks in list(self._forks.items()):
+            while forks and forks[0].has_ended():
+                forks.pop(0)
+            if not forks:
+                del self._forks[slot]
+        unused = (slot for slot, view in self._held.items() if view() is None)
+        returned = [slot for slot in unused if slot not in self._forks]
         for slot in returned:
             del self._held[slot]
         return returned
 
     def close(self) -> None:
-        """Free the ring's memory. A slot that is still lent is freed when its lease ends."""
-        held = self._held.copy()
-        views = {slot: view for slot, ref in held.items() if (view := ref()) is not None}
+        """Free the ring's memory. A slot that is still lent is freed when its lease ends.
+
+        One that a fork has inherited is left to the system, which frees it with the last mapping.
+        """
+        _open.remove(self)
+        views = self._views()
+        inherited = {s for s, forks in self._forks.items() if not all(map(_Fork.has_ended, forks))}
+        self._forks = {}
         mapping, size = self._ring.block.mapping, self._ring.slot_bytes
-        for slot in range(self._ring.slots):
+        for slot in set(range(self._ring.slots)) - inherited:
             release = functools.partial(system.release_pages, mapping, slot * size, size)
             if slot in views:
+                release = functools.partial(_unless_forked, _forks_made, release)
                 interrupts.Finalizer(views[slot], release, at_exit=False)
             else:
                 release()
         self._ring.block.close()
+
+    def _views(self) -> dict[int, Bytes]:
+        return {
+            slot: view for slot, ref in self._held.copy().items() if (view := ref()) is not None
+        }
+
+
+_open: list[Leases] = []
+_forks_made = 0
+_forking: dict[int, _Fork] = {}  # by the thread that is making it
+
+
+def _unless_forked(forks_before: int, release: Callable[[], None]) -> None:
+    if _forks_made == forks_before:
+        release()
+
+
+def _before_fork() -> None:
+    global _forks_made
+    _forks_made += 1
+    if lent := [(leases, slot) for leases in _open.copy() for slot in leases._views()]:
+        fork = _forking[threading.get_ident()] = _Fork()
+        for leases, slot in lent:
+            leases._forks.setdefault(slot, []).append(fork)
+
+
+def _after_fork_in_parent() -> None:
+    if (fork := _forking.pop(threading.get_ident(), None)) and fork.their_end is not None:
+        os.close(fork.their_end)
+
+
+def _after_fork_in_child() -> None:
+    _open.clear()
+    _forking.clear()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

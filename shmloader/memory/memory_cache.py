@@ -18,6 +18,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from multiprocessing import context, reduction
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,14 @@ class MemoryCache(Cache):
         self._finalizer = interrupts.Finalizer(self, free, at_exit=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_words": None, "_locks": None, "_finalizer": None}
+        # A process that multiprocessing starts gets only the descriptors that it is told of.
+        fd = reduction.DupFd(self.fd) if context.get_spawning_popen() else self.fd
+        return vars(self) | {"fd": fd, "_words": None, "_locks": None, "_finalizer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if not isinstance(fd := state["fd"], int):
+            self.fd = fd.detach()
         self._map()
 
     def _map(self) -> mmap.mmap:

@@ -7,5 +7,5 @@
               <--BatchReady--    fill the read ring                       batch slot
 
 Shutdown has one mechanism: a worker that sees end-of-file on its socket exits, and the supervisor
-kills any worker that is still there a moment later.
+kills any worker that is still there five seconds later.
 """

@@ -58,6 +58,7 @@ def run_decoder(
     warning_sink.set(functools.cache(lambda text: feeder.send(messages.Notice.of(text))))
     with suppress(DecoderCancelled), closing(system.BlockedClock()) as blocked:
         try:
+            feeder.send(messages.Started(time.monotonic_ns()))
             _Decoder(job, status_table, feeder, worker_id, token, blocked).serve()
         except Exception:  # no sample caused this, so a new decoder would fail too
             error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
@@ -79,6 +80,9 @@ class _Decoder:
         self._token = token
         self._may_be_abandoned = bool(token and job.options.sample_timeout)
         self._job = job
+        # A worker that cannot be replaced exits at sys.exit() and Ctrl-C, as PyTorch's does.
+        exits = () if job.source.is_stateful else (SystemExit, KeyboardInterrupt)
+        self._sample_errors: tuple[type[BaseException], ...] = (Exception, *exits)
         self._format = copy.copy(job.batch_format)  # it gets its layout with the batch ring
         self._status_table = status_table
         self._worker_id = worker_id
@@ -187,6 +191,8 @@ class _Decoder:
         for number, (task_id, epoch, place, index, slot, row, _, _, _) in enumerate(tasks):
             if number in done:
                 continue
+            if self._status_table.is_stopped:
+                raise DecoderCancelled
             begin(self._worker_id, task_id)
             try:
                 with timed(epoch):
@@ -199,7 +205,7 @@ class _Decoder:
                     report.pickled_objects[number] = self._call_cancellably(messages.dumps, objects)
             except _CannotRun:
                 raise
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
+            except self._sample_errors as error:
                 report.failures[number] = Failure.of(error)
             sample = objects = None  # type: ignore[assignment]  # free them before the next load
 

@@ -14,7 +14,7 @@ from ..datasets.source import SampleSource
 from ..diagnostics import decodes
 from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
-from ..errors import Failure
+from ..errors import Failure, is_quit
 from ..memory.cache import Cache
 from ..options import Options
 from ..rng.seeds import substitutes
@@ -96,6 +96,8 @@ class InlinePipeline:
                     indices.append(index)
                     break
                 except Exception as error:
+                    if is_quit(error):
+                        raise
                     failure = failure or Failure.of(error)
             if failure:
                 failed.append(FailedSample(first, failure, replaced=row in objects))

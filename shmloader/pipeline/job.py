@@ -6,10 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from .. import system
-from ..batch.formats import BatchFormat
+from .. import interrupts, system
+from ..batch.formats import BatchFormat, RowFormat
 from ..datasets.source import SampleSource
 from ..errors import WorkerError
 from ..memory.cache import Cache
@@ -25,6 +26,9 @@ class ProcessResources:
     def __init__(self) -> None:
         self._rings: dict[int | None, Ring] = {}
         self._threads: list[threading.Thread] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessResources, ()
 
     def map(self, message: ReadRing | BatchRing) -> Ring:
         """Map a ring and close its descriptor. Threads share one mapping, to save page faults."""
@@ -62,6 +66,17 @@ class ProcessResources:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
 
+class Launch(NamedTuple):
+    """Says that the consumer is to start the decoders, as PyTorch starts its workers."""
+
+    context: Any  # of multiprocessing
+    waits_at_exit: bool  # whether decoders that still run at exit get time to finish
+
+    @property
+    def method(self) -> str:
+        return str(self.context.get_start_method())
+
+
 @dataclass(frozen=True)
 class Job:
     """The work of one pipeline. Every worker has it, through a fork, a pickle or a reference."""
@@ -74,6 +89,10 @@ class Job:
     n_readers: int  # at the start
     n_decoders: int  # at the start
     most_decoders: int
+    collates: bool  # as in BatchFormat
+    cpus: frozenset[int]  # the workers move to these, if there are any
+    adopts_decoders: bool  # whether the consumer starts them
+    stops_at_ctrl_c: bool  # whether SIGINT raises KeyboardInterrupt in the consumer
     resources: ProcessResources = field(default_factory=ProcessResources)
 
     @property
@@ -81,9 +100,19 @@ class Job:
         """The number of samples in an epoch, on all ranks together."""
         return self.options.num_samples or self.size
 
+    def for_feeder(self) -> Job:
+        """Return the job without the user's code that only the decoders run."""
+        source = self.source.for_feeder()
+        return replace(self, source=source, batch_format=RowFormat(self.batch_format.rows))
+
     @classmethod
     def of(
-        cls, source: SampleSource, batch_format: BatchFormat, options: Options, cache: Cache | None
+        cls,
+        source: SampleSource,
+        batch_format: BatchFormat,
+        options: Options,
+        cache: Cache | None,
+        launch: Launch | None,
     ) -> Job:
         size = source.size
         samples = options.num_samples or size
@@ -95,4 +124,17 @@ class Job:
         # More decoders help only if `__getitem__` waits for storage.
         is_fixed = source.reads_separately or options.n_decoders
         most = decoders if is_fixed else sizing.most_decoders(decoders, samples)
-        return cls(source, batch_format, options, cache, size, readers, decoders, most)
+        return cls(
+            source=source,
+            batch_format=batch_format,
+            options=options,
+            cache=cache,
+            size=size,
+            n_readers=readers,
+            n_decoders=decoders,
+            most_decoders=most,
+            collates=batch_format.collates,
+            cpus=system.cpus_before_openmp(),
+            adopts_decoders=launch is not None,
+            stops_at_ctrl_c=interrupts.raises_at_ctrl_c(),
+        )

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .. import interrupts
 from ..batch.formats import BatchFormat, WrittenRows
@@ -28,8 +29,11 @@ from .backends.worker_group import NOTICE_AFTER, WorkerGroup, slow_start
 from .ipc import messages
 from .ipc.channel import wait_for
 from .ipc.messages import BatchReady, Capacity, FatalError, Release
-from .job import Job
+from .job import Job, Launch
 from .ring_growth import RingGrowth
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 _LIVENESS_CHECK = 0.5  # seconds; a stray fork may hold the sockets of dead workers open
 
@@ -37,7 +41,8 @@ _LIVENESS_CHECK = 0.5  # seconds; a stray fork may hold the sockets of dead work
 class Pipeline:
     """Running workers that load batches. `submit` requests them, and `get` returns them in order.
 
-    The workers start when it is made. They stop at `close`, or when it is garbage-collected.
+    The workers start when it is made, but with a `launch` the decoders wait for `start_decoders`.
+    They all stop at `close`, or when it is garbage-collected.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class Pipeline:
         batch_format: BatchFormat,
         options: Options,
         cache: Cache | None = None,
+        launch: Launch | None = None,
     ) -> None:
         self.batch_format = copy.copy(batch_format)  # it gets the layout that the workers find
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet returned by `get`
@@ -53,7 +59,7 @@ class Pipeline:
         self.last_arrival = 0.0  # when `get` last learned of a finished batch, in monotonic time
         self.is_waiting = False  # while it is, an exception from a signal leaves all intact
         self.ring: Ring | None = None  # the batch ring, once the workers have made it
-        self._job = job = Job.of(source, batch_format, options, cache)
+        self._job = job = Job.of(source, batch_format, options, cache, launch)
         self._launched = time.monotonic_ns()
         self._oldest_id = 0  # of pending[0]; the other ids follow it
         self._ready: dict[int, BatchReady] = {}
@@ -64,17 +70,32 @@ class Pipeline:
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._counters = EpochCounters(0, {})
         self._period = 0  # counts the calls of `report_to`, to tell which one a Usage belongs to
-        self._workers = start_workers(job)
+        self._workers = start_workers(job, launch)
         self.on_close = [job.resources.forget_rings]  # these are called last to first
         # The cleanup must not refer to the dataset, which may itself refer to the loader.
         cleanup = functools.partial(_close, self._workers, self.on_close)
         self._finalizer = interrupts.Finalizer(self, cleanup, at_exit=True)
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """The decoders that this process has started itself."""
+        return self._workers.processes
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the workers have stopped by themselves, as they do at Ctrl-C."""
+        return self._workers.exit_code() is not None
+
+    def start_decoders(self) -> None:
+        """Call this once, and outside `interrupts.postponed()`."""
+        self._workers.start_decoders(self._job, range(self._job.n_decoders))
 
     def submit(self, *requests: BatchRequest) -> None:
         """Ask the workers for these batches, and give them back the slots that are free again."""
         feeder = self._workers.feeder
         for slot in self._leases.collect() if self._leases else ():
             feeder.post(Release(slot))
+        self._use_spare_slots()
         for request in requests:
             feeder.post(messages.Request.of(self._oldest_id + len(self.pending), request))
             self.pending.append(request)
@@ -95,7 +116,7 @@ class Pipeline:
         if batch := self._peeked:
             self._peeked = None
         elif ready := self._ready.pop(self._oldest_id, None):
-            batch = self._assemble(self.pending[0], ready)
+            batch = self._assemble(self.pending[0].indices.tolist(), ready)
         else:
             return None
         self._oldest_id += 1
@@ -106,7 +127,7 @@ class Pipeline:
         """Return the batch that `get` will return next, if it has arrived. It never waits."""
         if ready := self._ready.pop(self._oldest_id, None):
             try:
-                self._peeked = self._assemble(self.pending[0], ready)
+                self._peeked = self._assemble(self.pending[0].indices.tolist(), ready)
             except Exception as error:  # it is raised in the batch's turn
                 self._peeked = LoadedBatch(error=error.with_traceback(None))
         return self._peeked
@@ -124,6 +145,18 @@ class Pipeline:
         self._report_sizes()
         return True
 
+    def _use_spare_slots(self) -> None:
+        """Add a slot of a sparse ring for each one that a fork of this process holds."""
+        leases, ring = self._leases, self.ring
+        if leases and ring and leases.inherited and self.batch_format.collates:
+            while leases.slots < min(ring.slots, self._usual_slots(ring.slots) + leases.inherited):
+                leases.slots += 1
+                self._workers.feeder.post(Release(leases.slots - 1))
+
+    def _usual_slots(self, slots: int) -> int:
+        """Return how many of a batch ring's slots are no spares."""
+        return self._job.options.batch_slots or slots
+
     def close(self) -> None:
         """Stop the workers. Batches that are still in use stay valid."""
         self._finalizer.run()
@@ -137,12 +170,13 @@ class Pipeline:
             if not self._job.source.is_stateful:  # then they are loaded, and dropped on arrival
                 self._workers.feeder.post(messages.Cancel())
             while self._ready:
-                self._workers.feeder.post(Release(self._ready.popitem()[1].slot))
+                self._discard(self._ready.popitem()[1])
 
     def prefetch_depth(self, lookahead: int) -> int:
         """Return how many pending requests fill both rings and cover `lookahead` samples."""
         samples = self._capacity.read_slots + (lookahead if self._job.source.uses_readers else 0)
-        return (self.ring.slots if self.ring else 1) + -(-samples // self.batch_format.rows)
+        slots = self._usual_slots(self.ring.slots) if self.ring else 1
+        return slots + -(-samples // self.batch_format.rows)
 
     def can_serve(self, source: SampleSource, options: Options) -> bool:
         """Return whether these workers can be kept for an epoch with this source and options."""
@@ -156,7 +190,15 @@ class Pipeline:
             self._workers.feeder.post(messages.EpochStarted(self._period))
             self._report_sizes()
 
-    def _assemble(self, request: BatchRequest, ready: BatchReady) -> LoadedBatch:
+    def _discard(self, ready: BatchReady) -> None:
+        """Free a cancelled batch. A worker keeps what it shares with one until it is unpickled."""
+        if not self._job.source.is_stateful:
+            return self._workers.feeder.post(Release(ready.slot))
+        with suppress(Exception):
+            self._assemble([0], ready)
+
+    def _assemble(self, asked: list[int], ready: BatchReady) -> LoadedBatch:
+        """Make the batch whose tasks had these indices."""
         failures, replaced, pickled, full_decodes, timings = messages.load_report(ready.report)
         self._counters.add_decodes(Decodes(ready.native, ready.fallbacks, full_decodes))
         self._counters.add_timings(timings)
@@ -167,7 +209,7 @@ class Pipeline:
             except Exception as error:
                 failures.setdefault(row, Failure.of(error))
                 replaced.pop(row, None)
-        lost, asked = failures.keys() - replaced.keys(), request.indices.tolist()
+        lost = failures.keys() - replaced.keys()
         rows = {row: objects.get(row, []) for row in range(len(asked)) if row not in lost}
         if rows:
             batch = self._lend(ready, rows)
@@ -198,8 +240,11 @@ class Pipeline:
     def _listen(self, seconds: float) -> None:
         workers, since = self._workers, time.monotonic_ns()
         self.is_waiting = True
-        readable = wait_for([workers.control, workers.feeder], seconds)
+        sentinels = [decoder.sentinel for decoder in workers.processes] if seconds else ()
+        readable = wait_for([workers.control, workers.feeder], seconds, sentinels)
         self.is_waiting = False
+        if seconds and not readable:
+            workers.report_exits()
         if self._growth:
             self._growth.waited += time.monotonic_ns() - since
         with suppress(EOFError):
@@ -222,7 +267,7 @@ class Pipeline:
             if message.batch_id >= self._oldest_id:
                 self._ready[message.batch_id] = message
             else:  # it was cancelled meanwhile
-                self._workers.feeder.post(Release(message.slot))
+                self._discard(message)
         elif isinstance(message, Usage):
             is_current = message.period == self._period  # if not, it is from between epochs
             self._counters.add(message if is_current else Usage(restarts=message.restarts))
@@ -233,6 +278,8 @@ class Pipeline:
         elif isinstance(message, Capacity):
             self._capacity = message
             self._report_sizes()
+        elif isinstance(message, messages.DecoderWanted):
+            self._workers.start_decoders(self._job, range(message.worker_id, message.worker_id + 1))
         elif isinstance(message, messages.Started):
             self.startup_seconds = (message.monotonic_ns - self._launched) / 1e9
         elif isinstance(message, messages.Notice) and message not in self._notices:
@@ -246,7 +293,7 @@ class Pipeline:
             self._growth = RingGrowth(message)
             self.on_close.append(self._growth.close)
         self.ring = self._job.resources.map(message)
-        self._leases = Leases(self.ring, 1 if self._growth else message.slots)
+        self._leases = Leases(self.ring, 1 if self._growth else self._usual_slots(message.slots))
         self.on_close.append(self._leases.close)
         self.batch_format.layout = pickle.loads(message.layout)
         self._report_sizes()

@@ -28,7 +28,7 @@ _READ_RING_BYTES, _MOST_EXTRA_READ_BYTES = 32 * _MIB, 512 * _MIB
 _FIRST_READ_BYTES = 12 * _MIB
 _MAX_READERS = 512
 _LARGEST_READ_SLOT = 32 * _MIB
-_SPARSE_SLOT_BYTES = 1024 * _MIB
+_SPARSE_SLOT_BYTES, _SPARE_SLOTS = 1024 * _MIB, 4
 _LARGE_BATCH = 8 * _MIB
 _PIECE_BYTES = 4 * _MIB
 _PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of
@@ -176,10 +176,17 @@ def grows(options: Options, ring: RingSize) -> bool:
     return is_large and not options.batch_slots and system.LINUX  # others cannot reserve a slot
 
 
-def sparse_ring(slots: int, address_space: int) -> RingSize:
-    """Return the size of a sparse batch ring. `address_space` is negative if it has no limit."""
-    room = address_space // (8 * slots) if address_space > 0 else _SPARSE_SLOT_BYTES
-    return RingSize(slots, whole_pages(min(room, _SPARSE_SLOT_BYTES)))
+def sparse_ring(slots: int) -> RingSize:
+    """Return the size of a sparse batch ring, which `ulimit -v` and `ulimit -f` may lower.
+
+    It has spare slots, to stand in for those that a fork of the consumer holds.
+    """
+    slots += _SPARE_SLOTS
+    room = _SPARSE_SLOT_BYTES
+    for kind, share in (resource.RLIMIT_AS, 8), (resource.RLIMIT_FSIZE, 2):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            room = min(room, limit // (share * slots))
+    return RingSize(slots, whole_pages(room))
 
 
 def longest_run(slots: int, n_decoders: int, *, fitted: bool = False) -> int:
@@ -228,5 +235,5 @@ def allocate_ring(
     except OSError as error:
         raise WorkerError(
             f"Cannot allocate {size.nbytes:,} bytes for the {name} ring ({error.strerror}). "
-            f"Lower {options}."
+            f"Lower {options}, or raise the limits that `ulimit -a` shows."
         ) from None

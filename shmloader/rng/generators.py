@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import warn
 from . import legacy_numpy
 from .reachable import reachable
 from .seeds import mix
 
 _PYTHON: Any = random._inst
 _seed_python = super(random.Random, _PYTHON).seed
+
+# Seeding takes about 10 microseconds. Any further generators are seeded only when they are found.
+_MOST_SEEDED = 256
 
 
 class _Handle(NamedTuple):
@@ -37,6 +41,9 @@ class UserGenerators:
         self._seed_numpy = legacy_numpy.global_seeder()
         self._torch: _Handle | None = None
         self._private: dict[object, tuple[_Handle, int]] = {}  # each with the number of its seed
+        self._known: set[object] = set()
+        self._unseeded: list[tuple[_Handle, int]] = []  # those beyond _MOST_SEEDED, until `seed`
+        self._gpus: list[_Handle] = []
         self._loads, self._next_search = 0, 1
         self._notice_torch()
         self._search()
@@ -45,6 +52,7 @@ class UserGenerators:
         """Look for generators that the last load has made. Returns True if there are any."""
         self._loads += 1
         found = not self._torch and "torch" in sys.modules and self._notice_torch()
+        found |= bool(self._torch and not self._gpus and self._notice_gpus())
         if self._loads == self._next_search:  # a search takes milliseconds, so they get rarer
             self._next_search *= 4
             found |= self._search()
@@ -59,8 +67,13 @@ class UserGenerators:
         self._seed_numpy(mix(seed))
         for handle, number in self._private.values() if self._private else ():
             handle.seed(mix(seed + number))
+        while self._unseeded:
+            handle, number = self._unseeded.pop()
+            handle.seed(mix(seed + number))
         if self._torch:
             self._torch.seed(mix(seed - 1))
+            for handle in self._gpus:
+                handle.seed(mix(seed - 2))
 
     def states(self) -> list[bytes]:
         """Return values that change whenever a generator is seeded or used."""
@@ -70,6 +83,7 @@ class UserGenerators:
     def preserved(self) -> Iterator[None]:
         """Restore the state of all the generators when the block ends."""
         self._notice_torch()
+        self._notice_gpus()
         saved = [(handle, handle.get_state()) for handle in self._all()]
         try:
             yield
@@ -79,7 +93,7 @@ class UserGenerators:
 
     def _all(self) -> list[_Handle]:
         private = (handle for handle, _ in self._private.values())
-        return [*self._globals, *private, *filter(None, [self._torch])]
+        return [*self._globals, *private, *filter(None, [self._torch]), *self._gpus]
 
     def _notice_torch(self) -> bool:
         if self._torch is None and hasattr(sys.modules.get("torch"), "default_generator"):
@@ -88,21 +102,40 @@ class UserGenerators:
             return True
         return False
 
+    def _notice_gpus(self) -> bool:
+        """Find CUDA's generators, if this process has begun to use a GPU."""
+        cuda = sys.modules.get("torch.cuda")
+        if self._torch and cuda and not self._gpus and cuda.is_initialized():
+            self._gpus = list(map(_torch_handle, cuda.default_generators))
+            return bool(self._gpus)
+        return False
+
     def _search(self) -> bool:
         """Find the dataset's own generators. Returns True if any of them is new."""
         found = {
             value: handle
-            for value in reachable(self._dataset)
+            for value in reachable(self._dataset, _private_handle)
             if (handle := _private_handle(value))
         }
-        if found.keys() <= self._private.keys():
+        if found.keys() <= self._known:
             return False
         # Generators in one state get one seed. Users seed them alike to pair an image and a mask.
         numbers: dict[bytes, int] = {}
-        self._private = {
-            value: (handle, numbers.setdefault(_comparable(handle.get_state()), number))
+        numbered = [
+            (value, (handle, numbers.setdefault(_comparable(handle.get_state()), number)))
             for number, (value, handle) in enumerate(found.items(), 1)
-        }
+        ]
+        self._private = dict(numbered[:_MOST_SEEDED])
+        self._unseeded += [
+            each for value, each in numbered[_MOST_SEEDED:] if value not in self._known
+        ]
+        self._known = set(found)
+        if self._unseeded:
+            warn(
+                f"The dataset has over {_MOST_SEEDED} random generators. The others are seeded "
+                "only once in each worker, so their draws depend on the workers, and a run cannot "
+                "be repeated exactly. Let the dataset's parts share one generator."
+            )
         return True
 
 
@@ -136,8 +169,8 @@ def _private_handle(value: object) -> _Handle | None:
         return _python_handle(value)
     if issubclass(kind, np.random.RandomState):
         return _numpy_handle(value)
-    if issubclass(kind, np.random.Generator):
-        bits = value.bit_generator  # type: ignore[attr-defined]
+    if issubclass(kind, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(value, "bit_generator", value)
         set_state = functools.partial(setattr, bits, "state")
         return _Handle(
             lambda seed: set_state(type(bits)(seed).state), lambda: bits.state, set_state

@@ -2,56 +2,101 @@
 
 from __future__ import annotations
 
-import functools
+import gc
 import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from ..event_loop import EventLoop
 
 # These limits keep the walk quick on datasets that hold millions of objects.
-_MAX_OBJECTS = 5000
-_MAX_ITEMS = 100
+_MOST_OBJECTS = 50_000  # that lead to nothing that is wanted
+_FIRST_ITEMS = 100  # of a long collection
+_LONGEST_COMPARED = 100_000  # items, among which one of each class is looked at too
 _PLAIN_PACKAGES = ("numpy", "PIL", "shmloader", "torch", "torchvision")
+_ATOMS = (str, bytes, int, float, bool, type(None))
+_OPAQUE = (types.ModuleType, types.CodeType, types.FrameType, EventLoop)
 
 
-def reachable(root: object) -> Iterable[object]:
-    """Return the objects that `root` refers to, nearest first, in an order that never varies."""
-    found = {id(root): root}
-    queue = deque([root])
-    while queue and len(found) < _MAX_OBJECTS:
-        for child in itertools.islice(_children(queue.popleft()), _MAX_ITEMS):
-            if id(child) not in found and type(child) not in (str, bytes, int, float):
-                found[id(child)] = child
-                queue.append(child)
-    return found.values()
+def reachable(
+    root: object, is_wanted: Callable[[object], object] = lambda value: False
+) -> Iterable[object]:
+    """Return the objects that `root` refers to, in an order that never varies.
+
+    Of a long collection it looks at some items, and at all if those lead to a wanted object.
+    """
+    walk = _Walk(is_wanted)
+    walk.search(root)
+    return walk.found.values()
 
 
-def _children(value: Any) -> Iterator[object]:
-    """Yield the objects that `value` refers to directly."""
-    kind = type(value)
-    if kind in (list, tuple):
-        yield from value
-    elif issubclass(kind, dict):
-        yield from dict.values(value)
-    elif kind is functools.partial:
-        yield from (value.func, value.args, value.keywords)
-    elif kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod):
-        yield from (getattr(value, "__self__", None), getattr(value, "__func__", None))
-    elif kind is types.FunctionType:
-        yield from _function_children(value) if is_users(value) else ()
-    elif issubclass(kind, type):
-        yield from (*value.__bases__, *vars(value).values()) if is_users(value) else ()
-    elif not issubclass(kind, types.ModuleType | EventLoop):
-        yield kind
-        if kind.__dictoffset__:
-            with suppress(TypeError):  # some C types keep their dict to themselves
-                yield from vars(value).values()
-        yield from _slot_values(value)
+class _Walk:
+    def __init__(self, is_wanted: Callable[[object], object]) -> None:
+        self.found: dict[int, object] = {}
+        self._is_wanted, self._limit = is_wanted, _MOST_OBJECTS
+
+    def search(self, start: object) -> bool:
+        """Visit `start` and all that is new below it, nearest first. Returns if any is wanted."""
+        before, has_wanted, queue = len(self.found), False, deque([start])
+        long: list[Any] = []
+        while queue and len(self.found) < self._limit:
+            if type(value := queue.popleft()) in _ATOMS or id(value) in self.found:
+                continue
+            self.found[id(value)] = value
+            has_wanted |= bool(self._is_wanted(value))
+            items, others = _children(value)
+            if len(items) > _FIRST_ITEMS:
+                long.append(items)
+                queue += others
+            else:
+                queue += itertools.chain(items, others)
+        for items in long:
+            if sum(map(self.search, _some_of(items))):
+                has_wanted = True
+                deque(map(self.search, items), maxlen=0)
+        if has_wanted:
+            self._limit += len(self.found) - before
+        return has_wanted
+
+
+def _some_of(items: Any) -> list[object]:
+    """Return the first items, the last one of each class, and some from all parts."""
+    some = list(itertools.islice(items, _FIRST_ITEMS))
+    if len(items) <= _LONGEST_COMPARED:
+        some += dict(zip(map(type, items), items, strict=True)).values()
+        some += itertools.islice(items, 0, None, len(items) // _FIRST_ITEMS)
+    return some
+
+
+def _children(value: Any) -> tuple[Any, Iterable[object]]:
+    """Return the items of `value` if it is a collection, and all else that it refers to."""
+    kind = type(value)  # isinstance would run the code of proxies that fake __class__
+    if kind in (list, tuple, deque):
+        return value, ()
+    if issubclass(kind, dict):
+        return dict.values(value), (kind, *_attributes(value)) if kind is not dict else ()
+    if kind is np.ndarray:
+        return value.ravel() if value.dtype == object else (), ()
+    if kind is types.FunctionType:
+        return (), _function_children(value) if is_users(value) else ()
+    if issubclass(kind, type):
+        return (), (*value.__bases__, *vars(value).values()) if is_users(value) else ()
+    if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith("numpy.random"):
+        return (), ()
+    # With the attributes first, the order does not depend on how Python has stored them.
+    return [*_attributes(value), *gc.get_referents(value)], (kind,)
+
+
+def _attributes(value: object) -> Iterable[object]:
+    try:
+        return list(vars(value).values()) if type(value).__dictoffset__ else ()
+    except TypeError:  # some C types keep their dict to themselves
+        return ()
 
 
 def is_users(code: Any) -> bool:
@@ -63,19 +108,30 @@ def is_users(code: Any) -> bool:
     return package not in sys.stdlib_module_names and package not in _PLAIN_PACKAGES
 
 
-def _slot_values(value: object) -> Iterator[object]:
-    """Yield the values of an object's `__slots__`."""
-    for base in type(value).__mro__:
-        for member in vars(base).values() if "__slots__" in vars(base) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                with suppress(AttributeError):  # not assigned yet
-                    yield member.__get__(value)
-
-
 def _function_children(function: types.FunctionType) -> Iterator[object]:
-    """Yield a function's defaults, its closure's values and the globals that it names."""
-    yield from function.__defaults__ or ()
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-    yield from map(function.__globals__.get, function.__code__.co_names)
+    """Yield a function's defaults and closure, and what it names in its own and other modules."""
+    yield from (function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ()))
+    names = list(_names_in(function.__code__))
+    namespaces = [function.__globals__]
+    for namespace in namespaces:
+        for value in map(namespace.get, names):
+            if type(value) is not types.ModuleType:
+                yield value
+            elif _is_beside(value, function) and all(vars(value) is not n for n in namespaces):
+                namespaces.append(vars(value))
+
+
+def _is_beside(module: types.ModuleType, function: types.FunctionType) -> bool:
+    """Return whether a module belongs to the same project as a function, and is no library."""
+    package = module.__name__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in _PLAIN_PACKAGES:
+        return False
+    is_installed = "-packages" in str(vars(module).get("__file__"))
+    return not is_installed or package == str(function.__module__).partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):  # a comprehension or an inner function
+            yield from _names_in(constant)

@@ -18,17 +18,26 @@ REPORT = "SHMLOADER_REPORT"  # the environment variable behind `shmloader run --
 
 def enable(options: Mapping[str, Any]) -> None:
     """Set the environment variables. `options` are the arguments for `install`."""
-    os.environ[SETTINGS] = json.dumps({"options": options, "prefix": sys.prefix})
+    was_empty = os.environ.get("PYTHONPATH") == "" or _was_empty()
+    settings = {"options": options, "prefix": sys.prefix, "was_empty": was_empty}
+    os.environ[SETTINGS] = json.dumps(settings)
     os.environ["PYTHONPATH"] = os.pathsep.join([FOLDER, *_other_folders()])
 
 
 def disable() -> None:
     """Undo `enable`."""
-    os.environ.pop(SETTINGS, None)
-    if folders := _other_folders():
-        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+    if SETTINGS not in os.environ:
+        return
+    if _other_folders() or _was_empty():
+        os.environ["PYTHONPATH"] = os.pathsep.join(_other_folders())
     else:
         os.environ.pop("PYTHONPATH", None)
+    del os.environ[SETTINGS]
+
+
+def _was_empty() -> bool:
+    """Return whether PYTHONPATH was set to nothing, and not unset, before the first `enable`."""
+    return bool(json.loads(os.environ.get(SETTINGS, "{}")).get("was_empty"))
 
 
 def _other_folders() -> list[str]:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import pickle
 from typing import Any
 
-import cloudpickle
-import torch
 from torch.utils.data import BatchSampler, IterDataPipe, MapDataPipe, default_collate
 
 from ..datasets.images import ImageList
@@ -15,11 +11,11 @@ from ..datasets.source import SampleSource, source_for
 from ..epoch import descriptions
 from ..errors import OptionError
 from ..imaging.plan import Conversion
-from ..rng.reseeding import reseeding_calls
 from ..transforms.compose import output_of
 from .arguments import Arguments
+from .internals import NeedsPyTorch
 from .state import unwrapped
-from .translation.folders import FolderSource
+from .translation.folders import FolderSource, native_source
 from .translation.rules import NotNative
 
 _SHAPES_DIFFER = "its samples may differ in shape"
@@ -39,7 +35,7 @@ class Analysis:
             self._why_not_native = "it is an IterableDataset" if loader.is_stream else "exact=True"
         elif loader.extras.options.native:
             try:
-                self.native = _native_source(loader.dataset)
+                self.native = native_source(loader.dataset)
             except NotNative as reason:
                 self._why_not_native = str(reason)
         self._is_ours = _is_ours(loader.dataset)
@@ -109,49 +105,20 @@ class Analysis:
         return (self.native or source_for(self._loader.dataset)) if self.by_row else None
 
 
-def why_pytorch(loader: Arguments) -> str | None:
-    """Return why our pipeline cannot serve this loader, or None if it can."""
+def check_can_serve(loader: Arguments) -> None:
+    """Raise NeedsPyTorch if our pipeline would not give this loader's batches."""
     if not loader.is_exact:
-        return None
+        return
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        return "it is a DataPipe, which PyTorch shards itself"
+        raise NeedsPyTorch("it is a DataPipe, which PyTorch shards itself")
     if loader.is_stream and loader.num_workers > 1 and not loader.in_order:
-        return "it is a stream with in_order=False"  # a replica may have nothing to give for long
-    context = loader.multiprocessing_context
-    if context is None or not loader.num_workers or context.get_start_method() == "fork":
-        return None
-    # PyTorch's spawned workers can be given shared tensors, and the objects of multiprocessing.
-    with open(os.devnull, "wb") as nowhere:
-        try:
-            _Trial(nowhere, 5).dump((loader.dataset, loader.collate_fn, loader.worker_init_fn))
-        except Exception as error:
-            return f"it cannot be copied to spawned workers ({error})"
-    return None
-
-
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
-    """Fails for whatever our workers could not get, or would get only as a copy."""
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return None
-        if value.is_shared():  # a tensor on a GPU always is
-            raise pickle.PicklingError("it has a tensor in shared memory or on a GPU")
-        return 0
+        # A replica may have nothing to give for long.
+        raise NeedsPyTorch("it is a stream with in_order=False")
 
 
 def _is_ours(dataset: Any) -> bool:
     """Return whether this is one of our image datasets, and not a user's subclass of one."""
     return isinstance(dataset, ImageList) and type(dataset).__module__.startswith("shmloader.")
-
-
-def _native_source(dataset: Any) -> FolderSource:
-    source = FolderSource(dataset)
-    # Our steps draw from another generator than torchvision's, and would not follow a new seed.
-    for folder in source.folders:
-        for function, call in reseeding_calls(folder.transform):
-            raise NotNative(f"{function} calls {call}()")
-    return source
 
 
 def _only_seeds(function: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,13 @@ from torch.utils import data
 from ..datasets.source import PathOf, check_path_of
 from ..errors import OptionError
 from ..options import Options, flag
+from . import internals
+
+
+def added_options(drop_in: Any) -> list[str]:
+    """Return the names of the arguments that the drop-in adds to PyTorch's."""
+    theirs = inspect.signature(data.DataLoader.__init__).parameters
+    return [name for name in inspect.signature(drop_in.__init__).parameters if name not in theirs]
 
 
 class Extras(NamedTuple):
@@ -38,6 +46,11 @@ class Extras(NamedTuple):
         exact = flag("exact", exact)
         return cls(options, exact, None if device is None else _checked_device(device), path_of)
 
+    @property
+    def changes_batches(self) -> bool:
+        """Whether they ask for something that PyTorch's own iterator cannot do."""
+        return self.device is not None or self.options.on_error != "raise"
+
 
 class Arguments(NamedTuple):
     """A loader's attributes at one moment. It may be the drop-in or any of PyTorch's loaders."""
@@ -61,10 +74,11 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, loader: Any, extras: Extras) -> Arguments:
-        keys = loader._index_sampler  # subclasses override this and `_auto_collation`
-        sampler, batch_sampler = (None, keys) if loader._auto_collation else (keys, None)
+        """Raises NeedsPyTorch if this torch does not fit."""
+        internals.check()
+        keys, is_batched, length = internals.keys_of(loader)
+        sampler, batch_sampler = (None, keys) if is_batched else (keys, None)
         others = (getattr(loader, name) for name in cls._fields[5:])
-        length = loader._IterableDataset_len_called
         return cls(loader.dataset, sampler, batch_sampler, extras, length, *others)
 
     @property

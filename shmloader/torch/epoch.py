@@ -16,6 +16,7 @@ from ..epoch.iterator import EpochConfig
 from ..epoch.progress import Progress
 from ..epoch.sampler import BatchSampler
 from ..options import Options
+from ..pipeline.job import Launch
 from ..rng.seeds import mix
 from .analysis import Analysis
 from .arguments import Arguments
@@ -31,8 +32,11 @@ _BATCHES_READ_AHEAD = 16
 
 def epoch_config(
     loader: Arguments, analysis: Analysis, setup: SamplerSetup, state: EpochState
-) -> EpochConfig:
-    """Prepare the epoch that `state` describes, and fill in its seed and its generators."""
+) -> tuple[EpochConfig, Iterator[Any]]:
+    """Prepare the epoch that `state` describes, and fill in its seed and its generators.
+
+    It also returns the iterator over the user's sampler.
+    """
     position, earlier = state.batches or 0, state.generators
     with setup.rewound(earlier):
         keys, seed = _start_sampler(loader, setup, state)
@@ -58,9 +62,20 @@ def epoch_config(
             if position or "global" in earlier:
                 sampler.skip(position)
                 sampler.read_to(position)  # it must draw while the generators are rewound
-    options, progress = _options(loader, batch_format, seed), Progress(state.epoch, position)
-    inline = not loader.num_workers
-    return EpochConfig(sampler, source, batch_format, options, progress, inline, loader.timeout)
+    launch = _launch(loader) if loader.num_workers else None
+    options, progress = (
+        _options(loader, batch_format, seed, launch),
+        Progress(state.epoch, position),
+    )
+    config = EpochConfig(sampler, source, batch_format, options, progress)
+    return config._replace(inline=not launch, timeout=loader.timeout, launch=launch), keys
+
+
+def _launch(loader: Arguments) -> Launch:
+    context = loader.multiprocessing_context or torch.multiprocessing.get_context()
+    # At exit, PyTorch waits only for workers that its pinning thread may be reading from.
+    pins = loader.persistent_workers and loader.pin_memory and torch.accelerator.is_available()
+    return Launch(context, waits_at_exit=pins or not loader.is_exact)
 
 
 def _source_and_format(
@@ -104,14 +119,16 @@ def _start_sampler(
     return setup.noting_first_draw(keys, state), state.seed
 
 
-def _options(loader: Arguments, batch_format: BatchFormat, seed: int) -> Options:
+def _options(
+    loader: Arguments, batch_format: BatchFormat, seed: int, launch: Launch | None
+) -> Options:
     given: Options = loader.extras.options
-    changes = {
+    changes: dict[str, Any] = {
         "batch_size": batch_format.rows,
         "seed": seed,
         "n_decoders": loader.num_workers or None,
         "persistent_workers": loader.persistent_workers,
-        "multiprocessing_context": loader.multiprocessing_context,
+        "multiprocessing_context": launch and ("fork" if launch.method == "fork" else "spawn"),
     }
     if batch_format.collates:
         # A loop holds one batch, and for a moment two. The workers need a slot each beside those.

@@ -10,8 +10,9 @@ from .. import interrupts
 from ..epoch.iterator import EpochIterator
 from ..errors import SampleError, warn
 from ..pipeline.pipeline import Pipeline
+from . import internals
 from .arguments import Arguments
-from .transfer import Arrival, Transfer, join_transfers
+from .transfer import Arrival, PinTransfer, Transfer, join_transfers
 
 
 class FileError(SampleError, OSError):
@@ -31,7 +32,7 @@ class _Started(NamedTuple):
     arrive: Arrival
 
 
-class TorchIterator(Iterator[Any]):
+class TorchIterator(internals.PrivateNames, Iterator[Any]):
     """Wraps an EpochIterator. If the next batch is loaded already, its transfer starts early.
 
     That batch is only looked at, and stays in the pipeline until its turn. So the sampler, the
@@ -45,8 +46,11 @@ class TorchIterator(Iterator[Any]):
         on_yield: Callable[[int | None], None],
         loader: Arguments,
         *,
+        keys: Iterator[Any],
+        seed: int | None,
         by_row: bool,
     ) -> None:
+        self._keys, self._seed = keys, seed
         self._epoch, self._transfer, self._on_yield = epoch, transfer, on_yield
         self._loader, self._by_row, self._yielded = loader, by_row, 0
         self._taken: list[Any] = []  # the batch to yield next; it stays here after a Ctrl-C
@@ -58,7 +62,8 @@ class TorchIterator(Iterator[Any]):
         return len(self._epoch)
 
     def __next__(self) -> Any:
-        with self._epoch.prefetcher.lock():
+        profiled = internals.profiled(has_workers=self._loader.num_workers > 0)
+        with self._epoch.prefetcher.lock(), profiled:
             try:
                 self._taken = self._taken or [self._take()]
                 batch = self._start(self._taken[0])()
@@ -75,15 +80,45 @@ class TorchIterator(Iterator[Any]):
             self._warn_if_too_long()
             return batch
 
+    def stop_workers(self) -> None:
+        """End this epoch, and stop its workers even if they are persistent."""
+        self._epoch.prefetcher.close()
+        self._epoch.abort()
+
+    def state(self) -> internals.IteratorState:
+        loader, pipeline = self._loader, self._pipeline()
+        pending = len(pipeline.pending) if pipeline else 0
+        return internals.IteratorState(
+            dataset=loader.dataset,
+            index_sampler=loader.sampler if loader.batch_sampler is None else loader.batch_sampler,
+            sampler_iter=self._keys,
+            auto_collation=loader.batch_sampler is not None,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            num_workers=loader.num_workers,
+            persistent_workers=loader.persistent_workers,
+            prefetch_factor=loader.prefetch_factor,
+            drop_last=loader.drop_last,
+            timeout=loader.timeout,
+            pin_memory=isinstance(self._transfer, PinTransfer),
+            base_seed=self._seed,
+            num_yielded=self._yielded,
+            rcvd_idx=self._yielded,
+            send_idx=self._yielded + pending,
+            tasks_outstanding=pending,
+            workers=pipeline.processes if pipeline else [],
+            shutdown=not pipeline,
+        )
+
     def _warn_if_too_long(self) -> None:
         """The warning has PyTorch's words, which scripts may filter."""
         length = self._loader.reported_length
         if length is not None and self._yielded > length:
             warn(
-                f"Length of IterableDataset {self._loader.dataset} was reported to be {length}, "
-                f"but {self._yielded} samples have been fetched. For multiprocessing data-loading, "
-                "this often means that each worker's replica yields all the samples. Use "
-                "get_worker_info() to give each its share."
+                f"Length of IterableDataset {self._loader.dataset} was reported to be {length}"
+                f"(when accessing len(dataloader)), but {self._yielded} samples have been fetched. "
+                "For multiprocessing data-loading, this often means that each worker's replica "
+                "yields all the samples. Use get_worker_info() to give each its share."
             )
 
     def _take(self) -> Any:

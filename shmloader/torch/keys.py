@@ -33,6 +33,13 @@ def like(key: Any, indices: list[Any]) -> Any:
     return np.array(indices, key.dtype) if isinstance(key, np.ndarray) else indices
 
 
+def alone(keys: Any) -> Any:
+    """Return keys that can be pickled without the whole tensor of which they may be a part."""
+    if type(keys) is list and keys and isinstance(keys[0], torch.Tensor | list):
+        return list(map(alone, keys))
+    return keys.clone() if type(keys) is torch.Tensor else keys
+
+
 class SparePool:
     """A bounded random sample of the keys that a sampler has given so far.
 

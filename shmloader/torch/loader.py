@@ -14,8 +14,10 @@ from ..epoch.descriptions import loader_repr
 from ..errors import OptionError
 from ..stats import Stats
 from .arguments import Extras
+from .internals import NeedsPyTorch, draws_each_once
+from .patching import accelerate
 from .patching.records import record_of
-from .runner import NeedsPyTorch, TorchRunner
+from .runner import TorchRunner
 
 _Sample = TypeVar("_Sample", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -116,15 +118,25 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         for name, value in ours.items():  # Lightning copies a loader by these attributes
             self.__dict__.setdefault(name, value)
         runner.check(self)
+        accelerate.keep(DataLoader)
 
     def __iter__(self) -> Iterator[Any]:
         """Start an epoch, and return an iterator over its batches."""
         try:
             batches = self._torch_runner.start(self)
         except NeedsPyTorch:
-            return super().__iter__()  # type: ignore[no-any-return]
+            return self._pytorchs_iterator()
         record_of(self).note_epoch(self._torch_runner.epochs.counters)
         return batches
+
+    def _pytorchs_iterator(self) -> Iterator[Any]:
+        collate_fn: Any = self.collate_fn
+        if self._torch_runner.extras.options.native:
+            self.collate_fn: Any = record_of(self).hooked_collate(self)
+        try:
+            return super().__iter__()  # type: ignore[no-any-return]
+        finally:
+            self.collate_fn = collate_fn
 
     def explain(self) -> str:
         """Return a text that says which steps run natively, and why the others do not."""
@@ -177,8 +189,7 @@ def _as_given(loader: DataLoader[Any]) -> dict[str, Any]:
         del values["batch_size"], values["sampler"]
     else:
         del values["batch_sampler"]
-        is_shuffled = type(sampler) is data.RandomSampler and not sampler.replacement
-        if is_shuffled and sampler._num_samples is None:
+        if draws_each_once(sampler):
             values |= {"shuffle": True, "sampler": None}
         elif type(sampler) is data.SequentialSampler or is_stream:
             del values["sampler"]

@@ -6,27 +6,25 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import data
 
 from ..datasets.images import ImageList
 from ..datasets.source import source_for
-from ..epoch import states
+from ..epoch import descriptions, states
 from ..epoch.runner import EpochRunner
 from ..errors import OptionError, warn
-from .analysis import Analysis, why_pytorch
+from .analysis import Analysis, check_can_serve
 from .arguments import Arguments, Extras
 from .epoch import epoch_config
+from .internals import NeedsPyTorch
 from .iterator import TorchIterator
 from .state import EpochState, SamplerSetup
 from .transfer import transfer_for
 from .translation.folders import FolderSource
 from .translation.rules import NotNative
-
-
-class NeedsPyTorch(Exception):
-    """Only PyTorch's own iterator can run this loader. The message says why."""
 
 
 class TorchRunner:
@@ -54,7 +52,8 @@ class TorchRunner:
         if isinstance(loader.dataset, data.IterDataPipe) and self.extras.device is not None:
             raise OptionError("device= does not apply to a DataPipe")
         if options.has_cache and not options.native:
-            Analysis(Arguments.of(loader, self.extras)).check_cache()
+            with suppress(NeedsPyTorch):
+                Analysis(Arguments.of(loader, self.extras)).check_cache()
         self.open_cache(loader.dataset)
 
     def open_cache(self, dataset: Any) -> None:
@@ -63,23 +62,28 @@ class TorchRunner:
 
     def start(self, loader: Any) -> TorchIterator:
         """Start an epoch. If it raises NeedsPyTorch, the generators are as they were."""
-        given = Arguments.of(loader, self.extras)
-        if self._started_with and self.epochs.persistent.pipeline:
-            # As in PyTorch, these workers ignore later changes of the loader's attributes.
-            given = self._started_with._replace(reported_length=given.reported_length)
-        elif reason := why_pytorch(given):
-            if self.extras.device is not None or self.extras.options.on_error != "raise":
+        try:
+            given = Arguments.of(loader, self.extras)
+            if self._started_with and self.epochs.persistent.is_running():
+                # As in PyTorch, these workers ignore later changes of the loader's attributes.
+                given = self._started_with._replace(reported_length=given.reported_length)
+            else:
+                check_can_serve(given)
+        except NeedsPyTorch as reason:
+            if self.extras.changes_batches:
                 raise OptionError(
                     f"device= and on_error= do not apply to this loader. It goes to PyTorch's own "
                     f"iterator, since {reason}."
-                )
-            raise NeedsPyTorch(reason)
+                ) from None
+            raise
         return self._start(given)
 
     def explain(self, loader: Any) -> str:
-        given = Arguments.of(loader, self.extras)
-        if reason := why_pytorch(given):
-            return f"Dataset: it goes to PyTorch's own iterator, since {reason}."
+        try:
+            check_can_serve(given := Arguments.of(loader, self.extras))
+        except NeedsPyTorch as reason:
+            lines = [f"Dataset: it goes to PyTorch's own iterator, since {reason}."]
+            return "\n".join(lines + descriptions.pillow_lines(self.extras.options))
         return Analysis(given).explain()
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
@@ -117,7 +121,7 @@ class TorchRunner:
                 )
         else:
             state, self._is_loaded = self._next_epoch(given), False
-        config = epoch_config(given, analysis, setup, state)
+        config, keys = epoch_config(given, analysis, setup, state)
         if analysis.floats_on_device != self._floats_on_device:  # the workers' steps have changed
             self.epochs.persistent.close()
             self._floats_on_device = analysis.floats_on_device
@@ -125,7 +129,9 @@ class TorchRunner:
         self._state, state.batches = state, config.progress.position
         transfer = transfer_for(given, self, analysis.floats_on_device, by_row=analysis.by_row)
         on_yield = functools.partial(self._note_position, state)
-        iterator = TorchIterator(epoch, transfer, on_yield, given, by_row=analysis.by_row)
+        iterator = TorchIterator(
+            epoch, transfer, on_yield, given, keys=keys, seed=state.seed, by_row=analysis.by_row
+        )
         if given.is_exact and given.persistent_workers:
             self._started_with = given
             # These workers cannot serve two epochs at once. As in PyTorch, the iterator restarts.

@@ -15,7 +15,7 @@ from ..batch.records import BatchRequest, LoadedBatch
 from ..epoch.sampler import BatchSampler
 from ..errors import OptionError
 from ..pipeline.ipc.messages import dumps
-from .keys import SparePool, members
+from .keys import SparePool, alone, members
 from .state import SamplerSetup
 
 Entry = tuple[list[int], Any, list[int]]  # a request's indices, keys and spares
@@ -35,7 +35,7 @@ def collated_entry(keys: Any, spares: list[Any], *, batched: bool, pickled: bool
     first = keys if batched else keys[0]
     first = first[0] if isinstance(first, list) and first else first
     index = int(first) % 2**63 if isinstance(first, numbers.Integral) else 0
-    return [index], dumps((keys, spares)) if pickled else (keys, spares), []
+    return [index], dumps((alone(keys), alone(spares))) if pickled else (keys, spares), []
 
 
 class TorchSampler(BatchSampler):
@@ -151,10 +151,15 @@ class ExactSampler(TorchSampler):
         super().__init__(setup, keys, describe, None, rows=1, world_size=1, depth=0)
         self._ahead = ahead
 
-    def note_start(self) -> None:
-        for _ in range(self._ahead):
-            self._read_one()
-        self.depth = self._read
+    def note_start(self) -> Exception | None:
+        try:
+            for _ in range(self._ahead):
+                self._read_one()
+        except Exception as error:
+            return error
+        finally:
+            self.depth = self._read
+        return None
 
     def note_result(self, batch: LoadedBatch) -> LoadedBatch:
         if self.depth:

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import numbers
-import random
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import numpy as np
-import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils import worker
-
-from ..datasets.source import PathOf, SampleSource
+from ..datasets.source import BatchSource, PathOf, SampleSource
 from ..epoch.states import length_of
 from ..imaging.lazy import pending
 from ..rng.reseeding import warning_of_fixed_seed
+from . import internals
 from .arguments import Arguments
-from .batches import tensor_parts
+from .batches import collation
 from .keys import is_index_list, like
-from .translation.folders import FolderSource
+from .translation.folders import FolderSource, native_source
 from .translation.rules import NotNative
 
 
-class TorchSource(SampleSource):
+class TorchSource(BatchSource):
     """Any indexed PyTorch dataset. `CollatedFormat` fetches a batch's samples from it."""
 
     def __init__(
@@ -32,6 +27,9 @@ class TorchSource(SampleSource):
         """`native` loads the same samples as `loader.dataset`, but faster."""
         super().__init__(loader.dataset, path_of or (native.path if native else None))
         self.is_stateful, self.is_exact = loader.is_exact, loader.extras.exact
+        # Several workers would disturb each other's seeks, so only then is PyTorch not followed.
+        is_racy = loader.num_workers > 1 and not loader.is_stream
+        self.has_own_file_positions = is_racy or not loader.is_exact
         self.where = ""  # names the worker in errors
         self.init_error: Any = None  # if worker_init_fn raised, it is every batch's error
         self._native, self._seed = native, seed
@@ -40,31 +38,39 @@ class TorchSource(SampleSource):
 
     @property
     def size(self) -> int:
-        return length_of(self.dataset) or 1
+        # PyTorch's iterator does not ask for the length, which may be slow or have side effects.
+        return 1 if self.is_stateful else length_of(self.dataset) or 1
 
-    def name(self, index: int) -> str:
-        return f"the batch that starts with {super().name(index)}"
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_path_of": None}  # it may be a lambda, and only the feeder calls it
+
+    def for_feeder(self) -> SampleSource:
+        path_of = self._path_of
+        if self._native and path_of == self._native.path:
+            path_of = list(map(path_of, range(self.size))).__getitem__
+        source = BatchSource(None, path_of)  # it needs neither the dataset nor torch
+        source.is_stateful = self.is_stateful
+        return source
 
     def start_worker(self, worker_id: int) -> None:
-        self.where, seed = f"in DataLoader worker process {worker_id}", self._seed + worker_id
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        np.random.seed(worker._generate_state(self._seed, worker_id))
-        worker._worker_info = worker.WorkerInfo(
-            id=worker_id, num_workers=self._num_workers, seed=seed, dataset=self.dataset
-        )
-        tensor_parts.keep_out_of_dev_shm()
+        self.where = f"in DataLoader worker process {worker_id}"
+        internals.take_worker_signals()
+        internals.become_worker(worker_id, self._num_workers, self._seed, self.dataset)
+        collation.keep_out_of_dev_shm()
         if self._worker_init_fn:
             try:
                 watch = warning_of_fixed_seed(self._worker_init_fn, self.dataset)
                 with nullcontext() if self.is_stateful else watch:
                     self._worker_init_fn(worker_id)
             except Exception:
-                self.init_error = ExceptionWrapper(where=self.where)
+                self.init_error = internals.wrapped_error(self.where)
             if self._native:  # the function may have changed the dataset
                 self._native = None
                 with suppress(NotNative):
-                    self._native = FolderSource(self.dataset)
+                    self._native = native_source(self.dataset)
+
+    def stop_worker(self) -> None:
+        internals.cease_to_be_worker()
 
     def fetch(self, keys: Any) -> Any:
         """Return the samples for these keys."""

@@ -56,15 +56,22 @@ class StreamSource(TorchSource):
         self._batch_size = len(next(iter(loader.batch_sampler))) if self._batched else 1
         self._least = self._batch_size if loader.drop_last else 1
         self._samples: Iterator[Any] = iter(() if loader.num_workers else self.dataset)
-
-    @property
-    def size(self) -> int:
-        return 1  # `__len__` is optional, and may be slow
+        self._is_new = False  # whether `_samples` was made as the worker started, and is unused
+        self._start_error: Exception | None = None  # if that failed
 
     def name(self, index: int) -> str:
         return f"batch {index} of the stream"
 
+    def start_worker(self, worker_id: int) -> None:
+        super().start_worker(worker_id)
+        try:
+            if self.init_error is None:
+                self._samples, self._is_new = iter(self.dataset), True
+        except Exception as error:
+            self._start_error = error
+
     def stop_worker(self) -> None:
+        super().stop_worker()
         self.end()  # this runs the `finally` blocks of an unfinished generator
 
     def end(self) -> None:
@@ -73,7 +80,11 @@ class StreamSource(TorchSource):
 
     def take(self, position: int) -> list[Any]:
         """Return the samples of this replica's next batch, or none if it has ended."""
-        if position < self._num_workers:  # it is this worker's first turn in an epoch
+        is_new, error = self._is_new, self._start_error
+        self._is_new, self._start_error = False, None
+        if error:
+            raise error
+        if position < self._num_workers and not is_new:  # it is its first turn in a later epoch
             self.end()  # in case the next line raises
             self._samples = iter(self.dataset)
         samples: list[Any] = []

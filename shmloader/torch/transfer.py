@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map_only
-from torch.utils.data._utils.pin_memory import pin_memory
+from torch.overrides import TorchFunctionMode
 
 from .. import interrupts
 from ..errors import warn
 from ..imaging.plan import Conversion
 from ..pipeline.pipeline import Pipeline
 from .arguments import Arguments
+from .internals import pin_memory
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
 
@@ -40,15 +40,57 @@ def transfer_for(
 
 def _can_pin() -> bool:
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-    if not accelerator or accelerator.type == "mps":
-        warn("'pin_memory' is set, but no accelerator here can use it.")
-        return False
-    return True
+    if accelerator and accelerator.type != "mps":
+        return True
+    # Scripts filter PyTorch's warning by these first words.
+    obstacle = "not supported on MPS" if accelerator else "no accelerator is found"
+    warn(f"'pin_memory' argument is set as true but {obstacle}, so no batch is pinned.")
+    return False
 
 
-def _each(kinds: Any, function: Callable[[Any], Any], batch: Any) -> Any:
-    # Part of a PackedSequence must stay on the CPU, so it moves itself.
-    return tree_map_only(kinds, function, batch, lambda item: isinstance(item, PackedSequence))
+def _each(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Return the batch with `function(tensor)` in place of each tensor that PyTorch would pin."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if hasattr(batch, "pin_memory"):  # only the object knows which of its tensors are meant
+        with _InPlaceOfPinning(function):
+            return batch.pin_memory()
+    if isinstance(batch, Mapping):
+        return _like(batch, {key: _each(function, value) for key, value in batch.items()})
+    if isinstance(batch, Sequence) and not isinstance(batch, str | bytes | bytearray | range):
+        return _like(batch, [_each(function, item) for item in batch])
+    return batch
+
+
+def _like(container: Any, items: Any) -> Any:
+    """Return these items in a container of the same class, if one can be made."""
+    try:
+        if hasattr(container, "_fields") and isinstance(container, tuple):
+            return type(container)(*items)
+        if not isinstance(container, MutableMapping | MutableSequence):
+            return type(container)(items)
+        result = copy.copy(container)  # it may have attributes
+        if isinstance(result, MutableMapping):
+            result.update(items)
+        else:
+            for place, item in enumerate(items):
+                result[place] = item
+    except TypeError:
+        return items
+    return result
+
+
+class _InPlaceOfPinning(TorchFunctionMode):  # type: ignore[misc]
+    """Within its `with` block, a tensor's `pin_memory` calls another function, in this thread."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(call, "__name__", "") == "pin_memory":
+            return self._function(args[0])
+        return call(*args, **kwargs or {})
 
 
 class _TransferThread(threading.Thread):
@@ -137,11 +179,17 @@ class DeviceTransfer(Transfer):
         return lambda: self._finished(batch)
 
     def _finished(self, batch: Any) -> Any:
-        batch = _each((torch.Tensor, PackedSequence), lambda left: left.to(self._device), batch)
+        batch = _each(lambda left: left.to(self._device), batch)
         if not self._floats:
             return batch
         mean, std = self._floats
         return [batch[0].float().div_(255).sub_(mean).div_(std), *batch[1:]]
+
+
+def _used_on(stream: Any, tensor: Any) -> Any:
+    if tensor.is_cuda and tensor.layout == torch.strided:
+        tensor.record_stream(stream)
+    return tensor
 
 
 @dataclass
@@ -182,11 +230,7 @@ class CudaTransfer(DeviceTransfer):
         def arrive() -> Any:
             moved, current = copied(), torch.cuda.current_stream(self._device)
             # Or the allocator would give their memory to a later copy while the model reads it.
-            _each(
-                torch.Tensor,
-                lambda t: t.is_cuda and t.layout == torch.strided and t.record_stream(current),
-                moved,
-            )
+            moved = _each(functools.partial(_used_on, current), moved)
             return self._finished(moved)
 
         return arrive
@@ -194,7 +238,7 @@ class CudaTransfer(DeviceTransfer):
     def _copy(self, batch: Any) -> Any:
         try:
             with torch.cuda.stream(self._stream):
-                return _each(torch.Tensor, self._copy_tensor, batch)
+                return _each(self._copy_tensor, batch)
         finally:
             self._stream.synchronize()  # until then, holding the batch keeps its slot from reuse
 

@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..datasets.images import ImageList
 from ..diagnostics import decodes
+from ..errors import DatasetError
 from ..imaging import engines
 from ..imaging.lazy import hooks
 from ..options import whole_number
 from ..rng.generators import UserGenerators
 from ..rng.seeds import mix
+from .batches.collation import bfloat16_arrays
 
 _MOST_PRINTED = 10
 _END = object()
@@ -63,7 +65,8 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
     It runs in this thread, and restores all random generators, the dataset's own included.
 
     Args:
-        dataset: A dataset with `__getitem__` and `__len__`, or an `IterableDataset`.
+        dataset: A dataset with `__getitem__` and `__len__`, an `IterableDataset`, or a loader.
+            A loader's samples also go through its `collate_fn`, each as a batch of one.
         samples: How many to load. They are spread over the dataset, or are a stream's first.
 
     Returns:
@@ -72,6 +75,7 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
 
     Raises:
         OptionError: If `samples` is not a positive integer.
+        DatasetError: If `dataset` is neither a dataset nor a loader.
 
     Example:
         >>> from torchvision import datasets, transforms
@@ -80,6 +84,7 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
         []
     """
     count, threads = whole_number("samples", samples), torch.get_num_threads()
+    dataset = _dataset_of(dataset)
     torch.set_num_threads(1)  # as in a worker
     try:
         with UserGenerators(dataset).preserved():
@@ -90,6 +95,44 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
                 return _compare(functools.partial(_load, dataset, count, generators))
     finally:
         torch.set_num_threads(threads)
+
+
+class _Collated:
+    """The dataset of a PyTorch loader, whose samples also go through its `collate_fn`."""
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.collate(self.dataset[index])
+
+    def collate(self, sample: Any) -> Any:
+        with bfloat16_arrays:
+            return self.collate_fn([sample] if self._is_batched else sample)
+
+
+class _CollatedStream(_Collated, IterableDataset):  # type: ignore[misc]
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.collate, self.dataset)
+
+
+def _dataset_of(given: Any) -> Any:
+    """Return what is to be loaded for a dataset, a loader, or a framework's wrapper of a loader."""
+    if isinstance(given, DataLoader) and not isinstance(given.dataset, ImageList):
+        is_stream = isinstance(given.dataset, IterableDataset)
+        return _CollatedStream(given) if is_stream else _Collated(given)
+    kind = type(given)
+    is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    if isinstance(given, IterableDataset) or (is_indexed and not isinstance(given, str | bytes)):
+        return given
+    for name in ("dataset", "loader"):
+        if hasattr(given, name):
+            return _dataset_of(getattr(given, name))
+    raise DatasetError(f"verify takes a dataset or a loader, and {kind.__name__} is neither")
 
 
 class _Run(NamedTuple):

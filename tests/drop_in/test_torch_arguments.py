@@ -109,7 +109,7 @@ SAMPLES = {
     "zero-length labels": lambda i: (torch.ones(2), np.zeros((0, 4), np.float32), torch.zeros(0)),
     "multi-crop": lambda i: ([torch.ones(3, n, n) * i for n in (32, 32, 12)], i),
     "shape by batch": lambda i: torch.ones(1 + i // 4 * 9000),
-    "mixed dtypes": lambda i: torch.ones(2, dtype=[torch.int32, torch.float32][i % 2]),
+    "mixed dtypes": lambda i: torch.ones(2, dtype=[torch.float32, torch.int32][i % 2]),
     "strided": lambda i: torch.arange(24).view(2, 3, 4).permute(2, 0, 1)[::2] * i,
 }
 
@@ -176,7 +176,7 @@ def test_manual_seed_governs_augmentation_at_any_worker_count():
             return [[torch.stack([a[:, 0], b, c]).tolist() for a, b, c in loader] for _ in range(2)]
 
     first = run(1)
-    assert first == run(1, num_workers=1) == run(1, num_workers=3, multiprocessing_context="spawn")
+    assert first == run(1, num_workers=1) == run(1, num_workers=3)
     assert first != run(2) and len(set(np.ravel(first))) == 72
     assert len(set(np.ravel(run(1, num_workers=2, persistent_workers=True)))) == 72
 

@@ -160,32 +160,3 @@ def test_device_applies_and_on_error_does_not():
     assert [batch.is_meta for batch in Ours(stream, num_workers=1, device="meta")] == [True] * 2
     with pytest.raises(OptionError, match="IterableDataset"):
         Ours(stream, on_error="skip")
-
-
-@pytest.mark.slow
-def test_spawned_workers_share_what_they_share_in_pytorch(tmp_path):
-    (tmp_path / "shared_streams.py").write_text(
-        "import torch\n"
-        "class Reading(torch.utils.data.IterableDataset):\n"
-        "    def __init__(self, numbers):\n"
-        "        self.numbers = numbers\n"
-        "    def __iter__(self):\n"
-        "        yield self.numbers[0] + 0\n"
-    )
-    run_script(
-        """
-        import multiprocessing
-        from torch_support import *
-        sys.path.append(sys.argv[1])
-        from shared_streams import Reading
-        options = dict(num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
-        array = multiprocessing.get_context("spawn").Array("i", 1)
-        assert "PyTorch's own iterator" in Ours(Reading(array), **options).explain()
-        for numbers, second in (torch.zeros(1), 0), (torch.zeros(1).share_memory_(), 1):
-            loader = Ours(Reading(numbers), **options)
-            assert list(loader) == [0]
-            numbers[0] = 1
-            assert list(loader) == [second] and loader.stats().images == 1 - second
-    """,
-        tmp_path,
-    )

@@ -26,12 +26,23 @@ _NAMES = {
 class _Torch(threading.local):
     """What `get_params` uses of torch, in one thread."""
 
+    tensor = tuple
+
     def __init__(self) -> None:
-        torch = sys.modules["torch"]
-        self.exp, self.randint, self.tensor = torch.exp, torch.randint, tuple
-        self.log = functools.lru_cache(lambda ratio: torch.log(torch.tensor(ratio)).tolist())
+        self._torch = torch = sys.modules["torch"]
+        # The function is part of each key, because the program may replace it.
+        self._log = functools.lru_cache(lambda log, ratio: log(torch.tensor(ratio)).tolist())
         # Each draw is read before the next is made. Inference mode would forbid the reuse.
-        self.empty = functools.cache(torch.inference_mode(False)(torch.empty))
+        self._empty = functools.cache(torch.inference_mode(False)(lambda empty, size: empty(size)))
+
+    def log(self, ratio: Any) -> Any:
+        return self._log(self._torch.log, ratio)
+
+    def empty(self, size: int) -> Any:
+        return self._empty(self._torch.empty, size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch, name)
 
 
 def hook(original: Function) -> Function:

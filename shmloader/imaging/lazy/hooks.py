@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 from .. import engines
 from . import gaussian_blur, pending, pillow_hooks, torchvision_hooks
-from .patches import Patch
+from .patches import PatchGroup
 from .sources import latest_image
 from .torchvision_hooks import V1, V2
 
@@ -18,7 +19,14 @@ _Result = TypeVar("_Result")
 
 _lock = threading.RLock()
 _users = 0
-_patches: dict[str, list[Patch]] = {}  # by library; it is empty if Pillow has no hooks
+_groups = {"PIL": PatchGroup(pillow_hooks.owners, pillow_hooks.install)} | {
+    package: PatchGroup(
+        functools.partial(torchvision_hooks.owners, package),
+        functools.partial(torchvision_hooks.install, package),
+    )
+    for package in (V1, V2)
+}
+_applied: list[str] = []  # the groups that are in place; it is empty if Pillow has no hooks
 
 
 def why_off() -> str | None:
@@ -58,26 +66,35 @@ def installed(*, exact: bool = True) -> Iterator[None]:
         _users += 1
     try:
         with _lock:
-            if not _patches and not pillow_hooks.why_unfit():
-                _patches["PIL"] = pillow_hooks.install()
+            if not _applied and _groups["PIL"].apply():
+                pillow_hooks.add_core_property()
+                _applied.append("PIL")
         yield
     finally:
         gaussian_blur.allowed.reset(token)
         with _lock:
             _users -= 1
-            while not _users and _patches:
-                for patch in _patches.popitem()[1]:
-                    patch.undo()
+            while not _users and _applied:
+                _groups[_applied.pop()].undo()
+
+
+def remove_traces() -> None:
+    """Undo the one change that outlasts `installed`, unless a loader is using the hooks."""
+    with _lock:
+        if not _users:
+            pillow_hooks.remove_core_property()
 
 
 def call(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call a user's code with lazy images, if the hooks are installed."""
-    if not _patches:
+    if not _applied:
         return function(*arguments)
     for package in (V1, V2):  # a dataset may import torchvision when it loads its first sample
-        if package not in _patches and torchvision_hooks.is_imported(package):
+        if package not in _applied and torchvision_hooks.is_imported(package):
             with _lock:
-                _patches[package] = _patches.get(package) or torchvision_hooks.install(package)
+                if package not in _applied:
+                    _groups[package].apply()
+                    _applied.append(package)
     token = pending.parts.set([])
     try:
         result = function(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from typing import Any
 
@@ -37,6 +38,11 @@ def why_unfit() -> str | None:
     """Return why the hooks do not fit this Pillow, or None if they do."""
     if not (10, 0) <= native.PILLOW < (14, 0) or PIL.__version__.count(".") > 2:  # or Pillow-SIMD
         return f"the hooks are not made for Pillow {PIL.__version__}"
+    return why_replaced()
+
+
+def why_replaced() -> str | None:
+    """Return words for a method of Pillow's that the program has replaced, or None."""
     for kind, names in _RELIED_ON.items():
         for name in names:
             if not is_from(getattr(kind, name, None), "PIL"):
@@ -44,11 +50,15 @@ def why_unfit() -> str | None:
     return None
 
 
+def owners() -> list[Any]:
+    return [Image, *_RELIED_ON]
+
+
 def install() -> list[Patch]:
+    if why_unfit():
+        return []
     if not engines.HAS_KERNELS:
         return [Patch(ImageFile.ImageFile, "load", _count_file)]
-    if not isinstance(vars(Image.Image).get("im"), _CoreProperty):
-        Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
     # These hooks skip the original, so one that a user has replaced gets no hook.
     functions = {"frombytes": _frombytes, "new": _new, "blend": _blend, "merge": _merge}
     stock = [name for name in functions if is_from(getattr(Image, name), "PIL")]
@@ -64,6 +74,25 @@ def install() -> list[Patch]:
 
 class _CoreProperty(property):
     """`Image.im`, through which all else reaches the pixels. It stays, as lazy images may too."""
+
+
+def add_core_property() -> None:
+    if engines.HAS_KERNELS and not isinstance(vars(Image.Image).get("im"), _CoreProperty):
+        Image.Image.im = _CoreProperty(_get_core, _set_core)  # type: ignore[method-assign,assignment]
+
+
+def remove_core_property() -> None:
+    """Compute every lazy image that is left, so that `Image.im` can be Pillow's own again."""
+    is_ours = isinstance(vars(Image.Image).get("im"), _CoreProperty)
+    if not is_ours or gc.get_freeze_count():  # frozen objects cannot be listed
+        return
+    for value in gc.get_objects():
+        if issubclass(type(value), Image.Image) and type(vars(value).get(CORE)) is Pending:
+            _get_core(value)
+    if _stock_core:
+        Image.Image.im = _stock_core  # type: ignore[method-assign]
+    else:
+        del Image.Image.im
 
 
 _own = object.__getattribute__

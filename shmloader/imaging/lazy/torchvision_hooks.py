@@ -6,15 +6,16 @@ Those steps draw no random numbers. All other steps run as they are.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ...diagnostics import timing
 from ...diagnostics.names import name_of
 from . import colour_jitter, crop_draws, gaussian_blur, tensors
-from .patches import Function, Patch, is_from, is_patched
+from .patches import Function, Patch, is_from, is_patched, replaced_in
 from .pending import is_enabled
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -26,11 +27,6 @@ _FUSED = _FIRST | {
     "ConvertImageDtype": ("dtype",),
     "ToDtype": ("dtype", "scale"),
     "Normalize": ("mean", "std"),
-}
-# The functions that those steps call, in the `functional` module of V1 and of V2.
-_FUNCTIONS = {
-    V1: ("pil_to_tensor", "convert_image_dtype", "normalize"),
-    V2: ("pil_to_tensor", "to_image", "to_dtype", "normalize"),
 }
 _CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
 
@@ -77,11 +73,42 @@ def why_unfit(package: str) -> str | None:
         targets = _targets(package)
     except AttributeError as error:
         return f"torchvision has changed ({error})"
-    called = [(sys.modules[package].functional, name, None) for name in _FUNCTIONS[package]]
-    for owner, name, _ in (*targets, *called):
+    for owner, name, _ in targets:
         if not is_from(getattr(owner, name, None), "torchvision"):
-            return f"torchvision's {owner.__name__.rpartition('.')[2]}.{name} has been replaced"
+            return _replaced(owner, name)
+    return why_replaced()
+
+
+def why_replaced() -> str | None:
+    """Return words for a function of torchvision's steps that the program has replaced, or None."""
+    for module in _functional_modules():
+        if name := replaced_in(module, "torch", "torchvision"):
+            return _replaced(module, name)
+    first = sys.modules.get(f"{V1}.functional")  # it has no aliases, unlike v2's
+    for name, value in vars(first).items() if first else ():
+        if inspect.isfunction(value) and value.__name__ != name:
+            return _replaced(first, name)
     return None
+
+
+def _replaced(owner: Any, name: str) -> str:
+    return f"torchvision's {owner.__name__.rpartition('.')[2]}.{name} has been replaced"
+
+
+def _functional_modules() -> list[ModuleType]:
+    starts = f"{V1}.functional", f"{V1}._functional", f"{V2}.functional"
+    return [module for name, module in sys.modules.copy().items() if name.startswith(starts)]
+
+
+def owners(package: str) -> list[Any]:
+    """Return the modules and classes on which the hooks for V1 or V2 depend."""
+    module = sys.modules[package]
+    names = "Compose", "GaussianBlur", "RandomResizedCrop", "Transform", *_FUSED
+    steps = [step for name in names if (step := vars(module).get(name))]
+    functional = (
+        each for each in _functional_modules() if package == V2 or V2 not in each.__name__
+    )
+    return [module, *filter(inspect.isclass, steps), *functional]
 
 
 def install(package: str) -> list[Patch]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...errors import DatasetError
+from ...imaging.settings import PillowSettings
 from ...memory import frozen
 from ..job import Job
 
@@ -19,8 +19,20 @@ class PickledJob(NamedTuple):
     fds: dict[int, int]  # of the frozen arrays in it, which the child inherits, with their lengths
 
 
-def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
-    """Pickle a job, with a function that `load_job` will call. Frozen arrays are not copied."""
+class ByValue:
+    """It is pickled as its value, but by cloudpickle, which copies lambdas and local classes."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self._value),)
+
+
+def dump_job(job: Job) -> PickledJob:
+    """Pickle a job, with Pillow's settings. Frozen arrays are not copied."""
     import cloudpickle  # slow to import, and a worker needs it only for a user's code
 
     fds: dict[int, int] = {}
@@ -32,7 +44,7 @@ def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
         return False
 
     try:
-        return PickledJob(cloudpickle.dumps((job, prepare), 5, must_be_copied), fds)
+        return PickledJob(cloudpickle.dumps((job, PillowSettings()), 5, must_be_copied), fds)
     except Exception as error:
         part = _unpicklable_part(job.source.dataset, "dataset")
         raise DatasetError(
@@ -42,11 +54,11 @@ def dump_job(job: Job, prepare: Callable[[], None]) -> PickledJob:
 
 
 def load_job(pickled_job: PickledJob) -> Job:
-    """Unpickle a job, call its `prepare` function, and return the job."""
+    """Unpickle a job, apply Pillow's settings, and return the job."""
     try:
         buffers = (frozen.attach(fd, length) for fd, length in pickled_job.fds.items())
-        job, prepare = pickle.loads(pickled_job.pickled, buffers=buffers)
-        prepare()
+        job, apply_settings = pickle.loads(pickled_job.pickled, buffers=buffers)
+        apply_settings()
     except Exception:
         raise DatasetError(
             "The dataset could not be unpickled in the workers. Pass "

@@ -11,17 +11,15 @@ import time
 from contextlib import suppress
 
 from ...errors import WorkerError
-from ...interrupts import STOP_SIGNALS
 from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import Setup
 from ..job import Job
 from .pickling import PickledJob
-from .worker_group import GRACE, ONE_THREAD
+from .worker_group import EXIT_CHECK, GRACE, ONE_THREAD, WorkerGroup
+from .worker_setup import consumer_signals
 
 _STOP_TIMEOUT = GRACE + 1.0
 _REAP_TIMEOUT = 30.0  # a killed fork of a large process takes seconds to free its page tables
-# These come from a process's own timers, as when a dataset times itself out.
-_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 
 # Unlike multiprocessing's "spawn", this never runs the user's script again.
 _BOOT = (
@@ -31,13 +29,7 @@ _BOOT = (
 )
 
 
-def _consumer_signals() -> list[int]:
-    """Return the stop signals, and any others that this process has a Python handler for."""
-    handled = (number for number in signal.valid_signals() if callable(signal.getsignal(number)))
-    return sorted(map(int, {*STOP_SIGNALS, *handled} - _TIMERS))
-
-
-class ProcessWorkers:
+class ProcessWorkers(WorkerGroup):
     """A WorkerGroup of processes. The consumer uses it to control the supervisor."""
 
     def __init__(self, job: Job, pickled_job: PickledJob | None) -> None:
@@ -45,7 +37,7 @@ class ProcessWorkers:
         self.context = "fork" if pickled_job is None else "spawn"
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
-        self._signals = _consumer_signals()
+        self._signals = consumer_signals()
         opened: list[Channel] = []
         # The child inherits the mask, and unblocks the signals once it has handlers for them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
@@ -81,7 +73,7 @@ class ProcessWorkers:
             return pid
         self.control.close()
         self.feeder.close()
-        supervisor.main(lambda: job, parent, control, feeder, self._signals)
+        supervisor.main(lambda: (job, []), parent, control, feeder, self._signals)
 
     def _spawn(self, job: Job, pickled_job: PickledJob, control: Channel, feeder: Channel) -> int:
         """Start the supervisor in a fresh interpreter, and return its pid."""
@@ -132,7 +124,7 @@ class ProcessWorkers:
             while self.exit_code() is None:  # a stray fork may hold back the end-of-file
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                if wait_for([self.control], min(left, GRACE)):
+                if wait_for([self.control], min(left, EXIT_CHECK)):
                     self.control.receive(wait=False)
         return True
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from ... import system
 from ...errors import DatasetError, warn
-from ...imaging.settings import PillowSettings, user_plugins
-from ..job import Job
+from ...imaging.settings import user_plugins
+from ..job import Job, Launch
 from .pickling import PickledJob, dump_job
 from .processes import ProcessWorkers
 from .worker_group import WorkerGroup
 
 
-def start_workers(job: Job) -> WorkerGroup:
+def start_workers(job: Job, launch: Launch | None) -> WorkerGroup:
     """Start the job's workers as threads or processes, and return them."""
+    if launch:
+        from .contexts import ContextWorkers
+
+        return ContextWorkers(job, launch)
     if job.options.in_threads:
         from .threads import ThreadWorkers  # it imports all of the workers' code
 
@@ -29,12 +33,12 @@ def _pickle_unless_forking(job: Job) -> PickledJob | None:
     if context == "fork":
         return None
     if context == "spawn" or not system.LINUX or not (job.source.runs_user_code or user_plugins()):
-        return dump_job(job, PillowSettings())
+        return dump_job(job)
     from .threads import may_hold_locks
 
     if may_hold_locks():
         try:
-            return dump_job(job, PillowSettings())
+            return dump_job(job)
         except DatasetError:
             warn(
                 "This dataset cannot be pickled, so its workers are forked while another loader's "

@@ -1,19 +1,20 @@
-"""The supervisor: the consumer's only child. It forks the feeder and decoders, and reaps them.
+"""The supervisor: a child of the consumer. It forks the feeder and decoders, and reaps them.
 
 It starts no thread and never loads a sample. So its children inherit no held lock and no file that
-a dataset opened on first use, and no dataset can stop it from cleaning up.
+a dataset opened on first use, and no dataset can stop it from cleaning up. The drop-in's decoders
+are started by the consumer instead, and the supervisor adopts them.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import math
 import multiprocessing
 import os
 import pickle
 import select
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -22,52 +23,29 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from ... import system
-from ...errors import ShmLoaderError, WorkerError, describe_exit
+from ...errors import ShmLoaderError, WorkerError, WorkersInterrupted, describe_exit
 from ..decoder import run_decoder
 from ..feeder.loop import run_feeder
 from ..fetcher import import_hooks
 from ..ipc.channel import Channel
-from ..ipc.messages import DecoderExited, FatalError, KillDecoder, Setup, StartDecoder
+from ..ipc.messages import (
+    DecoderExited,
+    DecoderWaiting,
+    FatalError,
+    KillDecoder,
+    Message,
+    Setup,
+    StartDecoder,
+)
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
-from . import pickling
-from .worker_group import GRACE, ONE_THREAD
+from . import pickling, worker_setup
+from .adoption import AdoptedDecoders
+from .worker_group import EXIT_CHECK, GRACE, ONE_THREAD
 
-# A later fork of the training process holds its sockets open, so its death may bring no EOF.
-_PARENT_CHECK = 0.2
+_EXIT_DELAY = 0.0005  # seconds; a process closes its sentinel a moment before it can be reaped
 
-
-_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-
-
-def _ignore_signals(signals: list[int]) -> None:
-    """Ignore these signals in the workers, so that only the consumer reacts to them.
-
-    Terminals and job schedulers signal the whole process group, but workers must live as long as
-    the consumer. Its handlers may save a checkpoint, so they must not run here. An empty handler is
-    used because programs that a dataset starts would inherit SIG_IGN.
-    """
-    signal.set_wakeup_fd(-1)
-    for number in signals:
-        # An ignored fault would repeat for ever.
-        signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
-        signal.siginterrupt(number, False)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would hide exit codes
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
-
-
-def _use_one_thread(job: Job) -> None:
-    """Limit the thread pools of numerical libraries to one thread."""
-    os.environ.update(ONE_THREAD)
-    if not job.source.runs_user_code:
-        return  # the built-in datasets call none of these libraries
-    import threadpoolctl
-
-    threadpoolctl.threadpool_limits(1)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-    if cv2 := sys.modules.get("cv2"):
-        cv2.setNumThreads(0)
+_interrupts: list[int] = []  # an entry for each SIGINT that this process has had
 
 
 def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
@@ -80,14 +58,25 @@ def main_in_fresh_interpreter(arguments: list[str]) -> NoReturn:
 
 
 def main(
-    get_job: Callable[[], Job], parent: int, control: Channel, consumer: Channel, signals: list[int]
+    get_job: Callable[[], tuple[Job, list[Message]]],
+    parent: int,
+    control: Channel,
+    consumer: Channel,
+    signals: list[int],
 ) -> NoReturn:
-    """Run the supervisor, and then exit. In a fork, a return would run the user's program."""
+    """Run the supervisor, and then exit. In a fork, a return would run the user's program.
+
+    `get_job` also returns any messages that arrived together with the job.
+    """
     try:
         system.unshare_read_positions()
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
-        _ignore_signals(signals)
-        _Supervisor(get_job(), parent, control).run(consumer)
+        worker_setup.ignore_signals(signals)
+        signal.signal(signal.SIGINT, lambda number, _: _interrupts.append(number))
+        signal.siginterrupt(signal.SIGINT, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        job, received = get_job()
+        _Supervisor(job, parent, control).run(consumer, received)
     except EOFError:
         pass
     except ShmLoaderError as error:
@@ -99,11 +88,11 @@ def main(
         os._exit(0)
 
 
-def _receive_job(control: Channel) -> Job:
+def _receive_job(control: Channel) -> tuple[Job, list[Message]]:
     while not (received := control.receive()):
         pass
     assert isinstance(received[0], Setup)
-    return pickling.load_job(pickle.loads(received[0].pickled_job))
+    return pickling.load_job(pickle.loads(received[0].pickled_job)), received[1:]
 
 
 class _Supervisor:
@@ -111,59 +100,97 @@ class _Supervisor:
 
     def __init__(self, job: Job, parent: int, control: Channel) -> None:
         self._job = job
-        self._status_table = WorkerStatusTable(job.most_decoders)
+        table_fd = -1
+        if job.adopts_decoders:
+            table_fd = system.nameless_memory(WorkerStatusTable.nbytes(job.most_decoders))
+        self._status_table = WorkerStatusTable(job.most_decoders, table_fd)
         self._parent = parent
         self._control = control
         self._own_channels = [control]
         self._children: list[BaseProcess] = []
         self._decoders: dict[int, BaseProcess] = {}
+        self._adopted = AdoptedDecoders(control, table_fd)
 
-    def run(self, consumer: Channel) -> None:
-        """Fork the feeder and serve it. All children have ended when this returns."""
-        _use_one_thread(self._job)
-        if self._job.source.runs_user_code:
-            system.keep_freed_memory()
-        multiprocessing.current_process().daemon = False  # a daemon may have no children
-        system.adopt_orphans()
-        import_hooks(self._job.source, self._job.options, self._job.cache)
-        gc.freeze()
+    def run(self, consumer: Channel, received: list[Message]) -> None:
+        """Fork the feeder and serve it. All workers have ended when this returns."""
+        self._prepare()
         try:
             to_feeder, to_supervisor = Channel.pair()
             self._own_channels.append(to_feeder)
-            self._serve(self._fork("feeder", run_feeder, consumer, to_supervisor), to_feeder)
+            feeder = self._fork("feeder", run_feeder, consumer, to_supervisor)
+            self._handle_consumer(received, to_feeder)
+            self._serve(feeder, to_feeder)
         finally:
-            self._stop_children()
+            self._stop_workers()
+
+    def _prepare(self) -> None:
+        """Do here what all forks need, so that it is done only once."""
+        job = self._job
+        system.use_cpus(job.cpus)
+        os.environ.update(ONE_THREAD)
+        multiprocessing.current_process().daemon = False  # a daemon may have no children
+        system.adopt_orphans()
+        if not job.adopts_decoders:
+            if job.source.runs_user_code:  # the built-in datasets call no numerical library
+                worker_setup.use_one_thread()
+                system.keep_freed_memory()
+            import_hooks(job.source, job.options, job.cache)
+        gc.freeze()
 
     def _serve(self, feeder: BaseProcess, to_feeder: Channel) -> None:
         """Serve the feeder until it dies, or until the consumer stops the workers or dies."""
         while os.getppid() == self._parent:
-            fds = [channel.fileno() for channel in self._own_channels]
-            ready = _wait(fds + [child.sentinel for child in self._children], _PARENT_CHECK)
+            fds = [channel.fileno() for channel in self._own_channels] + self._adopted.fds
+            ready = _wait(fds + [child.sentinel for child in self._children], EXIT_CHECK)
+            self._adopted.forget_ended(ready)
             if self._control.fileno() in ready:
-                return
+                self._handle_consumer(self._control.receive(), to_feeder)
+            if self._is_interrupted():
+                return self._report(WorkersInterrupted("Ctrl-C has stopped the workers."))
             if to_feeder.fileno() in ready:
                 try:
-                    self._handle_requests(to_feeder)
+                    self._handle_feeder(to_feeder)
                 except EOFError:
-                    feeder.join(GRACE)
+                    _wait([self._control.fileno(), feeder.sentinel], EXIT_CHECK)
             if feeder.exitcode is not None:
-                error = WorkerError(
-                    f"The feeder process, which runs the dataset's read(), "
-                    f"{describe_exit(feeder.exitcode)}."
-                )
-                self._control.send(FatalError(pickle.dumps(error)))
-                return
+                fate = describe_exit(feeder.exitcode)
+                text = f"The feeder process, which runs the dataset's read(), {fate}."
+                return self._report(WorkerError(text))
             self._report_exits(to_feeder)
 
-    def _handle_requests(self, to_feeder: Channel) -> None:
+    def _is_interrupted(self) -> bool:
+        """Return whether Ctrl-C has ended the loop, whose traceback may still hold the iterator.
+
+        Decoders that cannot be replaced take the signal themselves, and a script may ignore it.
+        """
+        if self._job.source.is_stateful:
+            return bool(_interrupts) and not self._adopted.fds
+        return bool(_interrupts) and self._job.stops_at_ctrl_c
+
+    def _report(self, error: WorkerError) -> None:
+        self._control.send(FatalError(pickle.dumps(error)))
+
+    def _handle_consumer(self, received: list[Message], to_feeder: Channel) -> None:
+        """Learn which decoders the consumer has started, and which of them have ended."""
+        for message in received:
+            if isinstance(message, DecoderWaiting):
+                self._adopted.add(message)
+            elif isinstance(message, DecoderExited):
+                to_feeder.send(message)
+
+    def _handle_feeder(self, to_feeder: Channel) -> None:
         """Start and kill decoders as the feeder asks."""
         for message in to_feeder.receive():
-            if isinstance(message, StartDecoder):
+            if isinstance(message, StartDecoder) and self._job.adopts_decoders:
+                self._adopted.request(message)
+            elif isinstance(message, StartDecoder):
                 channel = Channel.from_fd(message.fd)
                 target = functools.partial(run_decoder, worker_id=message.worker_id)
                 self._decoders[message.worker_id] = self._fork("decoder", target, channel)
-            elif isinstance(message, KillDecoder) and message.worker_id in self._decoders:
-                self._decoders[message.worker_id].kill()
+            elif isinstance(message, KillDecoder):
+                self._adopted.kill(message.worker_id)
+                if decoder := self._decoders.get(message.worker_id):
+                    decoder.kill()
 
     def _report_exits(self, to_feeder: Channel) -> None:
         """Tell the feeder which decoders have ended."""
@@ -194,20 +221,34 @@ class _Supervisor:
         if os.getppid() == parent:
             target(self._job, self._status_table, *channels)
 
-    def _stop_children(self) -> None:
+    def _stop_workers(self) -> None:
         """Give the children GRACE seconds to exit, and then kill and reap them all."""
+        self._status_table.stop()
+        self._adopted.stop_waiting()
         for channel in self._own_channels[1:]:
             channel.hang_up()
             channel.close()
         deadline = time.monotonic() + GRACE
-        for child in self._children:
-            # join(timeout) would block for ever on a child that has closed its sentinel.
-            _wait([child.sentinel], max(0.0, deadline - time.monotonic()))
+        while running := [child.sentinel for child in self._children if child.exitcode is None]:
+            if time.monotonic() > deadline:
+                break
+            if _wait(running, EXIT_CHECK):
+                time.sleep(_EXIT_DELAY)
         for child in self._children:
             child.kill()
         for child in self._children:
             child.join()
         _kill_orphans()
+        self._outlast_adopted()
+
+    def _outlast_adopted(self) -> None:
+        """Wait for the adopted decoders. It is the consumer that ends them, unless it has gone."""
+        deadline = math.inf
+        while self._adopted.fds and time.monotonic() < deadline:
+            self._adopted.forget_ended(_wait(self._adopted.fds, EXIT_CHECK))
+            if os.getppid() != self._parent or self._is_interrupted():
+                deadline = min(deadline, time.monotonic() + GRACE)
+        self._adopted.kill_all()
 
 
 def _wait(fds: list[int], seconds: float) -> list[int]:

@@ -7,6 +7,7 @@ import pickle
 import threading
 from contextlib import ExitStack, closing, suppress
 
+from ... import system
 from ...errors import WorkerError
 from ..decoder import run_decoder
 from ..feeder.loop import run_feeder
@@ -15,9 +16,9 @@ from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import DecoderExited, FatalError, KillDecoder, StartDecoder
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
-from .worker_group import GRACE
+from .worker_group import GRACE, WorkerGroup
 
-_STOP_TIMEOUT = 1.0  # seconds to wait for a sample in progress before its thread is abandoned
+_REQUEST_GRACE = 0.3  # seconds for our own network requests, which are safe to break off
 _CANCEL_CHECK = 0.005
 
 _supervisors_of_user_code: set[threading.Thread] = set()
@@ -31,10 +32,8 @@ def may_hold_locks() -> bool:
     return any(thread.is_alive() for thread in _supervisors_of_user_code.copy())
 
 
-class ThreadWorkers:
+class ThreadWorkers(WorkerGroup):
     """A WorkerGroup of threads. The consumer uses it to control the supervisor thread."""
-
-    context = None
 
     def __init__(self, job: Job) -> None:
         self._resources = job.resources
@@ -57,7 +56,7 @@ class ThreadWorkers:
         self.control.hang_up()
         self.feeder.hang_up()
         if not self._resources.owns_this_thread:  # garbage collection can call this in a worker
-            self._thread.join(GRACE + 2 * _STOP_TIMEOUT)
+            self._thread.join(GRACE + 1.0)
         _supervisors_of_user_code.discard(self._thread)
         self.control.close()
         self.feeder.discard_unread()
@@ -103,8 +102,12 @@ class _Supervisor:
         self._cancelled: set[int] = set()
 
     def run(self, consumer: Channel) -> None:
-        """Serve the feeder, and then cancel the decoders and wait briefly for all threads."""
+        """Serve the feeder, and then cancel the decoders and wait for all threads.
+
+        One that has not finished its sample after GRACE seconds is abandoned.
+        """
         resources = self._job.resources
+        system.use_cpus(self._job.cpus)
         with closing(self._control):
             with self._job.source.connections_kept():
                 try:
@@ -114,9 +117,9 @@ class _Supervisor:
                     self._control.send(FatalError(pickle.dumps(failure)))
                 for decoder in self._decoders.values():
                     decoder.cancel()
-                resources.join_others(GRACE)
+                resources.join_others(_REQUEST_GRACE)
             self._job.source.disconnect()  # this ends the requests that readers still wait for
-            resources.join_others(_STOP_TIMEOUT - GRACE)
+            resources.join_others(GRACE - _REQUEST_GRACE)
 
     def _serve(self, consumer: Channel) -> None:
         """Start the feeder, and serve it until it ends or the consumer stops the workers."""

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from ..ipc.channel import Channel
+from ..job import Job
 
-GRACE = 0.3  # seconds for workers to exit by themselves
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
+GRACE = 5.0  # seconds for a worker to finish its sample and exit, as in PyTorch
+# Seconds between two looks at a process. A stray fork may keep its sockets and its sentinel open.
+EXIT_CHECK = 0.2
 NOTICE_AFTER = 30.0  # seconds; with no sample_timeout, a sample this slow is named in a warning
 
 # Libraries read these when they load. One thread is enough, as there is a worker for each CPU.
@@ -20,7 +27,7 @@ ONE_THREAD = dict.fromkeys(
         "OPENCV_FOR_THREADS_NUM",
     ],
     "1",
-)
+) | {"OMP_PROC_BIND": "false"}  # or every worker would pin itself to the first CPU
 
 
 def slow_start(what: str, seconds: float) -> str:
@@ -31,18 +38,28 @@ def slow_start(what: str, seconds: float) -> str:
     )
 
 
-class WorkerGroup(Protocol):
+class WorkerGroup(ABC):
     """The running workers of one pipeline. Start and stop them in `interrupts.postponed()`."""
 
     control: Channel  # to the supervisor
     feeder: Channel
+    context: str | None = None  # the start method in effect
 
     @property
-    def context(self) -> str | None:
-        """The `multiprocessing_context` in effect."""
+    def processes(self) -> list[BaseProcess]:
+        """The decoders that are the consumer's own children. Usually it has none."""
+        return []
 
+    def start_decoders(self, job: Job, worker_ids: range) -> None:  # noqa: B027
+        """Start such decoders. This may take long, so Ctrl-C must not be postponed for it."""
+
+    def report_exits(self) -> None:  # noqa: B027
+        """Tell the supervisor which of them have ended."""
+
+    @abstractmethod
     def exit_code(self) -> int | None:
         """Return the supervisor's exit code, or None if it is still running."""
 
+    @abstractmethod
     def stop(self) -> None:
-        """Stop the workers within about a second, plus the time that killed ones take to exit."""
+        """Stop the workers. Idle ones exit at once, and busy ones get GRACE seconds."""

@@ -54,6 +54,7 @@ class _Decoder:
     worker_id: int
     channel: Channel
     runs: deque[list[Task]] = field(default_factory=deque)
+    has_started: bool = False
     kill_reason: tuple[Task, Failure] | None = None  # why this decoder is being killed
 
     def task(self, task_id: int) -> Task | None:
@@ -101,6 +102,7 @@ class DecoderPool:
             self._depths.append(0)
 
     def close(self) -> None:
+        self._status_table.stop()
         for decoder in self._decoders:
             decoder.channel.hang_up()
             decoder.channel.close()
@@ -222,6 +224,8 @@ class DecoderPool:
             self._record_run(run, message)
             report = messages.load_report(message.report) if message.report else None
             self._scheduler.was_decoded(run, report)
+        elif isinstance(message, messages.Started):
+            decoder.has_started = True
         elif isinstance(message, FoundLayout):
             self._on_layout(message)
         elif isinstance(message, messages.Notice):
@@ -259,6 +263,11 @@ class DecoderPool:
             for message in decoder.channel.drain():
                 self._handle(decoder, message)
         decoder.channel.close()
+        if exit_code > 0 and not decoder.has_started:  # a new one would fail in the same way
+            raise WorkerError(
+                f"DataLoader worker {decoder.worker_id} {describe_exit(exit_code)} before it could "
+                "start. It has printed the cause to standard error."
+            )
         if self._take_turns:
             raise WorkerError(_lost_worker(decoder, exit_code))
         failed_task, failure = decoder.kill_reason or self._record_death(decoder, exit_code)

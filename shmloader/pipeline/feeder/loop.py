@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import resource
 import time
 import traceback
 from contextlib import ExitStack, closing, suppress
@@ -77,9 +76,11 @@ class _Feeder:
             self._open_batch_ring,
             self._warn,
         )
-        cleanup.callback(decoders.close)
-        self._read_stage = read_stage = ReadStage(job, scheduler, decoders.announce, self._warn)
-        cleanup.callback(read_stage.readers.close)
+        with ExitStack() as first:  # the decoders must not wait for a slow read to stop
+            first.callback(decoders.close)
+            self._read_stage = read_stage = ReadStage(job, scheduler, decoders.announce, self._warn)
+            cleanup.callback(read_stage.readers.close)
+            cleanup.push(first.pop_all())
         self._watchdog = Watchdog(job, read_stage.readers, decoders, self._warn)
         self._meter = Meter(scheduler, read_stage, decoders)
         self._capacity = messages.Capacity(job.n_readers, job.n_decoders, 0, 0)
@@ -92,7 +93,7 @@ class _Feeder:
         self._decoders.start()
         self._read_stage.readers.resize(self._job.n_readers)
         self._post_to_consumer(messages.Started(time.monotonic_ns()))
-        if self._job.batch_format.collates:
+        if self._job.collates:
             self._open_sparse_ring()
         while True:
             self._watchdog.check()
@@ -128,7 +129,7 @@ class _Feeder:
         batch = Batch(request.batch_id, request.epoch, request.start, len(indices))
         if job.options.shuffle == "blocks" and rest:
             batch.places = memoryview(rest).cast("q")[len(indices) :]
-        if job.batch_format.collates:  # its batch is one task, so it replaces samples itself
+        if job.collates:  # its batch is one task, so it replaces samples itself
             batch.keys = rest
         elif job.options.on_error == "replace":
             among = spares or job.source.replacements or job.size
@@ -192,7 +193,7 @@ class _Feeder:
     def _open_sparse_ring(self) -> None:
         """Allocate a ring for batches of any size. Only the written part of a slot uses memory."""
         slots = self._job.options.batch_slots or 1
-        size = sizing.sparse_ring(slots, resource.getrlimit(resource.RLIMIT_AS)[0])
+        size = sizing.sparse_ring(slots)
         fd = system.nameless_memory(size.nbytes)
         self._open(messages.BatchRing(fd, *size, pickle.dumps(None)), slots)
 

@@ -19,6 +19,7 @@ from ... import system
 from ...datasets.caching.lookup import SampleCaching
 from ...errors import Failure
 from ...memory.ring import Ring
+from ..backends.worker_group import EXIT_CHECK, GRACE
 from ..job import Job
 from .read_slots import Extent
 from .scheduler import NOT_STORED, Task
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 Result = int | memoryview | Failure
 
 _UNREAD = array("q", [-1])
+_READ_GRACE, _READ_CHECK = GRACE - EXIT_CHECK, 0.002  # seconds; the feeder must have time to exit
 
 
 @dataclass(slots=True, eq=False)
@@ -146,7 +148,10 @@ class Readers:
             self.submit([rest])
 
     def close(self) -> None:
-        """Stop the readers without waiting. Each thread ends after its current read."""
+        """Stop the readers. Each thread ends after its current read.
+
+        It waits only for a user's `read`, which may be writing a file or holding a lock.
+        """
         with self._closing:
             self._closed = True
             os.close(self._wakeup_read_fd)
@@ -154,6 +159,10 @@ class Readers:
         self.blocks = []
         for _ in range(self._threads):
             self._queue.put(None)
+        if self._source.runs_user_code and not self._source.direct_files:
+            deadline = time.monotonic() + _READ_GRACE
+            while any(run.current for run in self._under_way) and time.monotonic() < deadline:
+                time.sleep(_READ_CHECK)
         if self._source.is_async and self._under_way:
             self._source.loop.call(self._cancel_coroutines)
 
@@ -224,7 +233,7 @@ class Readers:
                 run.coroutine.cancel()
 
     async def _read_async(self, run: ReadRun) -> None:
-        for task in run.tasks:
+        for task in () if self._closed else run.tasks:
             run.current = task, time.monotonic()
             result: Result
             try:
@@ -263,6 +272,7 @@ class Readers:
         """Store the result of the run's current task. Returns False if the reader must stop."""
         with run.lock:
             if run.abandoned or self._closed:
+                run.current = None
                 return False
             assert run.current
             task, started = run.current

@@ -10,7 +10,7 @@ import struct
 import time
 import typing
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -207,12 +207,17 @@ class Channel:
         self._outbox.clear()
 
 
-def wait_for(channels: list[Channel], seconds: float | None) -> list[Channel]:
+def wait_for(
+    channels: list[Channel], seconds: float | None, sentinels: Iterable[int] = ()
+) -> list[Channel]:
     """Wait up to `seconds`, and return the channels that have something to receive.
 
-    It also returns early when a channel with unsent messages can send again.
+    It also returns early when a channel with unsent messages can send again, or when the process
+    of one of the `sentinels` ends.
     """
     poll = select.poll()
+    for sentinel in sentinels:
+        poll.register(sentinel, select.POLLIN)
     for channel in channels:
         poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
     ready = {fd for fd, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}

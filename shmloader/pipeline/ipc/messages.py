@@ -153,10 +153,30 @@ class RunDone(NamedTuple):
 
 
 class StartDecoder(NamedTuple):
-    """Feeder to supervisor: start a decoder that uses this socket."""
+    """Feeder to supervisor, and on to an adopted decoder: the decoder is to use this socket."""
 
     fd: int
     worker_id: int
+
+
+class DecoderWaiting(NamedTuple):
+    """Consumer to supervisor: it has started this decoder, which waits on this socket."""
+
+    fd: int
+    worker_id: int
+    pid: int
+
+
+class DecoderWanted(NamedTuple):
+    """Supervisor to consumer: start a decoder in place of this one, which has ended."""
+
+    worker_id: int
+
+
+class StatusTable(NamedTuple):
+    """Supervisor to an adopted decoder: map this WorkerStatusTable."""
+
+    fd: int
 
 
 class KillDecoder(NamedTuple):
@@ -166,7 +186,7 @@ class KillDecoder(NamedTuple):
 
 
 class DecoderExited(NamedTuple):
-    """Supervisor to feeder: this decoder has ended, and can no longer write to a slot."""
+    """A decoder's parent to the feeder: it has ended, and can no longer write to a slot."""
 
     worker_id: int
     exit_code: int
@@ -179,7 +199,7 @@ class Setup(NamedTuple):
 
 
 class Started(NamedTuple):
-    """Feeder to consumer: the workers started at this time."""
+    """Decoder to feeder, or feeder to consumer: the sender started at this time."""
 
     monotonic_ns: int
 
@@ -215,6 +235,9 @@ Message = (
     | FoundLayout
     | RunDone
     | StartDecoder
+    | DecoderWaiting
+    | DecoderWanted
+    | StatusTable
     | KillDecoder
     | DecoderExited
     | Setup

@@ -10,10 +10,23 @@ _WORDS_PER_WORKER = 8  # a cache line each
 
 
 class WorkerStatusTable:
-    """Shared memory with one entry for each decoder. Make it before the workers are forked."""
+    """Shared memory with one entry for each decoder. Its last word tells them all to stop."""
 
-    def __init__(self, workers: int) -> None:
-        self._words = memoryview(mmap.mmap(-1, workers * _WORDS_PER_WORKER * 8)).cast("q")
+    def __init__(self, workers: int, fd: int = -1) -> None:
+        """With no `fd`, only threads and later forks share it."""
+        self._words = memoryview(mmap.mmap(fd, self.nbytes(workers))).cast("q")
+
+    @staticmethod
+    def nbytes(workers: int) -> int:
+        return (workers + 1) * _WORDS_PER_WORKER * 8
+
+    def stop(self) -> None:
+        """Tell the decoders to begin no further task."""
+        self._words[-1] = 1
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._words[-1])
 
     def begin(self, worker_id: int, task_id: int) -> None:
         """Record that a decoder starts this task now."""

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
-from torch._utils import ExceptionWrapper
 from torch.utils.data import BatchSampler, default_collate, default_convert
 
 from ...batch.dtypes import to_torch
@@ -19,16 +18,19 @@ from ...batch.formats import BatchFormat, RowFormat, WrittenRows
 from ...batch.layout import Columns
 from ...batch.parts import read_parts, write_parts
 from ...batch.records import FailedSample, LoadedBatch
-from ...errors import Failure
+from ...epoch.states import length_of
+from ...errors import Failure, is_quit
 from ...imaging.lazy.pending import is_enabled
 from ...memory.leases import Bytes
 from ...memory.ring import Ring
 from ...rng.seeds import substitutes
+from .. import internals
 from ..arguments import Arguments
 from ..keys import members
 from ..source import TorchSource
-from . import tensor_parts
+from . import collation
 from .placement import Placement
+from .tensor_parts import Kept, batch_of, parts_of
 
 
 class TensorRowFormat(RowFormat):
@@ -61,20 +63,27 @@ class CollatedFormat(BatchFormat):
         self._on_error, self._never_empty = loader.extras.options.on_error, never_empty
         # A user's batch sampler may group samples by shape, and then only those fit the batch.
         self._is_grouped = self._batched and type(loader.batch_sampler) is not BatchSampler
+        self._kept = Kept.SHARED_IF_LARGE if loader.is_stream else Kept.SHARED
+        if not loader.extras.exact:
+            self._kept = Kept.COPIED
 
     def loader(self, source: Any) -> Callable[[int, Any], LoadedBatch]:
         return functools.partial(self._load, source)
 
     def _load(self, source: Any, index: int, data: Any) -> LoadedBatch:
-        """Return the batch. In a worker, its `error` is PyTorch's ExceptionWrapper."""
+        """Return the batch. In a worker, its `error` is wrapped and its `data` is in a list.
+
+        `write` empties that list, to see which of the tensors the dataset has kept.
+        """
         if source.init_error is not None:
             return LoadedBatch(error=source.init_error)
         try:
-            return self._batch(source, index, data)
+            batch = self._batch(source, index, data)
         except Exception as error:
             return LoadedBatch(
-                error=ExceptionWrapper(where=source.where) if source.where else error
+                error=internals.wrapped_error(source.where) if source.where else error
             )
+        return batch._replace(data=[batch.data]) if source.where else batch
 
     def attach(self, map_again: Callable[[], Ring]) -> None:
         self._placement = Placement(map_again())
@@ -88,20 +97,16 @@ class CollatedFormat(BatchFormat):
 
     def write(self, value: Any, columns: Columns, row: int) -> list[object]:
         assert self._placement
-        parts = tensor_parts.parts_of(value, self._placement.start_of)
+        held = [value._replace(data=value.data and value.data.pop())]
+        parts = parts_of(held, self._placement.start_of, self._kept)
         memory = write_parts(parts, columns[0], self._placement.used)
         return [] if memory is columns[0] else [memory]
 
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
         if not rows:
             return LoadedBatch()
-        batch: LoadedBatch = read_parts(rows[0][0] if rows[0] else columns[0], copy=copy)
-        if isinstance(batch.error, ExceptionWrapper):
-            try:
-                batch.error.reraise()
-            except Exception as error:
-                return LoadedBatch(error=error.with_traceback(None))
-        return batch
+        batch: LoadedBatch = batch_of(read_parts(rows[0][0] if rows[0] else columns[0], copy=copy))
+        return batch._replace(error=internals.unwrapped_error(batch.error))
 
     def _batch(self, source: Any, index: int, data: Any) -> LoadedBatch:
         keys, spares = pickle.loads(data) if source.where else data
@@ -117,11 +122,12 @@ class CollatedFormat(BatchFormat):
     def _collate(self, source: TorchSource, samples: Any) -> Any:
         samples = samples if self._batched else samples[0]
         if self._collate_fn is default_convert:
-            samples = tensor_parts.with_bfloat16_tensors(samples)
-        if source.where and self._collate_fn is default_collate:
-            return tensor_parts.collate_lazily(samples)
-        with tensor_parts.stacking_in_slot() if source.where and is_enabled() else nullcontext():
-            return self._collate_fn(samples)
+            samples = collation.with_bfloat16_tensors(samples)
+        with collation.bfloat16_arrays:
+            if source.where and self._collate_fn is default_collate:
+                return collation.collate_lazily(samples)
+            with collation.stacking_in_slot() if source.where and is_enabled() else nullcontext():
+                return self._collate_fn(samples)
 
     def _fetch_what_loads(
         self, source: TorchSource, keys: Any, spares: list[Any], failed: list[FailedSample]
@@ -136,6 +142,8 @@ class CollatedFormat(BatchFormat):
             try:
                 loaded.append((key, source.fetch_some(keys, [key])))
             except Exception as error:
+                if is_quit(error):
+                    raise
                 index = -1
                 with suppress(TypeError):
                     index = operator.index(key)
@@ -156,7 +164,7 @@ class CollatedFormat(BatchFormat):
         seed = random.getrandbits(63)
         if self._is_grouped:
             yield from substitutes(seed, 0, 0, failed, batch)
-        yield from substitutes(seed, 0, 0, failed, spares or source.size)
+        yield from substitutes(seed, 0, 0, failed, spares or length_of(source.dataset) or 1)
 
 
 def _first_that_loads(

@@ -12,19 +12,20 @@ from torch.utils import data
 from ...errors import ShmLoaderError, warn
 from ...imaging.lazy.patches import Function
 from ...startup.sitecustomize import after_import
-from ..loader import DataLoader
+from ..arguments import added_options
 from ..runner import TorchRunner
-from .installation import OPTION_NAMES
 
 
-def patch_when_imported() -> None:
-    after_import("accelerate.data_loader", _patch)
+@functools.cache
+def keep(drop_in: Any) -> None:
+    """Patch Accelerate, once it has been imported, so that it keeps this class."""
+    after_import("accelerate.data_loader", functools.partial(_patch, drop_in))
 
 
-def _patch(module: Any) -> None:
+def _patch(drop_in: Any, module: Any) -> None:
     for name in ("prepare_data_loader", "skip_first_batches"):
         if function := getattr(module, name, None):
-            _wrap_in_place(inspect.unwrap(function), _keeping_the_drop_in)
+            _wrap_in_place(inspect.unwrap(function), functools.partial(_keeping, drop_in))
 
 
 def _wrap_in_place(function: Any, wrapper: Function) -> None:
@@ -43,20 +44,22 @@ def _wrap_in_place(function: Any, wrapper: Function) -> None:
     function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
 
 
-def _keeping_the_drop_in(rebuild: Function, dataloader: Any, *others: Any, **keywords: Any) -> Any:
+def _keeping(
+    drop_in: Any, rebuild: Function, dataloader: Any, *others: Any, **keywords: Any
+) -> Any:
     result: Any = rebuild(dataloader, *others, **keywords)
-    if not isinstance(dataloader, DataLoader):  # Accelerate's wrappers claim their loader's class
+    if not isinstance(dataloader, drop_in):  # Accelerate's wrappers claim their loader's class
         return result
     built: Any = getattr(result, "base_dataloader", result)
     if type(built) is not data.DataLoader:  # as with use_stateful_dataloader=True
         warn(
-            f"Accelerate has replaced the drop-in with a {type(built).__name__}, which is no "
-            "faster than PyTorch's loader and has none of shmloader's options."
+            f"Accelerate has replaced the drop-in with a {type(built).__name__}, which has "
+            "none of shmloader's options, and gains only under `shmloader run`."
         )
         return result
-    built.__class__ = DataLoader
+    built.__class__ = drop_in
     given: Any = getattr(dataloader, "base_dataloader", dataloader)
-    vars(built).update({name: getattr(given, name) for name in OPTION_NAMES})
+    vars(built).update({name: getattr(given, name) for name in added_options(drop_in)})
     built._torch_runner = TorchRunner(given._torch_runner.extras)
     built._torch_runner.check(built)
     if type(result).__name__ == "DataLoaderDispatcher":

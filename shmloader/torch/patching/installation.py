@@ -7,35 +7,32 @@ save and resume it as they would without us.
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import Any
 
-import torch
 from torch.utils import data
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ... import startup
 from ...datasets.source import PathOf
 from ...errors import OptionError
-from ...imaging.lazy.patches import Function, Patch
-from ..arguments import Extras
+from ...imaging.lazy import hooks
+from ...imaging.lazy.patches import Function, Patch, is_from
+from .. import internals
+from ..arguments import Extras, added_options
+from ..internals import NeedsPyTorch, SingleProcessIterator
 from ..loader import DataLoader
-from ..runner import NeedsPyTorch, TorchRunner
+from ..runner import TorchRunner
+from .fallback import FetcherPatches, Hooking
 from .iterator import InstalledIterator
 from .records import record_of
 
-# The keyword arguments that the drop-in adds to PyTorch's.
-OPTION_NAMES = [
-    name
-    for name in inspect.signature(DataLoader.__init__).parameters
-    if name not in inspect.signature(data.DataLoader.__init__).parameters
-]
+_OPTION_NAMES = added_options(DataLoader)
 
 # The options that may not fit a loader. Beside `cache_dir`, `cache` is a size on disk.
 _LIMITED: list[tuple[str, ...]] = [("cache", "cache_dir"), ("on_error",), ("device",)]
 
 _options: dict[str, Any] = {}  # empty unless installed
-_patches: list[Patch] = []
+_extras: Extras | None = None  # the same, once checked
+_patches: list[Patch | FetcherPatches] = []
 
 
 def install(**options: Any) -> None:
@@ -59,17 +56,22 @@ def install(**options: Any) -> None:
         [tensor([1, 2]), tensor([3])]
         >>> shmloader.torch.uninstall()
     """
-    global _options
-    if unknown := sorted(options.keys() - OPTION_NAMES):
-        raise OptionError(f"install() has no option {unknown[0]}. It has {', '.join(OPTION_NAMES)}")
+    global _options, _extras
+    if unknown := sorted(options.keys() - _OPTION_NAMES):
+        known = ", ".join(_OPTION_NAMES)
+        raise OptionError(f"install() has no option {unknown[0]}. It has {known}")
     options = {"exact": True} | options
-    startup.enable(_for_json(options, Extras.of(**options)))
+    extras = Extras.of(**options)
+    startup.enable(_for_json(options, extras))
     if options.get("path_of"):
         options["path_of"] = functools.partial(_path_if_any, options["path_of"])
-    _options = options
+    _options, _extras = options, extras
     if not _patches:
-        _patches.append(Patch(data.DataLoader, "_get_iterator", _serving))
-        _patches.append(Patch(_BaseDataLoaderIter, "__init__", _warning_of_own_iterator))
+        _patches.extend(internals.patch_iterator_choice(_serving))
+        _patches.extend(at_start := internals.patch_iterator_start(_collate_fn_for))
+        _patches.append(fetchers := FetcherPatches.held())
+        if not at_start and extras.options.native:  # no iterator can be given a HookedCollate
+            fetchers.default = Hooking()
 
 
 def uninstall() -> None:
@@ -83,11 +85,12 @@ def uninstall() -> None:
         >>> shmloader.torch.install()
         >>> shmloader.torch.uninstall()
     """
-    global _options
-    _options = {}
+    global _options, _extras
+    _options, _extras = {}, None
     startup.disable()
     while _patches:
         _patches.pop().undo()
+    hooks.remove_traces()
 
 
 def _for_json(options: dict[str, Any], extras: Extras) -> dict[str, Any]:
@@ -105,14 +108,15 @@ def _path_if_any(path_of: PathOf, key: Any) -> Any:
 
 
 def _serving(original: Function) -> Function:
+    is_stock = is_from(original, "torch")
+
     def get_iterator(loader: Any) -> Any:
-        if not _options:  # another library has wrapped this hook, so it could not be removed
-            return original(loader)
-        if isinstance(loader, DataLoader):  # it has tried already, with options of its own
-            record_of(loader).note_pytorch("the drop-in's explain() gives the reason")
+        if not _extras:  # another library has wrapped this hook, so it could not be removed
             return original(loader)
         try:
-            return InstalledIterator(loader, _runner_for(loader))
+            if not is_stock:
+                raise NeedsPyTorch("another library has changed how loaders make their iterators")
+            return _iterator_for(loader, _extras)
         except (NeedsPyTorch, OptionError) as reason:
             record_of(loader).note_pytorch(str(reason).rstrip("."))
         return original(loader)
@@ -120,21 +124,38 @@ def _serving(original: Function) -> Function:
     return get_iterator
 
 
-def _warning_of_own_iterator(original: Function) -> Function:
-    """A loader such as torchdata's StatefulDataLoader never calls PyTorch's `_get_iterator`."""
+def _iterator_for(loader: Any, extras: Extras) -> Any:
+    if isinstance(loader, DataLoader):  # it has tried already, with options of its own
+        raise NeedsPyTorch("the drop-in's explain() gives the reason")
+    if not extras.changes_batches:
+        is_exact = extras.exact or isinstance(loader.dataset, data.IterableDataset)
+        # With no workers, our pipeline would add only its cache and its own seeds.
+        is_plain = is_exact and not loader.num_workers and not extras.options.has_cache
+        is_pipe = isinstance(loader.dataset, data.IterDataPipe | data.MapDataPipe)
+        if is_plain and not is_pipe and SingleProcessIterator.fits():
+            return SingleProcessIterator(loader)
+        if is_exact and loader.num_workers > 1 and not getattr(loader, "in_order", True):
+            raise NeedsPyTorch("it has in_order=False")
+        if loader.pin_memory and getattr(loader, "pin_memory_device", ""):
+            raise NeedsPyTorch("it has a pin_memory_device")
+    iterator = InstalledIterator(loader, _runner_for(loader))
+    loader.check_worker_number_rationality()  # as PyTorch does for each iterator
+    return iterator
 
-    def init(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
-        if _options:
-            record_of(loader).note_pytorch("it has an iterator of its own")
-        original(iterator, loader, *arguments, **keywords)
 
-    return init
+def _collate_fn_for(iterator: Any, loader: Any) -> Any:
+    """Return the `collate_fn` for PyTorch's iterator, or for a subclass such as torchdata's."""
+    if not _extras:
+        return loader.collate_fn
+    record = record_of(loader)
+    if type(iterator) is not SingleProcessIterator:
+        record.note_pytorch("it has an iterator of its own")
+    is_hooked = _extras.options.native and not isinstance(loader, DataLoader)
+    return record.hooked_collate(loader) if is_hooked else loader.collate_fn
 
 
 def _runner_for(loader: Any) -> TorchRunner:
     """Return a new runner, unless an earlier one holds this loader's cache or CUDA stream."""
-    if not hasattr(torch, "accelerator"):  # by version, previews of 2.6 would be refused too
-        raise NeedsPyTorch(f"shmloader needs torch 2.6 or later, and this is {torch.__version__}")
     record, extras = record_of(loader), Extras.of(**_applicable_options(loader))
     if record.runner and record.runner.extras == extras:
         return record.runner

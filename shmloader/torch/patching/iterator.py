@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
+from ..internals import IteratorState, MultiProcessingIterator
 from ..runner import TorchRunner
 from .records import record_of
 
 
-class InstalledIterator(_BaseDataLoaderIter):  # type: ignore[misc]
+class InstalledIterator(MultiProcessingIterator):
     """Owns the workers, as PyTorch's iterator does. So they live exactly as long as PyTorch's.
 
     It must not refer to the loader, which refers to it if the workers are persistent.
@@ -18,7 +17,7 @@ class InstalledIterator(_BaseDataLoaderIter):  # type: ignore[misc]
 
     def __init__(self, loader: Any, runner: TorchRunner) -> None:
         self._runner = runner
-        self._reset(loader)
+        self.start_epoch(loader)
 
     def __next__(self) -> Any:
         return next(self._batches)
@@ -26,10 +25,12 @@ class InstalledIterator(_BaseDataLoaderIter):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(self._batches)
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Start an epoch. PyTorch calls this for each later epoch of persistent workers."""
+    def start_epoch(self, loader: Any) -> None:
         self._batches = self._runner.start(loader)
         record_of(loader).note_epoch(self._runner.epochs.counters)
 
-    def _shutdown_workers(self) -> None:
-        self._runner.epochs.close()
+    def state(self) -> IteratorState:
+        return self._batches.state()
+
+    def stop_workers(self) -> None:
+        self._batches.stop_workers()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from ...diagnostics.counters import EpochCounters
 from ...errors import warn
 from ..runner import TorchRunner
 from . import report
+from .fallback import FetchCounts, HookedCollate, Hooking
 
 _records: dict[int, LoaderRecord] = {}  # by id, since a subclass may not be hashable
 
@@ -31,26 +33,38 @@ class LoaderRecord:
         self._warned: set[str] = set()
         self._why_pytorch: str | None = None
         self._entry: report.Entry | None = None
+        self._hooking = Hooking()
         # The callback is C code, so that no Ctrl-C can be lost in it.
         self._loader = weakref.ref(loader, functools.partial(_records.pop, id(loader)))
 
     def warn_once(self, predicate: str) -> None:
         if predicate not in self._warned:
             self._warned.add(predicate)
-            warn(f"shmloader: the {self._name} {predicate}")
+            with suppress(UserWarning):  # the script may have turned warnings into errors
+                warn(f"shmloader: the {self._name} {predicate}")
 
     def note_pytorch(self, reason: str) -> None:
         """Warn that the loader runs on PyTorch's iterator, unless that has been said."""
         self._why_pytorch = self._why_pytorch or reason
-        self.warn_once(f"runs on PyTorch's own workers and is no faster: {self._why_pytorch}.")
+        self.warn_once(f"runs on PyTorch's own workers, and gains less: {self._why_pytorch}.")
         if entry := self._report_entry():
             entry.why_pytorch = self._why_pytorch
 
     def note_epoch(self, counters: EpochCounters) -> None:
         if entry := self._report_entry():
-            entry.epochs.append(counters)
+            entry.parts.append(functools.partial(report.Totals.of, counters))
+
+    def hooked_collate(self, loader: Any) -> HookedCollate:
+        """Return the `collate_fn` for one of PyTorch's iterators, which turns the hooks on."""
+        if entry := self._report_entry():
+            if not self._hooking.counts:
+                self._hooking.counts = FetchCounts(loader.num_workers)
+                entry.parts.append(self._hooking.counts.totals)
+            self._hooking.counts.epochs += 1
+        is_batched = getattr(loader, "batch_sampler", None) is not None
+        return HookedCollate(loader.collate_fn, self._hooking, is_batched=is_batched)
 
     def _report_entry(self) -> report.Entry | None:
         if report.is_wanted() and not (self._entry and self._entry.pid == os.getpid()):
-            self._entry = report.add_entry(self._name)
+            self._entry, self._hooking = report.add_entry(self._name), Hooking()
         return self._entry

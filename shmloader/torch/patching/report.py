@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing.util
+import operator
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -15,30 +19,51 @@ from ...diagnostics.counters import EpochCounters
 _CALLS_SHOWN = 3
 
 
+class Totals(NamedTuple):
+    """What some epochs have loaded."""
+
+    epochs: int
+    batches: int
+    samples: int
+    native: int
+    pillow: int
+    cache_hits: int
+    full_decodes: Counter[str]
+
+    @classmethod
+    def of(cls, epoch: EpochCounters) -> Totals:
+        stats, (native, pillow) = epoch.stats(errors=0), epoch.decodes()
+        calls = Counter(stats.full_decodes)
+        return cls(1, stats.batches, stats.images, native, pillow, stats.cache_hits, calls)
+
+    def plus(self, other: Totals) -> Totals:
+        return Totals._make(map(operator.add, self, other))
+
+
 class Entry:
     """One loader's work in one process. It outlives the loader."""
 
     def __init__(self, name: str) -> None:
         self.name, self.pid = name, os.getpid()
-        self.epochs: list[EpochCounters] = []
+        self.parts: list[Callable[[], Totals]] = []  # each is called at exit
         self.why_pytorch: str | None = None
 
     def lines(self) -> list[str]:
-        if not self.epochs:
-            return [f"{self.name}: ran on PyTorch's own workers: {self.why_pytorch}"]
-        stats = [epoch.stats(errors=0) for epoch in self.epochs]
-        samples, batches = sum(s.images for s in stats), sum(s.batches for s in stats)
-        lines = [f"{self.name}: epochs {len(stats)}, batches {batches}, samples {samples}"]
-        native, pillow = map(sum, zip(*(epoch.decodes() for epoch in self.epochs), strict=True))
-        if decoded := native + pillow:
-            lines.append(f"  decoded natively: {native / decoded:.0%} of {decoded} images")
+        nothing = Totals(0, 0, 0, 0, 0, 0, Counter())
+        total = functools.reduce(Totals.plus, (part() for part in self.parts), nothing)
+        counts = f"epochs {total.epochs}, batches {total.batches}, samples {total.samples}"
+        lines = [f"{self.name}: {counts}"]
+        if self.why_pytorch:
+            lines.append(f"  ran on PyTorch's own workers: {self.why_pytorch}")
+        if decoded := total.native + total.pillow:
+            lines.append(f"  decoded natively: {total.native / decoded:.0%} of {decoded} images")
         else:
             lines.append("  decoded natively: no image was seen being decoded")
-        if hits := sum(each.cache_hits for each in stats):
-            lines.append(f"  from the cache: {hits} samples")
-        calls = sum((Counter(each.full_decodes) for each in stats), Counter[str]())
-        if most := [f"{call} ({count})" for call, count in calls.most_common(_CALLS_SHOWN)]:
-            lines.append(f"  full decodes were forced by: {', '.join(most)}")
+        if total.cache_hits:
+            lines.append(f"  from the cache: {total.cache_hits} samples")
+        if calls := total.full_decodes.most_common(_CALLS_SHOWN):
+            most = ", ".join(f"{call} ({count})" for call, count in calls)
+            lines.append(f"  full decodes were forced by: {most}")
         return lines
 
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset
 
 from ...datasets.file_tables import LooseFiles
@@ -16,8 +17,10 @@ from ...datasets.index import LazyList
 from ...datasets.source import ImageSource
 from ...diagnostics import decodes, timing
 from ...imaging import engines, native, pillow
-from ...imaging.lazy.patches import is_patched
+from ...imaging.lazy import pillow_hooks, torchvision_hooks
+from ...imaging.lazy.patches import is_patched, replaced_in
 from ...imaging.planned import PlannedImage
+from ...rng.reseeding import reseeding_calls
 from ...storage.filesystem import FileSystem
 from .rules import NotNative
 from .steps import Translation, torchvision_value
@@ -140,6 +143,21 @@ class FolderSource(ImageSource):
     def _folder_number(self, index: int) -> int:
         folder, _ = locate(self.dataset, index)
         return next(number for number, known in enumerate(self.folders) if known is folder)
+
+
+def native_source(dataset: Any) -> FolderSource:
+    """Return a source that gives this dataset's samples, or raise NotNative."""
+    source = FolderSource(dataset)
+    if reason := torchvision_hooks.why_replaced() or pillow_hooks.why_replaced():
+        raise NotNative(reason)
+    for module in (Image, ImageOps):
+        if name := replaced_in(module, "PIL"):
+            raise NotNative(f"{module.__name__}.{name} has been replaced")
+    # Our steps draw from another generator than torchvision's, and would not follow a new seed.
+    for folder in source.folders:
+        for function, call in reseeding_calls(folder.transform):
+            raise NotNative(f"{function} calls {call}()")
+    return source
 
 
 def _info_in_rgb(info: pillow.Info) -> pillow.Info:
