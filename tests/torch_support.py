@@ -12,7 +12,7 @@ import torch
 
 from shmloader.torch import DataLoader as Ours
 
-__all__ = ["Ours", "Theirs", "assert_same", "both_give", "torch"]
+__all__ = ["Ours", "Theirs", "assert_same", "both_give", "is_ours", "torch"]
 
 
 def Theirs(dataset, num_workers=0, **options):
@@ -23,6 +23,10 @@ def Theirs(dataset, num_workers=0, **options):
     for name in ("prefetch_factor", "multiprocessing_context", "timeout"):
         options.pop(name, None)
     return torch.utils.data.DataLoader(dataset, **options)
+
+
+def is_ours(iterator):
+    return type(iterator).__module__.startswith("shmloader")
 
 
 def assert_same(ours, theirs, tolerance=0):

@@ -39,8 +39,11 @@ class _Fork:
 class Leases:
     """Tracks which slots of a ring the user still refers to."""
 
-    def __init__(self, ring: Ring, slots: int) -> None:
+    def __init__(self, ring: Ring, slots: int, *, has_spares: bool) -> None:
+        """With `has_spares`, the ring's further slots stand in for those that the user keeps."""
         self.slots = slots  # how many of the ring's slots are in use
+        self._spares = ring.slots - slots if has_spares else 0
+        self._usually_held = min(2, slots - 1)  # a loop asks for a batch before it drops the last
         self._ring = ring
         self._held: dict[int, weakref.ref[Bytes]] = {}
         self._ended: deque[weakref.ref[Bytes]] = deque()
@@ -48,14 +51,11 @@ class Leases:
         _open.append(self)
 
     @property
-    def inherited(self) -> int:
-        """The number of slots that forks hold."""
-        return len(self._forks)
-
-    @property
     def exhausted(self) -> bool:
         """Whether so many slots are lent that further batches must be copied."""
         # Some slots are never lent for long, so a user who keeps every batch cannot stall the ring.
+        if self._spares:
+            return len(self._held) >= self._usually_held + self._spares
         return len(self._held) >= self.slots - max(1, self.slots // 4)
 
     def lend(self, slot: int) -> Bytes:
@@ -67,9 +67,16 @@ class Leases:
         return view
 
     def collect(self) -> list[int]:
-        """Return the slots whose lease has ended since the last call."""
-        if not (self._ended or self._forks):
-            return []
+        """Return the slots whose lease has ended since the last call, and any spares now needed."""
+        free = self._returned() if self._ended or self._forks else []
+        if self._spares:
+            needed = min(self._spares, len(self._held) - self._usually_held)
+            added = range(self.slots, self._ring.slots - self._spares + needed)
+            free += added
+            self.slots += len(added)
+        return free
+
+    def _returned(self) -> list[int]:
         self._ended.clear()
         for slot, forks in list(self._forks.items()):
             while forks and forks[0].has_ended():

@@ -60,7 +60,7 @@ class Fetcher:
             source.runs_user_code and not options.in_threads and not source.is_stateful
         )
         self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
-        if source.runs_user_code:
+        if source.runs_user_code and not source.is_stateful:
             warn_if_steps_miss_reseeding(source.dataset)
 
     def read(self, index: int) -> memoryview | None:

@@ -95,7 +95,6 @@ class Pipeline:
         feeder = self._workers.feeder
         for slot in self._leases.collect() if self._leases else ():
             feeder.post(Release(slot))
-        self._use_spare_slots()
         for request in requests:
             feeder.post(messages.Request.of(self._oldest_id + len(self.pending), request))
             self.pending.append(request)
@@ -144,14 +143,6 @@ class Pipeline:
             self._leases.slots += 1
         self._report_sizes()
         return True
-
-    def _use_spare_slots(self) -> None:
-        """Add a slot of a sparse ring for each one that a fork of this process holds."""
-        leases, ring = self._leases, self.ring
-        if leases and ring and leases.inherited and self.batch_format.collates:
-            while leases.slots < min(ring.slots, self._usual_slots(ring.slots) + leases.inherited):
-                leases.slots += 1
-                self._workers.feeder.post(Release(leases.slots - 1))
 
     def _usual_slots(self, slots: int) -> int:
         """Return how many of a batch ring's slots are no spares."""
@@ -293,7 +284,8 @@ class Pipeline:
             self._growth = RingGrowth(message)
             self.on_close.append(self._growth.close)
         self.ring = self._job.resources.map(message)
-        self._leases = Leases(self.ring, 1 if self._growth else self._usual_slots(message.slots))
+        slots = 1 if self._growth else self._usual_slots(message.slots)
+        self._leases = Leases(self.ring, slots, has_spares=self.batch_format.collates)
         self.on_close.append(self._leases.close)
         self.batch_format.layout = pickle.loads(message.layout)
         self._report_sizes()

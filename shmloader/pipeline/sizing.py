@@ -179,7 +179,7 @@ def grows(options: Options, ring: RingSize) -> bool:
 def sparse_ring(slots: int) -> RingSize:
     """Return the size of a sparse batch ring, which `ulimit -v` and `ulimit -f` may lower.
 
-    It has spare slots, to stand in for those that a fork of the consumer holds.
+    It has spare slots, to stand in for those that the loop keeps or a fork has inherited.
     """
     slots += _SPARE_SLOTS
     room = _SPARSE_SLOT_BYTES

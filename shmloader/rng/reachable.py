@@ -15,7 +15,8 @@ import numpy as np
 from ..event_loop import EventLoop
 
 # These limits keep the walk quick on datasets that hold millions of objects.
-_MOST_OBJECTS = 50_000  # that lead to nothing that is wanted
+# Objects that lead to a wanted one do not count. Code is all that lies behind a class or function.
+_MOST_DATA, _MOST_CODE = 50_000, 4000
 _FIRST_ITEMS = 100  # of a long collection
 _LONGEST_COMPARED = 100_000  # items, among which one of each class is looked at too
 _PLAIN_PACKAGES = ("numpy", "PIL", "shmloader", "torch", "torchvision")
@@ -38,29 +39,33 @@ def reachable(
 class _Walk:
     def __init__(self, is_wanted: Callable[[object], object]) -> None:
         self.found: dict[int, object] = {}
-        self._is_wanted, self._limit = is_wanted, _MOST_OBJECTS
+        self._is_wanted = is_wanted
+        self._left = [_MOST_DATA, _MOST_CODE]
 
-    def search(self, start: object) -> bool:
+    def search(self, start: object, is_code: bool = False) -> bool:
         """Visit `start` and all that is new below it, nearest first. Returns if any is wanted."""
-        before, has_wanted, queue = len(self.found), False, deque([start])
-        long: list[Any] = []
-        while queue and len(self.found) < self._limit:
-            if type(value := queue.popleft()) in _ATOMS or id(value) in self.found:
+        left, has_wanted, queue = self._left.copy(), False, deque([(start, is_code)])
+        while queue:
+            value, is_code = queue.popleft()
+            if type(value) in _ATOMS or id(value) in self.found or not self._left[is_code]:
                 continue
             self.found[id(value)] = value
+            self._left[is_code] -= 1
             has_wanted |= bool(self._is_wanted(value))
+            is_code |= issubclass(type(value), type | types.FunctionType)
             items, others = _children(value)
             if len(items) > _FIRST_ITEMS:
-                long.append(items)
-                queue += others
-            else:
-                queue += itertools.chain(items, others)
-        for items in long:
-            if sum(map(self.search, _some_of(items))):
-                has_wanted = True
-                deque(map(self.search, items), maxlen=0)
+                has_wanted |= self._search_long(items, is_code)
+                items = ()
+            queue += zip(itertools.chain(items, others), itertools.repeat(is_code))
         if has_wanted:
-            self._limit += len(self.found) - before
+            self._left = left
+        return has_wanted
+
+    def _search_long(self, items: Any, is_code: bool) -> bool:
+        has_wanted = sum(self.search(item, is_code) for item in _some_of(items)) > 0
+        for item in list(items) if has_wanted else ():
+            self.search(item, is_code)
         return has_wanted
 
 

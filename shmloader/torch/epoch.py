@@ -72,7 +72,7 @@ def epoch_config(
 
 
 def _launch(loader: Arguments) -> Launch:
-    context = loader.multiprocessing_context or torch.multiprocessing.get_context()
+    context = loader.multiprocessing_context or torch.multiprocessing
     # At exit, PyTorch waits only for workers that its pinning thread may be reading from.
     pins = loader.persistent_workers and loader.pin_memory and torch.accelerator.is_available()
     return Launch(context, waits_at_exit=pins or not loader.is_exact)
@@ -131,8 +131,8 @@ def _options(
         "multiprocessing_context": launch and ("fork" if launch.method == "fork" else "spawn"),
     }
     if batch_format.collates:
-        # A loop holds one batch, and for a moment two. The workers need a slot each beside those.
-        slots = max(2 + loader.num_workers, 1 + (loader.prefetch_factor or 0) * loader.num_workers)
+        # A loop holds one batch, and for a moment two. The others are those that are prefetched.
+        slots = 2 + (loader.prefetch_factor or 0) * loader.num_workers
         changes["batch_slots"] = given.batch_slots or slots
         changes["read_slots"] = given.read_slots or _BATCHES_READ_AHEAD
     return dataclasses.replace(given, **changes)

@@ -169,17 +169,19 @@ class SingleProcessIterator(_SingleProcess):  # type: ignore[misc,valid-type]
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
+        self._num_yielded = 0
         self._profile_name = f"enumerate(DataLoader)#{_SingleProcess.__name__}.__next__"
-        self._is_indexed = not isinstance(loader.dataset, data.IterableDataset)
 
     @staticmethod
-    def fits() -> bool:
+    def fits(loader: Any) -> bool:
         """Return whether PyTorch's own class is there, and takes a batch in the usual way."""
         is_there = _find(_ITERATORS[0]) is _SingleProcess and hasattr(_SingleProcess, "_next_data")
+        is_there &= hasattr(loader, "_IterableDataset_len_called")
         return is_there and is_from(_SingleProcess.__next__, "torch")
 
     def __next__(self) -> Any:
-        if not self._is_indexed or _is_profiling():
+        length = self._IterableDataset_len_called  # PyTorch warns of a stream that exceeds it
+        if _is_profiling() or (length is not None and self._num_yielded >= length):
             return super().__next__()
         batch = self._next_data()
         self._num_yielded += 1

@@ -6,9 +6,13 @@ import numbers
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import torch
+from torch.utils import data
+
 from ..datasets.source import BatchSource, PathOf, SampleSource
 from ..epoch.states import length_of
 from ..imaging.lazy import pending
+from ..imaging.lazy.patches import is_patched
 from ..rng.reseeding import warning_of_fixed_seed
 from . import internals
 from .arguments import Arguments
@@ -16,6 +20,20 @@ from .batches import collation
 from .keys import is_index_list, like
 from .translation.folders import FolderSource, native_source
 from .translation.rules import NotNative
+
+
+def _only_indexes_tensors(loader: Arguments) -> bool:
+    """Return whether a batch can neither draw random numbers nor meet an image."""
+    dataset = loader.dataset
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    return (
+        type(dataset) is data.TensorDataset
+        and all(type(tensor) is torch.Tensor for tensor in dataset.tensors)
+        and not (is_patched(data.TensorDataset) or is_patched(data.Subset))
+        and loader.collate_fn in (data.default_collate, data.default_convert)
+        and loader.worker_init_fn is None
+    )
 
 
 class TorchSource(BatchSource):
@@ -30,6 +48,7 @@ class TorchSource(BatchSource):
         # Several workers would disturb each other's seeks, so only then is PyTorch not followed.
         is_racy = loader.num_workers > 1 and not loader.is_stream
         self.has_own_file_positions = is_racy or not loader.is_exact
+        self.runs_user_code = not _only_indexes_tensors(loader)
         self.where = ""  # names the worker in errors
         self.init_error: Any = None  # if worker_init_fn raised, it is every batch's error
         self._native, self._seed = native, seed

@@ -98,8 +98,29 @@ def test_a_torch_that_shmloader_does_not_fit_is_still_imported(tmp_path):
     assert (status, out) == (0, "imported\n") and error.count("shmloader cannot start") == 1
 
 
+@pytest.mark.parametrize(
+    "command",
+    [["trainer"], ["--", "trainer"], ["python", "-u", "bin/trainer"], ["bin/launch"], ["bin/bare"]],
+    ids=" ".join,
+)
+def test_a_command_is_run_with_the_settings_that_reach_its_python(tmp_path, monkeypatch, command):
+    (folder := tmp_path / "bin").mkdir()
+    (tmp_path / "trainer").mkdir()  # as `yolo` may be
+    source = "import os, sys; print('SHMLOADER_INSTALL' in os.environ, sys.argv[1:]); sys.exit(7)"
+    (folder / "trainer").write_text(f"#!{sys.executable}\n{source}")
+    (folder / "bare").write_text(source)
+    (folder / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
+    (folder / "launch").write_text('#!/bin/sh\nyes | head -n 0\nexec trainer "$@"')
+    for file in folder.iterdir():
+        file.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    assert python(*RUN, *command, "-h", "a b", cwd=tmp_path) == (7, "True ['-h', 'a b']\n", "")
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     status, _, error = python(*RUN, "--report", cwd=tmp_path)
     assert status == 2 and "Name a script" in error
+    status, _, error = python(*RUN, "no-such-trainer", cwd=tmp_path)
+    assert status == 2 and "nor a command on the PATH" in error
     status, _, error = python("-E", *RUN, "a.py", cwd=REPO)
     assert status == 2 and "-E" in error

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 from support import Computed, workers
-from torch_support import Ours, assert_same, torch
+from torch_support import Ours, assert_same, is_ours, torch
 
 from shmloader import OptionError
 from shmloader.torch import install, uninstall
@@ -25,10 +25,6 @@ def uninstalled_afterwards():
 
 def noisy(size=8):
     return Computed(size, lambda i: (torch.rand(2), i))
-
-
-def is_ours(iterator):
-    return type(iterator).__module__.startswith("shmloader")
 
 
 def test_it_covers_subclasses_and_earlier_loaders_until_it_is_undone():

@@ -1,6 +1,10 @@
 """A user's generators are seeded for each sample, or the user is told why that will not work."""
 
+import collections
+import functools
 import random
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -19,6 +23,57 @@ def test_generators_with_one_seed_stay_in_step_and_others_stay_apart(kind, make)
     generators = make(5), make(6), make(5)
     [(first, other, twin)] = kind(Computed(9, lambda i: [g.random() for g in generators]), 9)
     assert np.array_equal(first, twin) and len({*first, *other}) == 18
+
+
+class Part:
+    def __init__(self, seed=None):
+        self.transform = None if seed is None else [{"rng": np.random.default_rng(seed)}]
+
+    def draw(self):
+        return self.transform[0]["rng"].random()
+
+
+def in_a_module(monkeypatch):
+    helpers = types.ModuleType("helpers")
+    helpers.rng = np.random.default_rng(0)
+    monkeypatch.setattr(sys.modules[__name__], "helpers", helpers, raising=False)
+    return lambda i: sum(helpers_draw() for _ in "a")
+
+
+def helpers_draw():
+    return (lambda: helpers.rng.random())()  # noqa: F821
+
+
+def in_a_cached_function(_):
+    get = functools.cache(lambda: np.random.default_rng(0))
+    get()
+    return lambda i: get().random()
+
+
+PLACES = {
+    "many parts": lambda _: lambda i, parts=[*map(Part, range(150))]: parts[-i].draw(),
+    "late parts": lambda _: lambda i, parts=[Part()] * 900 + [Part(0)]: parts[-1].draw(),
+    "deque": lambda _: lambda i, *, parts=collections.deque([Part(0)]): parts[0].draw(),
+    "array": lambda _: lambda i, parts=np.array([Part(0)]): parts[0].draw(),
+    "bits": lambda _: lambda i, bits=np.random.PCG64(0): np.random.Generator(bits).random(),
+    "module": in_a_module,
+    "cached function": in_a_cached_function,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_no_generator_repeats_its_draws_wherever_it_is_kept(place, monkeypatch):
+    dataset = Computed(8, PLACES[place](monkeypatch))
+    loader = DataLoader(dataset, 4, n_decoders=2)
+    assert len(np.unique([list(loader), list(loader)])) == 16
+    assert epochs(DataLoader(dataset, 4)) == epochs(SequentialLoader(dataset, 4))
+
+
+def test_nor_do_more_generators_than_are_seeded_for_each_sample():
+    parts = [*map(Part, range(400))]
+    loader = DataLoader(Computed(8, lambda i: parts[-1 - i % 2].draw()), 4, n_decoders=2)
+    with pytest.warns(UserWarning, match="over 256 random generators"):
+        assert len(np.unique([list(loader), list(loader)])) == 16
 
 
 class MadeOnFirstUse(Numbers):

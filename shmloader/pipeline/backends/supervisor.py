@@ -1,8 +1,10 @@
 """The supervisor: a child of the consumer. It forks the feeder and decoders, and reaps them.
 
-It starts no thread and never loads a sample. So its children inherit no held lock and no file that
-a dataset opened on first use, and no dataset can stop it from cleaning up. The drop-in's decoders
-are started by the consumer instead, and the supervisor adopts them.
+It has no thread and never loads a sample. So its children inherit no held lock and no file that a
+dataset opened on first use, and no dataset can stop it from cleaning up.
+
+The drop-in's decoders are started by the consumer instead, and the supervisor adopts them. It then
+forks nothing, so it can run the feeder in a thread, which starts and ends sooner than a process.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import os
 import pickle
 import select
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -108,18 +111,25 @@ class _Supervisor:
         self._control = control
         self._own_channels = [control]
         self._children: list[BaseProcess] = []
+        self._feeder: BaseProcess | None = None
+        self._feeder_thread: threading.Thread | None = None
         self._decoders: dict[int, BaseProcess] = {}
         self._adopted = AdoptedDecoders(control, table_fd)
 
     def run(self, consumer: Channel, received: list[Message]) -> None:
-        """Fork the feeder and serve it. All workers have ended when this returns."""
+        """Start the feeder and serve it. All workers have ended when this returns."""
         self._prepare()
         try:
             to_feeder, to_supervisor = Channel.pair()
             self._own_channels.append(to_feeder)
-            feeder = self._fork("feeder", run_feeder, consumer, to_supervisor)
+            if self._job.adopts_decoders:
+                arguments = self._job, self._status_table, consumer, to_supervisor
+                feed = functools.partial(run_feeder, *arguments)
+                self._feeder_thread = self._job.resources.start_thread("feeder", feed, "n_readers")
+            else:
+                self._feeder = self._fork("feeder", run_feeder, consumer, to_supervisor)
             self._handle_consumer(received, to_feeder)
-            self._serve(feeder, to_feeder)
+            self._serve(to_feeder)
         finally:
             self._stop_workers()
 
@@ -137,7 +147,7 @@ class _Supervisor:
             import_hooks(job.source, job.options, job.cache)
         gc.freeze()
 
-    def _serve(self, feeder: BaseProcess, to_feeder: Channel) -> None:
+    def _serve(self, to_feeder: Channel) -> None:
         """Serve the feeder until it dies, or until the consumer stops the workers or dies."""
         while os.getppid() == self._parent:
             fds = [channel.fileno() for channel in self._own_channels] + self._adopted.fds
@@ -151,9 +161,11 @@ class _Supervisor:
                 try:
                     self._handle_feeder(to_feeder)
                 except EOFError:
-                    _wait([self._control.fileno(), feeder.sentinel], EXIT_CHECK)
-            if feeder.exitcode is not None:
-                fate = describe_exit(feeder.exitcode)
+                    if not self._feeder:  # the thread ends only when the consumer has hung up
+                        return
+                    _wait([self._control.fileno(), self._feeder.sentinel], EXIT_CHECK)
+            if self._feeder and self._feeder.exitcode is not None:
+                fate = describe_exit(self._feeder.exitcode)
                 text = f"The feeder process, which runs the dataset's read(), {fate}."
                 return self._report(WorkerError(text))
             self._report_exits(to_feeder)
@@ -238,6 +250,8 @@ class _Supervisor:
             child.kill()
         for child in self._children:
             child.join()
+        if self._feeder_thread:
+            self._feeder_thread.join(GRACE)
         _kill_orphans()
         self._outlast_adopted()
 

@@ -26,7 +26,7 @@ from ..batches.collation import bfloat16_arrays
 from .report import Totals
 
 # Seconds. Putting the hooks in place would cost a quicker batch more than a few percent.
-_QUICK_BATCH = 0.0005
+_QUICK_BATCH = 0.001
 
 
 class FetchCounts:
@@ -62,13 +62,14 @@ class Hooking:
         started = time.perf_counter()
         if self._is_quick:
             batch = fetch(fetcher, keys)
-        else:
-            decodes.take()
-            with hooks.installed():
-                started = time.perf_counter()
-                batch = hooks.call(fetch, fetcher, keys)
+            self._is_quick = time.perf_counter() - started < _QUICK_BATCH
+            return batch
+        decodes.take()
+        with hooks.installed():
+            batch = hooks.call(fetch, fetcher, keys)
         # Both ways give the same batch. A report needs the hooks, which count the images.
-        self._is_quick = not self.counts and time.perf_counter() - started < _QUICK_BATCH
+        may_skip = not self.counts and not decodes.take().native
+        self._is_quick = may_skip and time.perf_counter() - started < _QUICK_BATCH
         return batch
 
 

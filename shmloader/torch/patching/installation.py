@@ -132,7 +132,7 @@ def _iterator_for(loader: Any, extras: Extras) -> Any:
         # With no workers, our pipeline would add only its cache and its own seeds.
         is_plain = is_exact and not loader.num_workers and not extras.options.has_cache
         is_pipe = isinstance(loader.dataset, data.IterDataPipe | data.MapDataPipe)
-        if is_plain and not is_pipe and SingleProcessIterator.fits():
+        if is_plain and not is_pipe and SingleProcessIterator.fits(loader):
             return SingleProcessIterator(loader)
         if is_exact and loader.num_workers > 1 and not getattr(loader, "in_order", True):
             raise NeedsPyTorch("it has in_order=False")
