@@ -115,7 +115,7 @@ def _local_ranks() -> int:
     if master in ("localhost", "127.0.0.1", "::1"):  # no other machine could join
         return world
     if cuda and cuda.is_initialized():
-        return min(world, int(cuda.device_count()))
+        return min(world, int(cuda.device_count()) or 1)
     return 1 if master else world  # in doubt, too many decoders cost less than too few
 
 
