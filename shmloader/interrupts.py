@@ -124,7 +124,7 @@ def is_exiting() -> bool:
 
 
 @atexit.register
-def _finish() -> None:
+def finish() -> None:
     """At exit, run the finalizers that asked for it, and cancel the others."""
     global _is_exiting
     _is_exiting = True

@@ -1,5 +1,6 @@
 import faulthandler
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the tests talk to loopback only
+    multiprocessing.set_start_method("fork", force=True)  # tests of other methods run in scripts
     global STDERR
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
 

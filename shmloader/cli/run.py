@@ -70,12 +70,18 @@ def _command_named(name: str) -> str | None:
     if is_script or os.path.isfile(os.path.join(name, "__main__.py")):
         return None
     if os.sep in name:
-        return shutil.which(name)
+        return None if not (path := shutil.which(name)) or _is_python_script(path) else path
     if os.path.isfile(name):
         return None
     if not (path := shutil.which(name)):
         raise OptionError(f"{name!r} is neither a file in this folder nor a command on the PATH")
     return path
+
+
+def _is_python_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        line = file.readline(256)
+    return line.startswith(b"#!") and b"python" in line
 
 
 def _execute(path: str, program: list[str]) -> None:

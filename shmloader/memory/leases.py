@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
+import mmap
 import os
-import select
+import tempfile
 import threading
 import weakref
 from collections import deque
@@ -21,19 +23,28 @@ Bytes = NDArray[np.uint8]
 
 
 class _Fork:
-    """A process that has inherited views. It holds the other end of a pipe until it ends."""
+    """A process that has inherited views. It maps a locked file, so the lock ends when it does.
+
+    A descriptor would not do, because a process that becomes a daemon closes them all.
+    """
 
     def __init__(self) -> None:
-        self.their_end: int | None = None
-        self._poll = select.poll()
-        with suppress(OSError):  # with no pipe, it is taken to live for ever
-            system.fill_standard_descriptors()
-            our_end, self.their_end = os.pipe()
-            self._poll.register(our_end, select.POLLIN)
-            interrupts.Finalizer(self, functools.partial(os.close, our_end), at_exit=False)
+        self.mapping: mmap.mmap | None = None
+        self._fd: int | None = None  # with no file, the process is taken to live for ever
+        system.fill_standard_descriptors()
+        with suppress(OSError), tempfile.NamedTemporaryFile() as file:
+            file.truncate(1)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self.mapping = mmap.mmap(file.fileno(), 1)
+            self._fd = os.open(file.name, os.O_RDONLY)
+            interrupts.Finalizer(self, functools.partial(os.close, self._fd), at_exit=False)
 
     def has_ended(self) -> bool:
-        return bool(self._poll.poll(0))
+        if self._fd is not None:
+            with suppress(OSError):
+                fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return True
+        return False
 
 
 class Leases:
@@ -78,16 +89,20 @@ class Leases:
 
     def _returned(self) -> list[int]:
         self._ended.clear()
-        for slot, forks in list(self._forks.items()):
-            while forks and forks[0].has_ended():
-                forks.pop(0)
-            if not forks:
-                del self._forks[slot]
+        self._forget_ended_forks()
+        for slot in [slot for slot, forks in self._forks.copy().items() if not forks]:
+            del self._forks[slot]
         unused = (slot for slot, view in self._held.items() if view() is None)
         returned = [slot for slot in unused if slot not in self._forks]
         for slot in returned:
             del self._held[slot]
         return returned
+
+    def _forget_ended_forks(self) -> None:
+        for forks in list(self._forks.values()):
+            for fork in filter(_Fork.has_ended, forks.copy()):
+                with suppress(ValueError):  # another thread may be at it too
+                    forks.remove(fork)
 
     def close(self) -> None:
         """Free the ring's memory. A slot that is still lent is freed when its lease ends.
@@ -117,6 +132,7 @@ class Leases:
 _open: list[Leases] = []
 _forks_made = 0
 _forking: dict[int, _Fork] = {}  # by the thread that is making it
+_inherited: list[mmap.mmap | None] = []
 
 
 def _unless_forked(forks_before: int, release: Callable[[], None]) -> None:
@@ -130,16 +146,18 @@ def _before_fork() -> None:
     if lent := [(leases, slot) for leases in _open.copy() for slot in leases._views()]:
         fork = _forking[threading.get_ident()] = _Fork()
         for leases, slot in lent:
+            leases._forget_ended_forks()  # an idle loader collects nothing
             leases._forks.setdefault(slot, []).append(fork)
 
 
 def _after_fork_in_parent() -> None:
-    if (fork := _forking.pop(threading.get_ident(), None)) and fork.their_end is not None:
-        os.close(fork.their_end)
+    if (fork := _forking.pop(threading.get_ident(), None)) and fork.mapping:
+        fork.mapping.close()
 
 
 def _after_fork_in_child() -> None:
     _open.clear()
+    _inherited.extend(fork.mapping for fork in _forking.values())
     _forking.clear()
 
 

@@ -162,6 +162,31 @@ def _torch_handle(generator: Any) -> _Handle:
     )
 
 
+def _spawning_handle(sequence: Any) -> _Handle:
+    """Its seed changes only which children a SeedSequence spawns, and not its own numbers."""
+
+    def set_count(count: int) -> None:
+        sequence.__init__(**sequence.state | {"n_children_spawned": count % 2**31})
+
+    return _Handle(set_count, lambda: sequence.n_children_spawned, set_count)
+
+
+def _bits_handle(bits: Any) -> _Handle:
+    sequence = getattr(bits, "seed_seq", None)
+    spawning = _spawning_handle(sequence) if type(sequence) is np.random.SeedSequence else None
+
+    def set_state(state: tuple[Any, int]) -> None:
+        bits.state = state[0]
+        if spawning:
+            spawning.set_state(state[1])
+
+    return _Handle(
+        lambda seed: set_state((type(bits)(seed).state, seed)),
+        lambda: (bits.state, spawning.get_state() if spawning else 0),
+        set_state,
+    )
+
+
 def _private_handle(value: object) -> _Handle | None:
     """Return a handle if `value` is a generator that can be seeded, or else None."""
     kind = type(value)  # isinstance would run the code of proxies that fake __class__
@@ -170,11 +195,9 @@ def _private_handle(value: object) -> _Handle | None:
     if issubclass(kind, np.random.RandomState):
         return _numpy_handle(value)
     if issubclass(kind, np.random.Generator | np.random.BitGenerator):
-        bits: Any = getattr(value, "bit_generator", value)
-        set_state = functools.partial(setattr, bits, "state")
-        return _Handle(
-            lambda seed: set_state(type(bits)(seed).state), lambda: bits.state, set_state
-        )
+        return _bits_handle(getattr(value, "bit_generator", value))
+    if kind is np.random.SeedSequence:
+        return _spawning_handle(value)
     if kind is getattr(sys.modules.get("torch"), "Generator", None):
         return _torch_handle(value)
     return None

@@ -21,7 +21,7 @@ _FIRST_ITEMS = 100  # of a long collection
 _LONGEST_COMPARED = 100_000  # items, among which one of each class is looked at too
 _PLAIN_PACKAGES = ("numpy", "PIL", "shmloader", "torch", "torchvision")
 _ATOMS = (str, bytes, int, float, bool, type(None))
-_OPAQUE = (types.ModuleType, types.CodeType, types.FrameType, EventLoop)
+_OPAQUE = (types.CodeType, types.FrameType, EventLoop)
 
 
 def reachable(
@@ -52,7 +52,7 @@ class _Walk:
             self.found[id(value)] = value
             self._left[is_code] -= 1
             has_wanted |= bool(self._is_wanted(value))
-            is_code |= issubclass(type(value), type | types.FunctionType)
+            is_code |= issubclass(type(value), type | types.FunctionType | types.ModuleType)
             items, others = _children(value)
             if len(items) > _FIRST_ITEMS:
                 has_wanted |= self._search_long(items, is_code)
@@ -91,6 +91,9 @@ def _children(value: Any) -> tuple[Any, Iterable[object]]:
         return (), _function_children(value) if is_users(value) else ()
     if issubclass(kind, type):
         return (), (*value.__bases__, *vars(value).values()) if is_users(value) else ()
+    if issubclass(kind, types.ModuleType):
+        members = list(vars(value).values()) if _is_beside(value, "") else []
+        return (), (each for each in members if not issubclass(type(each), types.ModuleType))
     if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith("numpy.random"):
         return (), ()
     # With the attributes first, the order does not depend on how Python has stored them.
@@ -122,17 +125,19 @@ def _function_children(function: types.FunctionType) -> Iterator[object]:
         for value in map(namespace.get, names):
             if type(value) is not types.ModuleType:
                 yield value
-            elif _is_beside(value, function) and all(vars(value) is not n for n in namespaces):
+            elif _is_beside(value, function.__module__) and all(
+                vars(value) is not n for n in namespaces
+            ):
                 namespaces.append(vars(value))
 
 
-def _is_beside(module: types.ModuleType, function: types.FunctionType) -> bool:
-    """Return whether a module belongs to the same project as a function, and is no library."""
-    package = module.__name__.partition(".")[0]
+def _is_beside(module: types.ModuleType, home: str) -> bool:
+    """Return whether a module is the user's own, or in the same package as the module `home`."""
+    package = str(vars(module).get("__name__")).partition(".")[0]
     if package in sys.stdlib_module_names or package in _PLAIN_PACKAGES:
         return False
     is_installed = "-packages" in str(vars(module).get("__file__"))
-    return not is_installed or package == str(function.__module__).partition(".")[0]
+    return not is_installed or package == str(home).partition(".")[0]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

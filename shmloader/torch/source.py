@@ -73,7 +73,8 @@ class TorchSource(BatchSource):
 
     def start_worker(self, worker_id: int) -> None:
         self.where = f"in DataLoader worker process {worker_id}"
-        internals.take_worker_signals()
+        if self.is_stateful:
+            internals.take_worker_signals()
         internals.become_worker(worker_id, self._num_workers, self._seed, self.dataset)
         collation.keep_out_of_dev_shm()
         if self._worker_init_fn:

@@ -67,7 +67,8 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
     Args:
         dataset: A dataset with `__getitem__` and `__len__`, an `IterableDataset`, or a loader.
             A loader's samples also go through its `collate_fn`, each as a batch of one.
-        samples: How many to load. They are spread over the dataset, or are a stream's first.
+        samples: How many to load. They are spread over a dataset, or are the first ones that a
+            stream or a loader's sampler gives.
 
     Returns:
         A result to print. It is true if the samples are the same. Its `differences` and `errors`
@@ -88,6 +89,8 @@ def verify(dataset: Any, samples: int = 64) -> Verification:
     torch.set_num_threads(1)  # as in a worker
     try:
         with UserGenerators(dataset).preserved():
+            if type(dataset) is _Collated:
+                dataset.choose_keys(count)
             for natively in (False, True):  # a first sample imports modules, and makes generators
                 _load(dataset, 1, UserGenerators(dataset), natively)
             generators = UserGenerators(dataset)
@@ -103,12 +106,22 @@ class _Collated:
     def __init__(self, loader: Any) -> None:
         self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
+        self._keys: Any = None
+        self._sampler = loader.batch_sampler if self._is_batched else loader.sampler
+
+    def choose_keys(self, count: int) -> None:
+        keys = itertools.chain.from_iterable(self._sampler) if self._is_batched else self._sampler
+        self._keys = list(itertools.islice(keys, count))
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._keys)
 
     def __getitem__(self, index: int) -> Any:
-        return self.collate(self.dataset[index])
+        key = self._keys[index]
+        if self._is_batched and getattr(self.dataset, "__getitems__", None):
+            with bfloat16_arrays:
+                return self.collate_fn(self.dataset.__getitems__([key]))
+        return self.collate(self.dataset[key])
 
     def collate(self, sample: Any) -> Any:
         with bfloat16_arrays:

@@ -117,6 +117,12 @@ def test_a_command_is_run_with_the_settings_that_reach_its_python(tmp_path, monk
     assert python(*RUN, *command, "-h", "a b", cwd=tmp_path) == (7, "True ['-h', 'a b']\n", "")
 
 
+def test_a_python_script_with_no_suffix_runs_in_our_python(tmp_path):
+    (tmp_path / "train").write_text("#!/no/such/python3\nimport sys; print(sys.executable)")
+    (tmp_path / "train").chmod(0o755)
+    assert python(*RUN, "./train", cwd=tmp_path) == (0, f"{sys.executable}\n", "")
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     status, _, error = python(*RUN, "--report", cwd=tmp_path)
     assert status == 2 and "Name a script" in error

@@ -124,6 +124,7 @@ def test_only_one_module_has_torchs_private_names():
 
 @pytest.mark.slow
 def test_uninstall_undoes_everything(tmp_path, folder):
+    pytest.importorskip("accelerate")
     source = f"""{PHOTOS}
 import accelerate.data_loader, torchvision
 from PIL import ImageFile

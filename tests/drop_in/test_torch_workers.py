@@ -16,7 +16,7 @@ from shmloader import transforms as T
 from shmloader.torch import verify
 
 from torchvision import datasets, transforms as v1  # isort: skip
-from torchvision.transforms import v2  # isort: skip
+from torchvision.transforms import _functional_pil, v2  # isort: skip
 
 data = torch.utils.data
 modes = pytest.mark.parametrize("exact", [False, True])
@@ -142,6 +142,7 @@ def test_workers_get_the_jobs_cpus_though_openmp_has_pinned_the_main_thread():
         import torch, shmloader.torch
         print(os.sched_getaffinity(0) == job)
         cpus = Computed(8, lambda i: len(os.sched_getaffinity(0)))
+        torch.multiprocessing.set_start_method("fork")
         exact = shmloader.torch.DataLoader(cpus, num_workers=1, exact=True)
         spawning = DataLoader(cpus, multiprocessing_context="spawn")
         for loader in (DataLoader(cpus), spawning, Threaded(cpus), exact):
@@ -261,6 +262,9 @@ def test_device_moves_every_tensor_that_pytorch_would_pin():
     assert sequence[0].is_meta and boxed.image.is_meta and boxed.sizes.is_cpu and text == "text"
 
 
+UPSIDE_DOWN = vars(v1.functional) | {"hflip": v1.functional.vflip}
+
+
 def nearest(image, size, *arguments, **options):
     return image.resize(tuple(size), 0)
 
@@ -274,6 +278,9 @@ def nearest(image, size, *arguments, **options):
         (v1, "torchvision.transforms.functional.hflip", v1.functional.vflip),
         (v1, "torchvision.transforms._functional_tensor.normalize", lambda tensor, **_: -tensor),
         (v2, "torchvision.transforms.v2.functional.pil_to_tensor", lambda _: torch.ones(3, 9, 9)),
+        (v1, "torchvision.transforms._functional_pil.hflip", _functional_pil.vflip),
+        (v2, "torchvision.transforms.v2.functional.horizontal_flip", v2.functional.vertical_flip),
+        (v1, "torchvision.transforms.transforms.F", SimpleNamespace(**UPSIDE_DOWN)),
         (v1, "PIL.Image.open", lambda file: noise(30, 30)),
         (v1, "PIL.Image.Image.transpose", lambda image, method: image),
     ],
@@ -297,6 +304,40 @@ def test_a_function_that_the_script_has_replaced_is_run(
     assert images[1].equal(dataset[1][0]) and not images[1].equal(before)
 
 
+def test_a_collate_fn_may_stack_inside_vmap():
+    def collate(rows):
+        return torch.vmap(lambda row: torch.stack([row, -row]))(torch.stack(rows))
+
+    rows = list(torch.rand(4, 3))
+    assert_same(list(Ours(rows, 4, num_workers=1, collate_fn=collate)), [collate(rows)])
+
+
+@pytest.mark.slow
+def test_a_dataset_with_a_lambda_still_shares_its_tensors_with_spawned_workers(tmp_path):
+    source = """
+        import torch
+        from shmloader.torch import DataLoader
+
+        class Epochs:
+            def __init__(self):
+                self.epoch, self.convert = torch.zeros(1).share_memory_(), lambda value: int(value)
+
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                return self.convert(self.epoch)
+
+        if __name__ == "__main__":
+            options = {"persistent_workers": True, "multiprocessing_context": "spawn"}
+            loader = DataLoader(Epochs(), num_workers=1, **options)
+            for _ in range(3):
+                print(*map(int, loader))
+                loader.dataset.epoch += 1
+        """
+    assert printed(tmp_path, source, launcher=()) == ["0", "1", "2"]
+
+
 def test_verify_takes_a_loader_and_runs_its_collate_fn(folder):
     def collate(rows):
         return [v1.ToTensor()(image.resize((9, 9))) for image, _ in rows]
@@ -306,5 +347,6 @@ def test_verify_takes_a_loader_and_runs_its_collate_fn(folder):
     for given in (loader, SimpleNamespace(loader=loader), Ours(ImageFolder(folder))):
         assert (result := verify(given, 5)) and result.samples == 5
     assert verify(data.DataLoader(dataset, collate_fn=lambda rows: 1 / 0), 2).errors
+    assert not verify(data.DataLoader({"a": 1, "b": 2}, sampler=["b", "a"])).errors
     with pytest.raises(DatasetError, match="a dataset or a loader"):
         verify("data/train")

@@ -53,3 +53,29 @@ assert not is_shared(next(batches))
 check()
 assert all(map(is_shared, list(zip(batches))[1])) and len(descriptors()) < 20
 """)
+
+
+def test_a_fork_that_closes_its_descriptors_keeps_its_batch():
+    run_script(f"""{SAVER}
+for step, rows in enumerate(DataLoader(samples, 4)):
+    if step == 1:
+        savers.append(forking.Process(
+            target=lambda: (os.closerange(3, 999), has_ended.wait(), os._exit(int(rows.max()) - 1))
+        ))
+        savers[0].start()
+        time.sleep(0.2)
+del rows
+check()
+""")
+
+
+def test_ended_forks_leave_no_descriptors_beside_one_that_lives_on():
+    run_script(f"""{SAVER}
+kept = next(batches := iter(DataLoader(samples, 4)))
+save_later(kept, 0)
+before = len(descriptors())
+for _ in range(20):
+    os.waitpid(os.fork() or os._exit(0), 0)
+assert len(descriptors()) <= before + 1
+check()
+""")

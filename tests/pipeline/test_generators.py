@@ -40,6 +40,12 @@ def in_a_module(monkeypatch):
     return lambda i: sum(helpers_draw() for _ in "a")
 
 
+def module_with_a_generator():
+    module = types.ModuleType("augment")
+    module.rng = np.random.default_rng(0)
+    return module
+
+
 def helpers_draw():
     return (lambda: helpers.rng.random())()  # noqa: F821
 
@@ -57,6 +63,9 @@ PLACES = {
     "array": lambda _: lambda i, parts=np.array([Part(0)]): parts[0].draw(),
     "bits": lambda _: lambda i, bits=np.random.PCG64(0): np.random.Generator(bits).random(),
     "module": in_a_module,
+    "module as a value": lambda _: lambda i, module=module_with_a_generator(): module.rng.random(),
+    "spawn": lambda _: lambda i, rng=np.random.default_rng(0): rng.spawn(1)[0].random(),
+    "seeds": lambda _: lambda i, seeds=np.random.SeedSequence(0): seeds.spawn(1)[0].pool[0],
     "cached function": in_a_cached_function,
 }  # fmt: skip
 

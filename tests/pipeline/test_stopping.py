@@ -97,3 +97,26 @@ def test_quitting_the_debugger_ends_the_loop(kind, on_error):
 
     with pytest.raises(bdb.BdbQuit if kind is SequentialLoader else SampleError):
         list(kind(Computed(40, sample), 8, on_error=on_error))
+
+
+@pytest.mark.slow
+def test_a_sigterm_to_the_job_ends_no_sample_of_the_drop_in():
+    run_script("""
+        import multiprocessing, shmloader.torch
+        multiprocessing.set_start_method("fork")
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        dataset = Computed(12, lambda index: time.sleep(0.05) or os.getpid())
+        pids = set()
+        for step, batch in enumerate(shmloader.torch.DataLoader(dataset, 2, num_workers=1)):
+            pids.update(batch.tolist())
+            if step == 0:
+                os.kill(min(pids), signal.SIGTERM)
+        assert len(pids) == 1
+
+        def rank():  # it ends with workers that run on
+            global batches
+            next(batches := iter(shmloader.torch.DataLoader(dataset, num_workers=1)))
+        (child := multiprocessing.Process(target=rank)).start()
+        child.join()
+        assert child.exitcode == 0
+        """)

@@ -82,12 +82,32 @@ def why_unfit(package: str) -> str | None:
 def why_replaced() -> str | None:
     """Return words for a function of torchvision's steps that the program has replaced, or None."""
     for module in _functional_modules():
-        if name := replaced_in(module, "torch", "torchvision"):
+        if name := replaced_in(module, "torch", "torchvision") or _misnamed_in(module):
             return _replaced(module, name)
-    first = sys.modules.get(f"{V1}.functional")  # it has no aliases, unlike v2's
-    for name, value in vars(first).items() if first else ():
+    for name, module in sys.modules.copy().items():
+        if name.startswith(V1) and not inspect.ismodule(vars(module).get("F", module)):
+            return _replaced(module, "F")
+    kernels = getattr(sys.modules.get(f"{V2}.functional._utils"), "_KERNEL_REGISTRY", {})
+    for function, by_type in kernels.items():
+        for kind, kernel in by_type.items():
+            is_stock = kind.__module__.startswith(("torch", "PIL")) and is_from(
+                function, "torchvision"
+            )
+            if is_stock and not is_from(kernel, "torchvision"):
+                return f"torchvision's kernel for {function.__name__} has been replaced"
+    return None
+
+
+def _misnamed_in(module: ModuleType) -> str | None:
+    """Return a name that refers to another one of torchvision's functions than it should."""
+    has_aliases = module.__name__.startswith(V2)
+    if has_aliases and module.__name__ != f"{V2}.functional":
+        return None
+    for name, value in vars(module).items():
         if inspect.isfunction(value) and value.__name__ != name:
-            return _replaced(first, name)
+            home = sys.modules.get(value.__module__)
+            if not has_aliases or getattr(home, name, None) is not value:
+                return name
     return None
 
 

@@ -8,11 +8,13 @@ sends the feeder's socket.
 
 from __future__ import annotations
 
+import functools
 import gc
+import multiprocessing.util
 import os
 import pickle
-import signal
 import socket
+import weakref
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
@@ -41,6 +43,10 @@ class ContextWorkers(ProcessWorkers):
         forks = launch.method == "fork"
         super().__init__(job, None if forks else dump_job(job.for_feeder()))
         self.context = launch.method
+        # At exit, multiprocessing sends SIGTERM and waits. Decoders that ignore it must stop first.
+        self._at_exit = multiprocessing.util.Finalize(None, interrupts.finish, exitpriority=0)
+        if job.source.is_stateful:
+            self._at_exit.cancel()
 
     @property
     def processes(self) -> list[BaseProcess]:
@@ -62,6 +68,9 @@ class ContextWorkers(ProcessWorkers):
             decoder: BaseProcess = self._launch.context.Process(target=_main, args=arguments)
             decoder.daemon = True
             decoder.start()
+            if not job.source.is_stateful:  # it ignores SIGTERM
+                kill = functools.partial(type(decoder).kill, weakref.proxy(decoder))
+                decoder.terminate = kill  # type: ignore[method-assign]
             return decoder
 
         forks = self._launch.method == "fork"
@@ -80,6 +89,7 @@ class ContextWorkers(ProcessWorkers):
 
     def stop(self) -> None:
         """Wait for each decoder in turn, as PyTorch does. At exit, it ends them at once."""
+        self._at_exit.cancel()
         self.control.finish_sending()
         self.feeder.hang_up()
         decoders, self._decoders = self.processes, {}
@@ -102,6 +112,7 @@ def _main(
 
     Only a fork has `other_end`, which is the supervisor's end of the link.
     """
+    link.set_inheritable(False)  # a program that the dataset starts must not keep it open
     if other_end:
         other_end.close()
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
@@ -117,7 +128,6 @@ def _decode(job: Job, worker_id: int, link: Channel) -> None:
         system.unshare_read_positions()
     if not job.source.is_stateful:
         worker_setup.ignore_signals(worker_setup.consumer_signals())
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # `terminate` must work
         if job.source.runs_user_code:
             worker_setup.use_one_thread()
     status_table, feeder = _connect(job, link)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import traceback
 from typing import Any, NamedTuple
@@ -26,9 +27,10 @@ class ByValue:
         self._value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
+        from .forking_pickler import CloudForkingPickler  # slow to import
 
-        return pickle.loads, (cloudpickle.dumps(self._value),)
+        CloudForkingPickler(stream := io.BytesIO()).dump(self._value)
+        return pickle.loads, (stream.getvalue(),)
 
 
 def dump_job(job: Job) -> PickledJob:

@@ -133,7 +133,11 @@ def _stack_hook(original: Function) -> Function:
         allocate = allocator.get()
         if keywords or not allocate or dim != 0 or not _are_contiguous_rows(tensors):
             return original(tensors, **keywords) if dim == 0 else original(tensors, dim, **keywords)
-        return original(tensors, out=allocate((len(tensors), *tensors[0].shape), tensors[0].dtype))
+        shape = len(tensors), *tensors[0].shape
+        try:
+            return original(tensors, out=allocate(shape, tensors[0].dtype))
+        except RuntimeError:  # `vmap` and its like take no `out`
+            return original(tensors)
 
     return stack
 

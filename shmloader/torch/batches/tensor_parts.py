@@ -12,18 +12,17 @@ import functools
 import io
 import math
 import pickle
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
 from ...batch.dtypes import is_bfloat16
 from ...batch.parts import Part, part_of
 from ...memory.leases import Bytes
+from ...pipeline.backends.forking_pickler import CloudForkingPickler
 from .. import internals
 from .collation import Stack
 
@@ -132,10 +131,8 @@ class _Pickler(ForkingPickler):
         return self._take(value)
 
 
-class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CloudPickler(CloudForkingPickler):
     def __init__(self, stream: io.BytesIO, contents: _Contents) -> None:
-        forking = ForkingPickler(stream).dispatch_table
-        self.dispatch_table = ChainMap(dict(forking), cloudpickle.Pickler.dispatch_table)
         super().__init__(stream)
         self._take = contents.take
 
