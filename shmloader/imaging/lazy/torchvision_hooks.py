@@ -104,7 +104,7 @@ def _misnamed_in(module: ModuleType) -> str | None:
     if has_aliases and module.__name__ != f"{V2}.functional":
         return None
     for name, value in vars(module).items():
-        if inspect.isfunction(value) and value.__name__ != name:
+        if is_from(value, "torchvision") and value.__name__ != name:
             home = sys.modules.get(value.__module__)
             if not has_aliases or getattr(home, name, None) is not value:
                 return name
