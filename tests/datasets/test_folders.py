@@ -228,8 +228,8 @@ def test_a_large_index_is_mapped_by_fresh_workers_and_not_sent(folder):
     before = descriptors()
     paths = [path for path, _ in ImageFolder(folder).samples] * 8000
     dataset = ImageList(paths, range(len(paths)), T.Resize((4, 4)))
-    job = Job(source_for(dataset), RowFormat(1), None, None, len(dataset), 1, 1, 1)
-    assert len(pickling.dump_job(job, print).pickled) < 10_000
+    job = Job.of(source_for(dataset), RowFormat(1), DataLoader(dataset)._options, None, None)
+    assert len(pickling.dump_job(job).pickled) < 10_000
     ours, expected = (next(iter(kind(dataset, 9, True))) for kind in (DataLoader, SequentialLoader))
     assert frozen(ours) == frozen(expected)
     clone = copy.deepcopy(pickle.loads(pickle.dumps(dataset, 5)))

@@ -83,6 +83,7 @@ def test_a_script_without_a_main_guard_fails_at_once_and_says_where_to_look(tmp_
 def test_a_worker_seeds_the_generators_of_every_device(monkeypatch, exact):
     seeds = []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", bool)  # an earlier test may have used CUDA
     dataset = Computed(2, lambda i: data.get_worker_info().seed in seeds)
     assert all(Ours(dataset, num_workers=1, exact=exact))
 
