@@ -84,7 +84,8 @@ class Pipeline:
     @property
     def has_ended(self) -> bool:
         """Whether the workers have stopped by themselves, as they do at Ctrl-C."""
-        return self._workers.exit_code() is not None
+        exit_codes = {decoder.exitcode for decoder in self.processes}  # they end first
+        return exit_codes == {0} or self._workers.exit_code() is not None
 
     def start_decoders(self) -> None:
         """Call this once, and outside `interrupts.postponed()`."""
