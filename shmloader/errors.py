@@ -84,6 +84,14 @@ class DatasetError(ShmLoaderError, ValueError):
     """
 
 
+class DamagedFile(DatasetError):
+    """One shard or table has unusable bytes. The dataset's other files may still be loaded."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class ImageError(ShmLoaderError, OSError):
     """The bytes are not an image that can be decoded.
 
@@ -199,6 +207,15 @@ def warn(message: str) -> None:
 def name_sample(index: int, path: str | None) -> str:
     """Return the name of a sample for use in messages."""
     return f"sample {index}" if path is None else f"sample {index} ({printable(path)})"
+
+
+def describe_start(start: bytes) -> str:
+    """Return what the first bytes say about a file that is not of the expected format."""
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a pointer of Git LFS. To get the file itself, run: git lfs pull"
+    if start and not any(start):
+        return "it is zero-filled, as when a download has reserved the room and then stopped"
+    return f"it starts with {start[:16]!r}" if start else "it is empty"
 
 
 def printable(path: str) -> str:

@@ -143,17 +143,20 @@ def available_memory(root: Path = Path("/")) -> int:
 
         available = psutil.virtual_memory().available
     for folder in _cgroups("memory", root):
-        limit = _words(folder, "memory.max", "memory.limit_in_bytes")
+        words = _words(folder, "memory.stat")
+        counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        # Above memory.high, the kernel throttles the group. In v1, a parent may be out of sight.
+        given = _words(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [int(word) for word in given if word.isdigit()]
+        limits += filter(None, [counts.get("hierarchical_memory_limit")])
         usage = _words(folder, "memory.current", "memory.usage_in_bytes")
-        if limit and usage and limit[0].isdigit():
-            words = _words(folder, "memory.stat")
-            counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        if limits and usage:
             # Cached files count as usage, but the kernel drops them when memory is needed.
             cached = sum(
                 counts.get(f"total_{name}", counts.get(name, 0))
                 for name in ("active_file", "inactive_file")
             )
-            available = min(available, int(limit[0]) - int(usage[0]) + cached)
+            available = min(available, min(limits) - int(usage[0]) + cached)
     return max(0, available)
 
 

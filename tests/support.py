@@ -70,6 +70,19 @@ class Numbers:
         return np.full(self.width, int(data), np.int32), i
 
 
+class Pictures(Numbers):
+    """The same samples, by way of a PNG, so that a cache has something to keep."""
+
+    side = 4
+
+    def read(self, i):
+        return encode(Image.new("RGB", (self.side,) * 2, (*divmod(i, 256), 0)), "PNG")
+
+    def decode(self, i, data):
+        high, low, _ = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))[0, 0].tolist()
+        return super().decode(i, 256 * high + low)
+
+
 class Computed:
     """Sample i is `function(i)`, by way of `__getitem__`."""
 

@@ -10,7 +10,7 @@ from shmloader import (
     ImageFolder,
 )
 from shmloader.datasets.tables import row_groups
-from shmloader.datasets.tables.rows import GROUP
+from shmloader.datasets.tables.places import GROUP
 
 pa = pytest.importorskip("pyarrow", minversion="18")
 pq = pytest.importorskip("pyarrow.parquet")

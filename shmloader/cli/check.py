@@ -29,19 +29,21 @@ def run(arguments: argparse.Namespace) -> int:
     dataset = open_dataset(
         arguments.data, _size, labels=arguments.label_key, image=arguments.image_key
     )
+    warnings.filterwarnings("ignore", r"In epoch|Starting the workers|\d+ of the dataset's files")
     counts = Counts(getattr(dataset, "classes", None) or ())
     loader = DataLoader(
         _with_facts(dataset), 32, on_error="skip", max_errors=1.0, sample_timeout=arguments.timeout
     )
-    warnings.filterwarnings("ignore", "In epoch|Starting the workers")
     listed = 0
     with loader, tqdm(total=len(dataset), unit="image", leave=False) as progress:
         for facts, _ in loader:
             counts.add(facts)
             listed = _list_new_errors(loader, listed)
-            progress.update(counts.images + listed - progress.n)
+            progress.update(counts.images + listed - len(dataset._damaged) - progress.n)
         listed = _list_new_errors(loader, listed)
-    verdict = f"{len(dataset)} images checked: {counts.images} good, {listed} bad."
+    files = len(dataset._damaged)
+    verdict = f"{len(dataset)} images checked: {counts.images} good, {listed - files} bad."
+    verdict += f" {files} damaged files could not be listed." if files else ""
     print(*counts.lines(), verdict, sep="\n", flush=True)
     return 1 if listed else 0
 
@@ -53,6 +55,7 @@ def _size(image: Image.Image) -> tuple[int, int]:
 
 def _with_facts(dataset: ImageList) -> ImageList:
     """Return a dataset that reads as this one does, and gives ImageFacts in place of each image."""
+    dataset._use_policy("skip")
     len(dataset)  # it lists the samples now, so that the copy need not list them again
     inspected = copy.copy(dataset)
     vars(inspected)["decode"] = functools.partial(_decode_facts, dataset)

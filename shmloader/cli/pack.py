@@ -13,6 +13,7 @@ from typing import IO
 from tqdm import tqdm
 
 from ..datasets.images import ImageFolder
+from ..datasets.series import warn_unless_one_series
 from ..datasets.tables.dataset import ImageTable, column_names
 from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable, warn
@@ -51,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
             gather(source, inputs := PackInput(source), writer, out)
             folders, comment = inputs.folders - {""}, zips.UNWRAPPED if inputs.is_unwrapped else b""
         elif isinstance(kind, Shards):
+            if os.path.isdir(source):
+                warn_unless_one_series(source, kind.locations)
             gather_shards(source, kind.locations, writer, out)
             labels = kind.labels
         else:
@@ -74,7 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _warn_of_other_columns(source: str, table: ImageTable) -> None:
-    if others := [name for name in column_names(source) if name not in table._columns]:
+    packed = table._columns[0], *table._label_columns
+    if others := [name for name in column_names(source) if name not in packed]:
         warn(
             f"The pack does not have the columns {', '.join(map(repr, others))}. To make one of "
             "them its label, pass --label-key."

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from ..datasets.scan import scan_folder
+from ..datasets.shards.grouping import split_name
 from ..datasets.tree import FolderTree, is_visible_path
 from ..errors import DatasetError, printable, warn
 from ..storage import archives, tars, zips
@@ -53,7 +54,7 @@ class PackInput:
             return
         with self._file or open(self._source, "rb") as file:
             format = archives.format_of(file)
-            with archives.explaining_damage(self._source, format):
+            with archives.explaining_damage(file, self._source, format):
                 yield self._in_zip(file) if format == "zip" else self._in_tar(file)
 
     def refuse_or_skip(self, name: str, problem: str) -> None:
@@ -90,6 +91,6 @@ class PackInput:
             if guessed := zips.guessed_folders(archive):
                 self._warn(zips.encoding_warning(self._source, min(guessed)))
             for name, member, _ in zips.files(archive, self.folders, self.refuse_or_skip):
-                if is_visible_path(name):
+                if is_visible_path(name) or split_name(name):
                     with archive.open(member) as data:
                         yield name, data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import warnings
@@ -17,9 +18,9 @@ from ..datasets.shards.decoding import is_decoded, is_integer
 from ..datasets.shards.grouping import group
 from ..datasets.shards.locations import find_shards
 from ..datasets.tables.dataset import ImageTable, column_names
-from ..datasets.tables.table_files import TABLE_SUFFIX
+from ..datasets.tables.locations import TABLE_SUFFIX
 from ..datasets.tree import archive_stem, image_suffixes, is_visible
-from ..errors import OptionError, ShmLoaderError
+from ..errors import ShmLoaderError
 from ..storage import archives
 from ..storage.filesystem import FileSystem, is_url
 from ..transforms.compose import Transform
@@ -61,10 +62,9 @@ def open_dataset(
         label = tuple(labels or kind.labels) or None
         return ImageShards(kind.locations, transform, label=label, image=image)
     if kind is ImageTable:
-        if len(labels := labels or []) > 1:
-            raise OptionError("A table takes only one --label-key")
-        column = labels[0] if labels else "label" if "label" in column_names(source) else None
-        return ImageTable(source, transform, image=image or "image", label=column)
+        labels = labels or [name for name in column_names(source) if name == "label"]
+        columns = labels[0] if len(labels) == 1 else labels or None
+        return ImageTable(source, transform, image=image or "image", label=columns)
     if _has_braces(source):
         with closing(FileSystem(None)) as filesystem:
             return ImageFolder(find_shards([source], filesystem), transform)
@@ -97,14 +97,20 @@ def _shards_in(source: str, *, is_certain: bool) -> Shards | None:
     with closing(FileSystem(None)) as filesystem:
         try:
             locations = _locations(source, filesystem)
-            labels = _labels(
-                locations[0], filesystem, is_certain=is_certain, are_many=len(locations) > 1
+            first = next(
+                filter(functools.partial(_starts_well, filesystem), locations), locations[0]
             )
+            labels = _labels(first, filesystem, is_certain=is_certain, are_many=len(locations) > 1)
         except ShmLoaderError:
             if is_certain or _has_braces(source):
                 raise
             return None  # ImageFolder says what is wrong
     return None if labels is None else Shards(locations, labels)
+
+
+def _starts_well(filesystem: FileSystem, shard: str) -> bool:
+    with archives.opened(filesystem, shard) as file:
+        return archives.format_of(file) != "unknown"
 
 
 def _has_braces(source: str) -> bool:

@@ -9,12 +9,11 @@ from contextlib import closing
 from types import EllipsisType
 from typing import Any, overload
 
-import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from ..batch.records import Deferred
-from ..errors import PATH_NOTE, OptionError
+from ..errors import PATH_NOTE, DamagedFile, DatasetError, OptionError
 from ..imaging import engines, modes
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
@@ -26,12 +25,12 @@ from ..transforms.compose import Transform, check_transform, transform_image
 from .display import summary
 from .file_tables import FileTable
 from .index import LazyList, PathTable
-from .labels import class_list, folder_labels, label_array
+from .labels import class_list, folder_labels, label_array, label_at
 from .old_pickles import renamed
 from .roots import check_path, check_root, open_paths, open_root
 from .subsets.indices import index_array
 from .subsets.selection import Selection
-from .subsets.splitting import Labels, part_sizes, split_indices
+from .subsets.splitting import Labels, part_sizes, split_groups, split_indices
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Background = str | int | Sequence[int] | None
@@ -113,6 +112,7 @@ class ImageList:
     """
 
     _listed_at = math.inf  # the time at which it last read or wrote a listing in a cache
+    _damaged: tuple[DamagedFile, ...] = ()  # the files that its listing has left out
 
     def __init__(
         self,
@@ -219,7 +219,12 @@ class ImageList:
         return part
 
     def split(
-        self, fractions: Iterable[float], seed: int = 0, stratify: bool = True
+        self,
+        fractions: Iterable[float],
+        seed: int = 0,
+        stratify: bool = True,
+        *,
+        groups: Iterable[Any] | None = None,
     ) -> list[ImageSubset]:
         """Divide the samples at random, and return a subset for each part.
 
@@ -229,6 +234,8 @@ class ImageList:
             fractions: The share of each part, such as [0.8, 0.2], or its number of samples.
             seed: Another seed gives another split.
             stratify: Whether each part gets its share of every class. Equal labels form a class.
+            groups: A value for each sample, such as its patient or video. Samples with one value
+                go to one part, so the parts' sizes are only near the fractions.
 
         Raises:
             OptionError: An argument is invalid, or `fractions` add up to neither 1 nor the length.
@@ -243,7 +250,11 @@ class ImageList:
         if isinstance(stratify, Iterable):  # scikit-learn takes the labels here
             raise OptionError("stratify must be True or False. The dataset's own labels are used.")
         labels = self._class_labels() if flag("stratify", stratify) else None
-        return [ImageSubset(self, indices) for indices in split_indices(sizes, seed, labels)]
+        if groups is None:
+            parts = split_indices(sizes, seed, labels)
+        else:
+            parts = split_groups(sizes, seed, labels, groups)
+        return [ImageSubset(self, indices) for indices in parts]
 
     def preview(
         self, path: PathLike | None = None, *, count: int = 24, seed: int = 0
@@ -283,10 +294,7 @@ class ImageList:
         return self._files.paths
 
     def _label(self, index: int) -> Any:
-        label = self._labels[index]
-        if isinstance(label, np.ndarray):
-            return label.copy()
-        return label.item() if self._labels.dtype.kind in "iUS" else label
+        return label_at(self._labels, index)
 
     def _class_labels(self) -> Labels:
         """Return the labels that say which class each sample has, as an array if that is free."""
@@ -299,6 +307,11 @@ class ImageList:
 
     def _use_cache(self, cache: DiskCache) -> None:
         """Take the cache of a loader. It is called before that loader needs any sample."""
+
+    def _use_policy(self, on_error: str) -> None:
+        """Take the `on_error` of a loader. It is called before that loader needs any sample."""
+        if self._damaged and on_error == "raise":
+            raise DatasetError(str(self._damaged[0]))
 
     def _repr_title(self) -> str:
         return summary.title(self, getattr(self, "root", None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import DatasetError, OptionError, printable, warn
+from .series import SPLIT_NAME
 from .tree import LOOSE, FolderTree, composed
 
 _IMAGENET_CLASS = re.compile(r"n\d{8}")
@@ -40,6 +42,14 @@ def label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
         return np.array(labels, object)  # each label is an array of strings
     whole = array.ndim == 1 and array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64)
     return array.astype(np.int64) if whole else array
+
+
+def label_at(labels: NDArray[Any], index: int) -> Any:
+    """Return one of the labels that `label_array` has returned, as a sample has it."""
+    label = labels[index]
+    if isinstance(label, np.ndarray):
+        return label.copy()
+    return label.item() if labels.dtype.kind in "iUS" else label
 
 
 def _has_text(labels: Sequence[Any]) -> bool:
@@ -95,8 +105,11 @@ def folder_labels(
             )
         labels.append(label)
         counts.append(len(listing.numbers))
-    for omission in tree.omissions():
+    omissions = list(tree.omissions())
+    for omission in omissions:
         warn(omission)
+    if given is None and not omissions and (doubt := _why_meaningless(tree, len(paths))):
+        warn(f"In {tree.title}, {doubt} If you want these labels, pass classes={_shown(classes)}.")
     if LOOSE in classes[1:] and given is None:
         warn(
             f"{counts[-1]} images lie directly in {tree.title}, "
@@ -106,6 +119,38 @@ def folder_labels(
         for surprise in _surprising_orders([name for name in classes if name != LOOSE]):
             warn(f"In {tree.title}, {surprise}")
     return classes, np.repeat(np.array(labels, np.int64), counts)
+
+
+def _why_meaningless(tree: FolderTree, images: int) -> str | None:
+    """Return why the top-level folders are probably not the classes, or None."""
+    classes, inside = tree.classes, tree.subfolders_with_images()
+    if classes == [LOOSE] and images > 1 and not tree.in_archive:
+        return (
+            "there are no class folders, so all images have the label 0. To give them labels, use "
+            "ImageList."
+        )
+    splits = [name for name in classes if SPLIT_NAME.fullmatch(name)]
+    shared = [
+        name for name, count in Counter(itertools.chain(*inside.values())).items() if count > 1
+    ]
+    is_alike = len(shared) > 1 and not tree.has_warned_of_wrappers
+    if len(splits) > 1 or is_alike or (splits and len(inside[splits[0]]) > 1):
+        names = " and ".join(f'"{printable(name)}"' for name in (splits or classes)[:2])
+        return (
+            f"folders such as {names} are taken for the classes, but the layout looks like one "
+            "with splits. The root must be the folder of one split, with a folder for each class."
+        )
+    if len(classes) == 1 and len(inside[classes[0]]) > 1 and not tree.in_archive:
+        return (
+            f'"{printable(classes[0])}" is the only class, so all images have the label 0. If its '
+            "subfolders are the classes, make it the root."
+        )
+    return None
+
+
+def _shown(classes: list[str]) -> str:
+    names = [f'"{printable(name)}"' for name in classes[:3]]
+    return f"[{', '.join(names + ['...'] * (len(classes) > 3))}]"
 
 
 def _surprising_orders(classes: list[str]) -> Iterator[str]:

@@ -91,6 +91,7 @@ def scan_archives(
     if may_be_wrapped and not are_classes:
         tree.unwrap(known_classes)
         if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
+            tree.has_warned_of_wrappers = True
             warn(
                 f"The classes are {', '.join(map(printable, tree.classes[:3]))} and so on, but "
                 "their subfolders have the same names. If the subfolders are the real classes, "

@@ -15,8 +15,10 @@ from ..errors import DatasetError, OptionError, printable
 from ..storage.filesystem import FileSystem, is_http, is_url, join
 from .file_tables import FileTable, LooseFiles, without_query
 from .index import PathTable
+from .labels import what_archives_are
 from .scan import list_url, scan_folder, scan_url
-from .tree import ARCHIVE_SUFFIX, FolderTree, is_visible
+from .series import warn_unless_one_series
+from .tree import ARCHIVE_SUFFIX, FolderTree, archive_stem, is_visible
 
 
 def expand_path(path: Any) -> str:
@@ -56,9 +58,13 @@ def open_root(
     from .members import scan_archives  # imported late, because zipfile and tarfile are slow
 
     patterns = [root] if isinstance(root, str) else root
-    found = [
-        _archive(location) for pattern in patterns for location in expand_glob(pattern, filesystem)
-    ]
+    found: list[tuple[str, str]] = []
+    for pattern in patterns:
+        matches = expand_glob(pattern, filesystem)
+        found += map(_archive, matches)
+        stems = [archive_stem(os.path.basename(match)) or "" for match in matches]
+        if len(matches) > 1 and not known_classes and what_archives_are(stems) == "shards":
+            warn_unless_one_series(pattern, matches)
     if not found or len(set(found)) < len(found):
         raise OptionError("If root is a list, it must name at least one archive, and none twice")
     tree = FolderTree(", ".join(map(without_query, patterns[:3])), in_archive=True)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import DatasetError, printable
-from ..storage.filesystem import FileSystem, is_http, join
-from .tree import is_visible
+from ..errors import DatasetError, printable, warn
+from ..storage.filesystem import FileSystem, has_links, is_http, join
+from .tree import is_visible, is_visible_path
 
 _THREADS = 16
-# Ten folders that link to each other have ten million paths. These limits end such a scan early.
-_MOST_REPEATS = 2000  # of local folders that hold links to folders
+# Ten folders that link to each other have ten million paths. This limit ends such a scan early.
 _MOST_HTTP_REPEATS = 100  # of listings that equal one above them
 
 _Identity = tuple[int, int]
@@ -23,11 +24,11 @@ _Folder = TypeVar("_Folder")
 _AddFolder = Callable[[str, Iterable[tuple[str, int]]], None]
 
 
-def _walk(top: _Folder, visit: Callable[[_Folder], list[_Folder]]) -> None:
+def _walk(tops: list[_Folder], visit: Callable[[_Folder], list[_Folder]]) -> None:
     """Visit a tree level by level, in threads. `visit` returns the subfolders of a folder."""
     from concurrent.futures import ThreadPoolExecutor  # the workers have no need of it
 
-    pool, level = ThreadPoolExecutor(_THREADS), visit(top)
+    pool, level = ThreadPoolExecutor(_THREADS), visit(tops[0]) if len(tops) == 1 else tops
     try:
         while level:
             level = [child for children in pool.map(visit, level) for child in children]
@@ -43,61 +44,89 @@ def _identity(path: str | Path) -> _Identity:
 def scan_folder(root: str, add: _AddFolder, is_image: Callable[[str], bool]) -> list[str]:
     """Call `add` for each visible folder, and return the broken links directly in `root`.
 
-    Folders are named relative to `root`. Several threads call `add` at once.
+    Folders are named relative to `root`. Several threads call `add` at once. A link to a folder
+    or an image that is found in another way is left out.
     """
-    dangling: list[str] = []
-    with_links, repeats = set[_Identity](), itertools.count(1)
+    scan = _LocalScan(root, add, is_image)
+    scan.run()
+    if scan.repeats:
+        warn(
+            f"{len(scan.repeats)} links in {printable(root)}, such as "
+            f"{printable(min(scan.repeats))}, are left out, because they would list the same files "
+            "twice. To repeat images, use ImageList or the loader's weights=."
+        )
+    return scan.dangling
 
-    def visit(found: tuple[str, frozenset[_Identity]]) -> list[tuple[str, frozenset[_Identity]]]:
-        folder, ancestors = found
-        path = os.path.join(root, folder)
+
+class _LocalScan:
+    """Lists the real folders first, and then those behind links. So a file keeps its own class."""
+
+    def __init__(self, root: str, add: _AddFolder, is_image: Callable[[str], bool]) -> None:
+        self.dangling: list[str] = []
+        self.repeats: list[str] = []
+        self._root, self._add, self._is_image = root, add, is_image
+        self._real = functools.cache(os.path.realpath)
+        self._above = frozenset(map(_identity, Path(root).resolve().parents)) - {_identity(root)}
+        self._listed: dict[_Identity, str] = {}
+        self._links = [""]
+
+    def run(self) -> None:
+        while self._links:
+            links, self._links = sorted(self._links), []
+            _walk([link for link in links if self._claim(link)], self._visit)
+
+    def _claim(self, folder: str) -> bool:
+        """Return whether a folder is to be listed under this name."""
+        with self._explaining(folder):
+            identity = _identity(os.path.join(self._root, folder))
+        if identity in self._above:
+            return False
+        first = self._listed.setdefault(identity, folder)
+        if first != folder and first and not folder.startswith(f"{first}/"):
+            self.repeats.append(folder)
+            self._add(folder, [])  # if it is a class, the later ones keep their labels
+        return first == folder
+
+    def _visit(self, folder: str) -> list[str]:
+        """List a folder, and return its subfolders that are no links."""
+        files, folders = [], []
+        with self._explaining(folder), os.scandir(os.path.join(self._root, folder)) as entries:
+            for entry in list(entries):
+                if not is_visible(name := entry.name):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(os.path.join(folder, name))
+                elif not entry.is_symlink() or self._is_file(entry, os.path.join(folder, name)):
+                    files.append((name, entry.inode()))
+        self._add(folder, files)
+        return list(filter(self._claim, folders))
+
+    def _is_file(self, link: os.DirEntry[str], name: str) -> bool:
+        """Return whether a link counts as a file. One with an image's name needs no `stat`."""
+        if self._is_image(link.name):
+            if is_repeat := self._leads_to_listed_image(link.path):
+                self.repeats.append(name)
+            return not is_repeat
+        if os.path.isdir(link):
+            self._links.append(name)
+            return False
+        if "/" not in name and not os.path.exists(link):
+            self.dangling.append(link.path)
+        return True
+
+    def _leads_to_listed_image(self, link: str) -> bool:
+        folder, name = os.path.split(os.path.join(os.path.dirname(link), os.readlink(link)))
+        target, inside = os.path.join(self._real(folder), name), f"{self._real(self._root)}/"
+        is_inside = target.startswith(inside) and is_visible_path(target.removeprefix(inside))
+        return is_inside and self._is_image(name) and os.path.isfile(target)
+
+    @contextmanager
+    def _explaining(self, folder: str) -> Iterator[None]:
         try:
-            # Skip a link to an ancestor, because following it would never end.
-            if (identity := _identity(path)) in ancestors:
-                return []
-            files, folders, link = _list(path, is_image, None if folder else dangling)
+            yield
         except OSError as error:
-            raise DatasetError(f"Cannot list {printable(path)}: {error.strerror}") from error
-        if link:
-            if identity in with_links and next(repeats) > _MOST_REPEATS:
-                raise DatasetError(
-                    f"Folders in {printable(root)} link to each other, so the same images would "
-                    "be listed thousands of times. Remove the links such as "
-                    f"{printable(os.path.join(os.path.realpath(path), link))}, or choose the "
-                    "files with ImageList."
-                )
-            with_links.add(identity)
-        add(folder, files)
-        ancestors |= {identity}
-        return [(os.path.join(folder, name), ancestors) for name in folders]
-
-    above = frozenset(map(_identity, Path(root).resolve().parents))
-    _walk(("", above - {_identity(root)}), visit)
-    return dangling
-
-
-def _list(
-    path: str, is_image: Callable[[str], bool], dangling: list[str] | None
-) -> tuple[list[tuple[str, int]], list[str], str | None]:
-    """Return a folder's visible files, its subfolders, and one subfolder that is a link, if any.
-
-    Broken links are appended to `dangling`. A link with an image's name counts as a file, so that
-    no image needs a `stat` call.
-    """
-    files, folders, link = [], [], None
-    with os.scandir(path) as entries:
-        for entry in list(entries):
-            if not is_visible(name := entry.name):
-                continue
-            unknown = entry.is_symlink() and not is_image(name)
-            if os.path.isdir(entry) if unknown else entry.is_dir(follow_symlinks=False):
-                folders.append(name)
-                link = name if unknown else link
-            else:
-                files.append((name, entry.inode()))
-                if unknown and dangling is not None and not os.path.exists(entry):
-                    dangling.append(entry.path)
-    return files, folders, link
+            path = printable(os.path.join(self._root, folder))
+            raise DatasetError(f"Cannot list {path}: {error.strerror}") from error
 
 
 def list_url(filesystem: FileSystem, url: str) -> list[tuple[str, bool]]:
@@ -119,8 +148,8 @@ def scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
     def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
         folder, above = found
         entries = list_url(filesystem, url := join(root, folder))
-        # A web server hides its links, so a repeated listing is the only sign of a loop.
-        copies = above.count(hash(tuple(entries))) if is_http(root) else 0
+        # A server hides its links, so a repeated listing is the only sign of a loop.
+        copies = above.count(hash(tuple(entries))) if has_links(root) else 0
         if copies > 2 or (copies and len(entries) > 1 and next(repeats) > _MOST_HTTP_REPEATS):
             raise DatasetError(f"Links on this server form a circle of folders: {printable(url)}")
         add(folder, [(name, 0) for name, is_folder in entries if not is_folder])
@@ -132,4 +161,4 @@ def scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
             "A folder's URL cannot have a query, and an archive's path must end in .zip or .tar. "
             f"For any other archive, pass a list of its one URL: {printable(root)}"
         )
-    _walk(("", list[int]()), visit)
+    _walk([("", list[int]())], visit)

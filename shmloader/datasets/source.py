@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import operator
 import os
 from abc import ABC, abstractmethod
 from array import array
@@ -18,9 +20,11 @@ from ..imaging.planned import PlannedImage
 from ..imaging.runs.program import Program
 from ..rng.seeds import WeightedChoice
 from ..storage import files
+from ..storage.protocols import ProtocolSettings
 from ..transforms.compose import Transform, calls_pillow, is_builtin, program_of, transform_image
 from .file_tables import FileTable
 from .images import MAX_FILE_BYTES, ImageList, ImageSubset
+from .positions import PositionLock
 
 PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
 
@@ -62,11 +66,26 @@ class SampleSource:
         # With `path_of`, the readers only bring files into the page cache.
         self.uses_readers = self.reads_separately or path_of is not None
         self._path_of = path_of
+        self._position_lock = PositionLock(dataset)
 
     @property
     def size(self) -> int:
         """The number of samples."""
         return len(self.dataset)
+
+    @functools.cached_property
+    def steps(self) -> object:
+        """A value that differs from an earlier source's if our dataset has another transform."""
+        if not isinstance(self.dataset, ImageList):
+            return None
+        transform = getattr(self.dataset, "transform", None)
+        return repr(transform), None if is_builtin(transform) else transform
+
+    @property
+    def protocols(self) -> ProtocolSettings:
+        """What fsspec must know to read the samples."""
+        paths = self.file_table.paths if self.file_table else ()
+        return ProtocolSettings([paths[0], paths[len(paths) - 1]] if len(paths) else [])
 
     def expect_order(self, *, is_sequential: bool) -> None:
         """Learn, in the training process, whether the epoch reads its samples in storage order."""
@@ -89,7 +108,7 @@ class SampleSource:
             return memoryview(self.direct_files.read(index, self.max_file_bytes))
         if self.is_async:
             return self.loop.run(lambda: self.read_async(index))
-        data = self.dataset.read(index)
+        data = self._position_lock.call(self.dataset.read, index)
         # A decorator may hide that the method is async.
         return _as_bytes(self.loop.run(lambda: data) if inspect.isawaitable(data) else data)
 
@@ -125,7 +144,7 @@ class SampleSource:
 
         Its pixels are decoded from `data` later, when the batch format writes it to its row.
         """
-        return self.dataset[index]
+        return self._position_lock.call(operator.getitem, self.dataset, index)
 
     def prefetch_files(self, keys: Iterable[Any]) -> int:
         """Bring the files that `path_of` names into the page cache, and count their bytes."""

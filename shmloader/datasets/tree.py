@@ -29,7 +29,8 @@ _SYSTEM_FOLDERS = frozenset(
     | {"$recycle.bin", "recycler", "system volume information", "found.000"}  # Windows
     | {"@eadir", "@tmp", "@sharesnap", "#recycle", "#snapshot"}  # Synology
     | {"@recycle", "@recently-snapshot", "@__thumb", "~snapshot"}  # QNAP and NetApp
-    | {"lost+found", "__pycache__"}
+    | {"lost+found", "__pycache__", "_temporary"}  # the last is Spark's and Hadoop's
+    | {".appledouble", ".git", ".ipynb_checkpoints", ".thumbnails", ".trash", ".trashes"}
 )
 
 
@@ -41,7 +42,11 @@ def image_suffixes() -> tuple[str, ...]:
 
 
 def is_visible(name: str) -> bool:
-    return name[:1] != "." and name.lower() not in _SYSTEM_FOLDERS
+    return name[:1] != "." and not is_system_folder(name)
+
+
+def is_system_folder(name: str) -> bool:
+    return name.lower() in _SYSTEM_FOLDERS
 
 
 def is_visible_path(path: str) -> bool:
@@ -82,9 +87,10 @@ class FolderTree:
         self.title = printable(title)
         self._folders: dict[str, Listing] = {}
         self._other_suffixes: list[Counter[str]] = []
-        self._in_archive = in_archive
+        self.in_archive = in_archive
         self._archives: list[tuple[str, str]] = []  # (folder, name) of those that were not opened
         self.dangling: list[str] = []
+        self.has_warned_of_wrappers = False
 
     def is_image(self, name: str) -> bool:
         return name.lower().endswith(self._suffixes)
@@ -128,6 +134,14 @@ class FolderTree:
         """Return whether two classes have a subfolder of the same name."""
         inside = {tuple(folder.split("/")[:2]) for folder in self._folders if "/" in folder}
         return len({subfolder for _, subfolder in inside}) < len(inside)
+
+    def subfolders_with_images(self) -> dict[str, set[str]]:
+        """Return, for each class, the folders directly in it below which there are images."""
+        found = {name: set[str]() for name in self.classes}
+        for folder, listing in self._folders.items():
+            if listing.numbers and "/" in folder:
+                found[folder.split("/")[0]].add(folder.split("/")[1])
+        return found
 
     def listings(self) -> list[tuple[str, str, Listing]]:
         """Return (class, folder, images) for each folder that has images, in sample order."""
@@ -174,7 +188,7 @@ class FolderTree:
 
     def _label_suffix(self, others: Counter[str]) -> str | None:
         """Return the extension of the files that seem to hold an archive's only labels."""
-        if not self._in_archive or len(self.classes) > 1:
+        if not self.in_archive or len(self.classes) > 1:
             return None
         images = sum(len(listing.numbers) for listing in self._folders.values())
         return next((s for s in (".txt", ".json", ".npy") if others[s] > max(1, images / 2)), None)
@@ -200,7 +214,7 @@ class FolderTree:
     def _remedy_for_archives(self) -> str:
         found = {(folder, os.path.splitext(name)[1]) for folder, name in self._archives}
         folder, suffix = min(found)
-        if not self._in_archive and len(found) == 1 and suffix.lower() in (".tar", ".zip"):
+        if not self.in_archive and len(found) == 1 and suffix.lower() in (".tar", ".zip"):
             pattern = os.path.join(self.title, folder, "*" + suffix)
             return f'Pass them as the root: "{pattern}", or to ImageShards if they are WebDataset.'
         source = shlex.quote(self.title) if os.path.exists(self.title) else "LOCAL_COPY"

@@ -62,6 +62,10 @@ class EpochCounters:
         """Return how many images the native engine decoded, and how many Pillow decoded."""
         return self._native, self._fallbacks
 
+    @property
+    def has_images(self) -> bool:
+        return self._images > 0
+
     def add_batch(self, asked: float, samples: int) -> None:
         """Count a wait that began at `asked` and ends now, and the samples that it brought."""
         self._latest = time.perf_counter()

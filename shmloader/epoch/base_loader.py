@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..batch.formats import RowFormat
+from ..datasets.images import ImageList
 from ..datasets.source import PathOf, SampleSource, source_for
 from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
@@ -39,6 +40,8 @@ class BaseLoader:
         self._dataset, self._options, self._path_of = dataset, options, path_of
         cache = CacheOwner()
         cache.open_shared(options, dataset)  # before the dataset lists its samples
+        if isinstance(dataset, ImageList):
+            dataset._use_policy(options.on_error)
         source = source_for(dataset)  # it raises DatasetError if this is not a dataset
         if weights is not None:
             self._set_weights(weights)
@@ -87,8 +90,11 @@ class BaseLoader:
 
     @property
     def errors(self) -> list[SampleError]:
-        """One error for each sample that has failed so far in the latest epoch."""
-        return list(self._runner.errors)
+        """One error for each sample that has failed so far in the latest epoch.
+
+        A damaged shard or table that was left out has one error, whose `index` is -1.
+        """
+        return self._runner.errors_of(self._dataset)
 
     def stats(self) -> Stats:
         """Return where the time went in the latest epoch. `print(loader.stats())` shows it."""

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 from .. import interrupts
-from ..datasets.caching.records import records_for
 from ..datasets.images import ImageList
-from ..datasets.index import LazyList
 from ..datasets.source import ImageSource, SampleSource
+from ..diagnostics.counters import EpochCounters
 from ..errors import warn
 from ..memory.cache import Cache
 from ..memory.disk_cache import DiskCache
 from ..memory.memory_cache import MemoryCache
 from ..options import Options
 from ..transforms.compose import split_fixed
-from .recheck import SAMPLES, Recheck, holds_open_file
 
-_BYTES_IN_A_BUCKET = 32 << 10  # of a cache whose keys are not indices
+_BYTES_IN_A_BUCKET = 32 << 10
 _MOST_BUCKETS = 1 << 24
 _CLOCK_TICK = 0.01  # seconds by which the time of a file may lag
 
@@ -33,8 +30,7 @@ class CacheOwner:
         self._shared: DiskCache | None = None
         self._in_use_since = time.time()
         self._has_started, self._may_evict = False, True
-        self._recheck: Recheck | None = None  # while one runs
-        self._rechecks, self._has_warned = 0, False
+        self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheOwner, ()  # a copy of a loader starts with an empty cache
@@ -62,50 +58,17 @@ class CacheOwner:
         elif self._may_evict:
             self._may_evict = shared.evict(unused_since=self._in_use_since - _CLOCK_TICK)
 
-    def recheck(
-        self, source: SampleSource, options: Options, stop_workers: Callable[[], None]
-    ) -> None:
-        """Start afresh if a user's `read` no longer gives what the cache in memory has kept.
-
-        Persistent workers are then stopped, because they have the old cache and batches from it.
-        """
-        if not (digests := self._some_digests(source)):
+    def warn_if_unused(self, source: SampleSource, latest: EpochCounters) -> None:
+        """Warn once if a user's code has given the cache nothing to keep in the latest epoch."""
+        cache = self._shared or (self._held[0] if self._held else None)
+        if self._has_warned or isinstance(source, ImageSource) or not latest.has_images:
             return
-        if not options.in_threads and holds_open_file(source.dataset):
-            stop_workers()  # the new workers would move the offset under their reads
-        recheck = None
-        try:
-            with interrupts.postponed():
-                recheck = self._recheck = Recheck(source, options, digests)
-            finding = recheck.finding()
-        finally:
-            self._recheck = None
-            if recheck:
-                recheck.close()
-        if finding is None:
-            return
-        stop_workers()
-        self._held = None  # not closed, because an unfinished epoch may still use it
-        if not self._has_warned:
+        if cache and not cache.used and cache.has_room(0):
             self._has_warned = True
             warn(
-                f"The cache starts afresh, because {type(source.dataset).__name__}.read() "
-                f"{finding}. It finds a sample by its index, and checks only {SAMPLES} in each "
-                "epoch. If an index may change its meaning, use cache_dir=, or weights= to draw "
-                "samples."
+                "The cache has kept nothing, so it saves no time. It keeps only the images that "
+                "your dataset decodes with Pillow, OpenCV or shmloader.decode_image."
             )
-
-    def _some_digests(self, source: SampleSource) -> dict[int, int]:
-        """Choose cached samples that a user's `read` gave, and return the digest of each."""
-        if not (held := self._held) or not source.reads_separately or source.direct_files:
-            return {}
-        cache, signature = held
-        if signature != (os.getpid(), _signature(source)):
-            return {}
-        self._rechecks += 1
-        records = records_for(source, cache)
-        indices = cache.some_indices(source.size, SAMPLES, self._rechecks)
-        return {i: records.digest(stored) for i in indices if (stored := cache.get(i)) is not None}
 
     def cache_for(self, source: SampleSource, options: Options) -> Cache | None:
         """Return the cache. One in memory is new if the source has changed since the last call."""
@@ -115,9 +78,8 @@ class CacheOwner:
         # A fork needs its own, because its parent may empty the inherited one at any moment.
         signature = os.getpid(), source.reads_separately and _signature(source)
         if not self._held or self._held[1] != signature:
-            by_content = min(budget // _BYTES_IN_A_BUCKET, _MOST_BUCKETS)
-            # A sample's record has its index as the key. Its entry points come `size` after that.
-            buckets = 2 * source.size if source.reads_separately else by_content
+            by_budget = min(budget // _BYTES_IN_A_BUCKET, _MOST_BUCKETS)
+            buckets = 2 * source.size if isinstance(source, ImageSource) else by_budget
             with interrupts.postponed():
                 self._held = None  # not closed, because an unfinished epoch may still use it
                 self._held = MemoryCache(buckets, budget), signature
@@ -125,18 +87,14 @@ class CacheOwner:
 
     def drop(self) -> None:
         """Free a cache in memory. The workers that use it must have stopped."""
-        if recheck := self._recheck:  # another thread, or a signal handler, is closing the loader
-            recheck.close()
         held, self._held = self._held, None
         if held:
             held[0].close()
 
 
 def _signature(source: SampleSource) -> object:
-    """Return a value that changes when the cached data is out of date, as after a new Resize."""
+    """Return a value that changes when no record can be of use any more, as after a new Resize."""
     transforms = source.transforms if isinstance(source, ImageSource) else []
     steps = [repr(split_fixed(transform)[0]) for transform in transforms]
     metadata = isinstance(source, ImageSource) and source.needs_metadata
-    # Our own datasets' paths cannot change, but those that are looked up in torchvision's can.
-    paths = source.file_table.paths if source.file_table else ()
-    return source.size, steps, metadata, isinstance(paths, LazyList) and hash(tuple(paths))
+    return source.size, steps, metadata

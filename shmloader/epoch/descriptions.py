@@ -103,8 +103,6 @@ def cache_line(source: SampleSource | None, options: Options) -> str:
         fixed = [split_fixed(transform)[0].transforms for transform in source.transforms]
         names = ", ".join(dict.fromkeys(name_of(step) for steps in fixed for step in steps))
         what = f"each image as it is after {names}" if names else "each decoded image at full size"
-    elif source and source.reads_separately and not options.cache_dir:
-        what = "the bytes that read returns"
     elif options.native:
         what = "the images that the dataset decodes with Pillow or OpenCV"
     else:

@@ -317,7 +317,12 @@ class Prefetcher:
         is_there = oldest is not None and (oldest.epoch, oldest.position) == (epoch, position)
         if sampler != self._sampler or not (is_there or config.inline):
             pipeline.cancel()
-            later = sampler.requests_after(epoch) if options.persistent_workers else ()
+            # A user's code may depend on a shared value that the loop sets between two epochs,
+            # and a cache promises to notice a file that changes then.
+            looks_ahead = options.persistent_workers and not (
+                source.runs_user_code or options.has_cache
+            )
+            later = sampler.requests_after(epoch) if looks_ahead else ()
             self._sampler = sampler
             self._upcoming = itertools.chain(sampler.requests(epoch, position), later)
         return pipeline

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from .. import interrupts
+from ..datasets.images import ImageList
 from ..diagnostics.counters import EpochCounters
 from ..errors import SampleError, ShmLoaderError
 from ..event_loop import EventLoop
@@ -35,10 +36,10 @@ class EpochRunner:
         counters = EpochCounters(config.progress.epoch, parameters, config.source.storage)
         is_persistent = config.options.persistent_workers and not config.inline
         prefetcher = self.persistent if is_persistent else Prefetcher(self.cache)
+        self.cache.warn_if_unused(config.source, self.counters)
         self.cache.start_epoch(config.options)
         closes = self._closes  # another thread, or a signal handler, may call close() meanwhile
         try:
-            self.cache.recheck(config.source, config.options, self._stop_persistent_workers)
             iterator = EpochIterator(config, prefetcher, counters)
         except Exception:
             if self._closes != closes:
@@ -51,9 +52,10 @@ class EpochRunner:
             iterator.abort()
         return iterator
 
-    def _stop_persistent_workers(self) -> None:
-        with self.persistent.lock():
-            self.persistent.close()
+    def errors_of(self, dataset: Any) -> list[SampleError]:
+        """Return the errors of the files that a dataset has left out, and of the latest epoch."""
+        damaged = dataset._damaged if isinstance(dataset, ImageList) else ()
+        return [SampleError(str(error), -1, error.path) for error in damaged] + self.errors
 
     def stats(self) -> Stats:
         return self.counters.stats(len(self.errors))

@@ -13,8 +13,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from ..diagnostics import timing
-from ..errors import ImageError
-from . import modes
+from ..errors import ImageError, describe_start
+from . import modes, tiff
 from .plan import Conversion, Form, Plan, table_for
 
 Data = bytes | bytearray | memoryview
@@ -39,11 +39,12 @@ def opened(data: Data) -> Iterator[Image.Image]:
         with _open(data) as image:
             yield image
     except UnidentifiedImageError:
-        start = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"
-        raise ImageError(f"not an image that Pillow can read; {start}") from None
+        start = bytes(data[:32])
+        hint = tiff.UNREADABLE if start.startswith(tiff.STARTS) else describe_start(start)
+        raise ImageError(f"not an image that Pillow can read; {hint}") from None
     except Image.DecompressionBombError as error:
         raise ImageError(f"{error} To allow it, raise PIL.Image.MAX_IMAGE_PIXELS.") from error
-    except MemoryError:
+    except (ImageError, MemoryError):
         raise
     except Exception as error:
         raise ImageError(_explained(str(error))) from error
@@ -78,6 +79,8 @@ def decode(
 ) -> Image.Image:
     """Return a fully decoded image. Its `info` is the file's, and needs `info_for_steps`."""
     with opened(data) as image:
+        if image.format == "TIFF":
+            tiff.check(image, mode)
         bits = modes.stored_bits(image)
         image.load()
         timing.note_file(image.format, image.size)

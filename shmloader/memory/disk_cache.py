@@ -26,7 +26,7 @@ from .. import system
 from ..errors import OptionError, printable, warn
 from .cache import Cache, runs_short_of_memory
 
-VERSION = "2"
+VERSION = "3"
 
 _CHECKSUM_BYTES = 8
 _USAGE = struct.Struct("<qq")

@@ -16,12 +16,10 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing import context, reduction
 from typing import Any
-
-import numpy as np
 
 from .. import interrupts, system
 from ..errors import OptionError, warn
@@ -33,7 +31,7 @@ _EMPTY = memoryview(bytes(8)).cast("Q")
 
 
 class MemoryCache(Cache):
-    """A hash table of `buckets` lists. A key's bucket is its remainder, so indices never collide.
+    """A hash table of `buckets` lists. A key's bucket is its remainder.
 
     A fork or an unpickled copy uses the same descriptor. They all lose the contents when the
     original is closed or collected, so the original must outlive its workers.
@@ -104,12 +102,6 @@ class MemoryCache(Cache):
         # Make a new view. With no GIL, Python miscounts the slices of a view that threads share.
         return memoryview(words.obj).toreadonly()[start + _HEADER.size :][: words[start // 8]]
 
-    def some_indices(self, stop: int, count: int, seed: int) -> list[int]:
-        """Return up to `count` random keys below `stop` that have a record, if keys are indices."""
-        kept = np.flatnonzero(np.asarray(self._words[1 : 1 + min(stop, self._buckets)]))
-        chosen = np.random.default_rng(seed).choice(kept, min(count, len(kept)), replace=False)
-        return sorted(chosen.tolist())
-
     def has_room(self, length: int) -> bool:
         stop = self._first + self._words[0] + aligned(_HEADER.size + length)
         return stop <= self.budget and not self._short_of_memory
@@ -122,15 +114,14 @@ class MemoryCache(Cache):
             try:
                 if (start := self._reserve(length)) is None:
                     return
-                # Of two records that are written to one bucket at once, one is lost.
-                header = _HEADER.pack(length, self._words[bucket], *divmod(key, 1 << 64))
-                written = os.pwritev(self.fd, [header, *parts], start)
+                header = _HEADER.pack(length, 0, *divmod(key, 1 << 64))
+                if os.pwritev(self.fd, [header, *parts], start) == _HEADER.size + length:
+                    with self._other_processes_locked_out():
+                        self._words[start // 8 + 1] = self._words[bucket]
+                        self._words[bucket] = start
+                    return
             except OSError as error:
                 warn(f"The cache takes no more samples, because of this error: {error}")
-            else:
-                if written == _HEADER.size + length:
-                    self._words[bucket] = start
-                    return
             self._short_of_memory = True
 
     def _find(self, words: memoryview, key: int) -> int:
@@ -142,8 +133,7 @@ class MemoryCache(Cache):
 
     def _reserve(self, length: int) -> int | None:
         """Reserve room for a record, and return its offset. Returns None if there is no room."""
-        fcntl.lockf(self.fd, fcntl.LOCK_EX)
-        try:
+        with self._other_processes_locked_out():
             if not self.has_room(length):
                 return None
             before, after = self._words[0], self._words[0] + aligned(_HEADER.size + length)
@@ -152,6 +142,12 @@ class MemoryCache(Cache):
                 return None
             self._words[0] = after
             return self._first + before
+
+    @contextmanager
+    def _other_processes_locked_out(self) -> Iterator[None]:
+        fcntl.lockf(self.fd, fcntl.LOCK_EX)
+        try:
+            yield
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
 

@@ -65,8 +65,7 @@ class Fetcher:
 
     def read(self, index: int) -> memoryview | None:
         """Do a reader's work. Returns the `data` for `fetch`, or None if it needs none."""
-        is_needed = self._source.reads_separately and index not in self.caching
-        return self.caching.reader.read(index) if is_needed else None
+        return self.caching.reader.read(index) if self._source.reads_separately else None
 
     def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
         """Return the task's value. `data` is its bytes if they were read already, or its keys."""

@@ -60,6 +60,7 @@ class Pipeline:
         self.is_waiting = False  # while it is, an exception from a signal leaves all intact
         self.ring: Ring | None = None  # the batch ring, once the workers have made it
         self._job = job = Job.of(source, batch_format, options, cache, launch)
+        self._steps = source.steps
         self._launched = time.monotonic_ns()
         self._oldest_id = 0  # of pending[0]; the other ids follow it
         self._ready: dict[int, BatchReady] = {}
@@ -173,7 +174,9 @@ class Pipeline:
     def can_serve(self, source: SampleSource, options: Options) -> bool:
         """Return whether these workers can be kept for an epoch with this source and options."""
         job = self._job
-        return job.source.is_stateful or (job.size, job.options) == (source.size, options)
+        if job.source.is_stateful:
+            return True
+        return (job.size, job.options, self._steps) == (source.size, options, source.steps)
 
     def report_to(self, counters: EpochCounters) -> None:
         """Add all statistics to `counters` from now on."""

@@ -119,7 +119,7 @@ def is_users(code: Any) -> bool:
 def _function_children(function: types.FunctionType) -> Iterator[object]:
     """Yield a function's defaults and closure, and what it names in its own and other modules."""
     yield from (function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ()))
-    names = list(_names_in(function.__code__))
+    names = list(names_in(function.__code__))
     namespaces = [function.__globals__]
     for namespace in namespaces:
         for value in map(namespace.get, names):
@@ -140,8 +140,8 @@ def _is_beside(module: types.ModuleType, home: str) -> bool:
     return not is_installed or package == str(home).partition(".")[0]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # a comprehension or an inner function
-            yield from _names_in(constant)
+            yield from names_in(constant)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Literal
 
-from ..errors import DatasetError, ImageError, printable
+from ..errors import DamagedFile, DatasetError, ImageError, describe_start, printable
 from . import tars, zips
 from .contents import Contents, Extent, Refuse
 from .filesystem import FileSystem
@@ -52,7 +52,7 @@ def format_of(file: IO[bytes]) -> Format:
 def contents(file: IO[bytes], location: str) -> Contents:
     """Return the index of a zip or an uncompressed tar. `location` is for error messages."""
     format = _uncompressed_format(file, location)
-    with explaining_damage(location, format):
+    with explaining_damage(file, location, format):
         return zips.contents(file) if format == "zip" else tars.contents(file)
 
 
@@ -62,7 +62,7 @@ def entries(file: IO[bytes], location: str, refuse: Refuse) -> Iterator[tuple[st
     The caller may read from `file` between two entries.
     """
     format = _uncompressed_format(file, location)
-    with explaining_damage(location, format):
+    with explaining_damage(file, location, format):
         if format == "zip":
             found = zips.contents(file)
             for name, problem in found.unusable.items():
@@ -104,19 +104,20 @@ def naming_errors(location: str) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_damage(location: str, format: Format) -> Iterator[None]:
+def explaining_damage(file: IO[bytes], location: str, format: Format) -> Iterator[None]:
     """Turn the errors of the archive libraries into a DatasetError that says what is wrong."""
     try:
         yield
     except _DAMAGE as error:
         if format == "unknown":
-            problem = "is not a folder, a zip or a tar"
+            file.seek(0)
+            problem = f"is not a folder, a zip or a tar: {describe_start(file.read(32))}"
         elif format == "zstd":
             quoted = printable(shlex.quote(location))
             problem = f"is compressed with zstd. Make a plain tar of it first: zstd -d {quoted}"
         else:
             problem = f"is cut off or damaged ({error})"
-        raise DatasetError(f"{printable(location)} {problem}") from None
+        raise DamagedFile(f"{printable(location)} {problem}", location) from None
 
 
 def extract(extent: Extent, data: memoryview) -> memoryview:

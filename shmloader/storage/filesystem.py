@@ -17,15 +17,24 @@ from ..event_loop import EventLoop
 from . import files
 
 if TYPE_CHECKING:
-    from .stores import Entries
+    from .stores import Entries, Stamp
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)://")
 _REMOTE_BUFFER = 1 << 20
 _REUSE_SECONDS = 30  # of a server's answer about the version of a file
 
 
 def is_url(location: str) -> bool:
     return _URL.match(location) is not None
+
+
+def protocol_of(url: str) -> str:
+    return url.partition("://")[0].lower()
+
+
+def has_links(url: str) -> bool:
+    """Return whether a server may serve a file system's links. An object store has none."""
+    return protocol_of(url) in ("http", "https", "ftp", "sftp", "ssh", "file", "local")
 
 
 def is_http(location: str) -> bool:
@@ -44,7 +53,7 @@ class FileSystem:
         self._options = dict(storage_options or {})
         self._folder = os.getcwd()  # so that relative paths still work after a chdir
         self._loop = EventLoop()
-        self._versions: dict[str, tuple[int, str | None]] = {}
+        self._versions: dict[str, tuple[int, Stamp]] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _versions={})
@@ -84,13 +93,19 @@ class FileSystem:
         """
         if not is_url(location):
             return files.version(self.local(location))
+        text, is_certain = self.stamp(location, may_reuse=may_reuse)
+        return text if is_certain else None
+
+    def stamp(self, url: str, *, may_reuse: bool = False) -> Stamp:
+        """Return what the server says about a file. `may_reuse` is as in `version`."""
         period = int(time.monotonic() // _REUSE_SECONDS)
-        asked, version = self._versions.get(location, (None, None))
-        if asked != period or not may_reuse:
-            version = self._request("version", location)
+        asked, stamp = self._versions.get(url, (None, None))
+        if not stamp or asked != period or not may_reuse:
+            found: Stamp = self._request("stamp", url)
+            stamp = found._replace(text=f"{url} {found.text}")
             if may_reuse:
-                self._versions[location] = period, version
-        return version and f"{location} {version}"
+                self._versions[url] = period, stamp
+        return stamp
 
     def open(self, location: str) -> IO[bytes]:
         """Open a location as a seekable binary file."""
@@ -132,15 +147,16 @@ class FileSystem:
         raise hidden  # outside the handler, or it would keep the original as its context
 
     async def _once(self, method: str, url: str, arguments: tuple[object, ...]) -> Any:
-        """Make one attempt at a request. The first request for a protocol opens its Store."""
-        from .stores import open_store
+        """Make one attempt at a request. The first request to a server opens its Store."""
+        from .stores import open_store, options_in
 
-        protocol, stores = url.partition("://")[0].lower(), self._loop.state
-        if protocol not in stores:
-            stores[protocol] = open_store(protocol, self._options)
-            self._loop.on_close(stores[protocol].close)
-        await stores[protocol].connect()
-        return await getattr(stores[protocol], method)(url, *arguments)
+        protocol, stores = protocol_of(url), self._loop.state
+        in_url = options_in(url, protocol)
+        if (key := f"{protocol} {in_url}") not in stores:
+            stores[key] = open_store(protocol, in_url | self._options)
+            self._loop.on_close(stores[key].close)
+        await stores[key].connect()
+        return await getattr(stores[key], method)(url, *arguments)
 
 
 def _without_secrets(error: Exception, url: str) -> Exception:

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import string
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import fsspec
-from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from ..errors import DatasetError, hide_secrets
+from .connections import ConnectionPool
 from .files import check_size
 from .retry import status_of
 
 _FIRST_PART = 16 << 20  # a smaller file needs only one request
 _CONNECTIONS = 1024  # high, because the number of readers is the real limit
 _FULLY_QUOTED = re.compile(r"([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+", re.ASCII)
+# The names under which file systems give a hash of a file's content, and its time.
+_HASHES = ("blob_id", "sha", "sha256", "md5", "md5hash", "md5checksum", "content_hash", "crc32c")
+_TIMES = ("mtime", "lastmodified", "last_modified", "modify", "modificationtime", "updated")
+_SETTLED = 2  # seconds; many servers keep a file's time in whole ones
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
+_NO_RANGES = (
+    "the server does not send parts of files (Range), which an archive needs. Download it first."
+)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 # Any other header may hold a credential, under a name such as X-Api-Key.
@@ -30,13 +41,25 @@ Entries = list[tuple[str, bool]]  # (name, is_folder)
 Page = tuple[Entries, str | None]  # a part of a listing, and the token for the next part, if any
 
 
+class Stamp(NamedTuple):
+    """What a server says about a file."""
+
+    text: str  # if it changes, the file has changed
+    is_certain: bool  # whether it changes whenever the file does
+
+
+def options_in(url: str, protocol: str) -> dict[str, Any]:
+    """Return the arguments of a file system that a URL gives, such as its host and its user."""
+    return dict(fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(url))
+
+
 def open_store(protocol: str, options: Mapping[str, Any]) -> Store:
     """Return a new Store for a protocol such as "s3". Call it in the loop that will use it."""
     kind = fsspec.get_filesystem_class(protocol)
     # A cached instance might belong to another event loop, or to a parent process.
     options = {**options, "skip_instance_cache": True}
     if not kind.async_impl:
-        return Store(AsyncFileSystemWrapper(kind(**options)))
+        return _Blocking(ConnectionPool(functools.partial(kind, **options)))
     options |= {"asynchronous": True, "use_listings_cache": False}
     if protocol in ("http", "https"):
         return _Http(kind(**{"get_client": _http_client} | options))
@@ -66,11 +89,14 @@ class Store:
     async def size(self, url: str) -> int:
         return int(await self._filesystem._size(url))
 
-    async def version(self, url: str) -> str | None:
-        """Return text that changes whenever a file does, or None if the store gives none."""
+    async def stamp(self, url: str) -> Stamp:
         info = {name.lower(): value for name, value in (await self._filesystem._info(url)).items()}
         fields = [info.get(name) for name in ("etag", "size", "lastmodified", "generation")]
-        return str(fields) if fields[0] else None
+        if fields[0]:
+            return Stamp(str(fields), True)
+        hashes, times = ([info[n] for n in names if info.get(n)] for names in (_HASHES, _TIMES))
+        is_certain = bool(hashes) or any(map(_is_settled, times))
+        return Stamp(str([info.get("size"), *(hashes or times)]), is_certain)
 
     async def read(self, url: str, limit: int) -> bytes:
         """Return a whole file. Raises ImageError if it has more than `limit` bytes."""
@@ -94,10 +120,24 @@ class Store:
         """Return a page of a folder's entries. `token` is None for the first page."""
         folder = fsspec.core.strip_protocol(url).rstrip("/") + "/"
         return [
-            (entry["name"].removeprefix(folder).rstrip("/"), entry["type"] == "directory")
+            (name, await self._is_folder(entry))
             for entry in await self._filesystem._ls(url, detail=True)
-            if entry["name"].startswith(folder) and entry["name"].removeprefix(folder).strip("/")
+            if entry["name"].startswith(folder)
+            and (name := entry["name"].removeprefix(folder).strip("/"))
         ], None
+
+    async def _is_folder(self, entry: Mapping[str, Any]) -> bool:
+        if entry["type"] == "link" or entry.get("islink"):
+            with suppress(FileNotFoundError):
+                entry = await self._filesystem._info(entry["name"])
+        return bool(entry["type"] == "directory")
+
+
+class _Blocking(Store):
+    """A file system that is not async, behind a ConnectionPool."""
+
+    async def close(self) -> None:
+        await self._filesystem.close()
 
 
 class _S3(Store):
@@ -141,23 +181,30 @@ class _Http(Store):
         await super().close()
 
     async def size(self, url: str) -> int:
-        async with self._get_range(url, 0, 1) as (_, size):  # a signed URL may forbid HEAD
-            return size
+        try:
+            async with self._get_range(url, 0, 1) as (_, _, size):  # a signed URL may forbid HEAD
+                if size is None:
+                    raise DatasetError("the server does not say how large the file is")
+                return size
+        except Exception as error:
+            if status_of(error) == 416:  # an empty file has no first byte
+                return 0
+            raise
 
-    async def version(self, url: str) -> str | None:
+    async def stamp(self, url: str) -> Stamp:
         async with self._get(url, {"Range": "bytes=0-0"}) as reply:
             if reply.status == 206:
                 await reply.read()  # so that the connection is used again
             names = "ETag", "Last-Modified", "Content-Range", "Content-Length"
             tag, modified, *_ = fields = [reply.headers.get(name, "") for name in names]
             if not modified:
-                return str(fields) if tag and not tag.startswith("W/") else None
+                return Stamp(str(fields), bool(tag) and not tag.startswith("W/"))
             # The time has whole seconds, and many servers make the ETag from it.
             with suppress(ValueError, TypeError):
                 now = parsedate_to_datetime(reply.headers.get("Date", ""))
-                if (now - parsedate_to_datetime(modified)).total_seconds() >= 2:
-                    return str(fields)
-            return None
+                if (now - parsedate_to_datetime(modified)).total_seconds() >= _SETTLED:
+                    return Stamp(str(fields), True)
+            return Stamp(str(fields), False)
 
     async def read(self, url: str, limit: int) -> bytes:
         async with self._get(url, {}) as reply:
@@ -169,8 +216,15 @@ class _Http(Store):
             return bytes(data)
 
     async def read_range(self, url: str, start: int, stop: int) -> bytes:
-        async with self._get_range(url, start, stop) as (reply, _):
-            return _check_length(await reply.read(), stop - start)
+        parts = []
+        while start < stop:  # a server may send less than was asked for, or more
+            async with self._get_range(url, start, stop) as (reply, sent, size):
+                data = _check_length(await reply.read(), len(sent))
+            if size is not None and stop > size:
+                _check_length(data[start - sent.start :], stop - start)
+            parts.append(data[start - sent.start : stop - sent.start])
+            start = sent.stop
+        return b"".join(parts)
 
     async def list_page(self, url: str, token: str | None) -> Page:
         """Return the entries that a folder's HTML index page links to."""
@@ -224,16 +278,28 @@ class _Http(Store):
         return session.get(address, **options | {"headers": headers, "allow_redirects": False})
 
     @asynccontextmanager
-    async def _get_range(self, url: str, start: int, stop: int) -> AsyncIterator[tuple[Any, int]]:
-        """Request a range of bytes, and yield the reply and the size of the whole file."""
+    async def _get_range(
+        self, url: str, start: int, stop: int
+    ) -> AsyncIterator[tuple[Any, range, int | None]]:
+        """Yield the reply, the bytes that it has, which include `start`, and the file's size."""
         async with self._get(url, {"Range": f"bytes={start}-{stop - 1}"}) as reply:
-            sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
-            if reply.status != 206 or not sent:
-                raise DatasetError(
-                    "the server does not send parts of files (Range), which an archive needs. "
-                    "Download it first."
-                )
-            yield reply, int(sent[1])
+            given = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+            if reply.status == 206 and given and int(given[1]) <= start <= int(given[2]):
+                size = None if given[3] == "*" else int(given[3])
+                yield reply, range(int(given[1]), int(given[2]) + 1), size
+            elif reply.status == 200 and start == 0 and reply.content_length in (0, stop):
+                yield reply, range(stop), reply.content_length  # the range was the whole file
+            else:
+                raise DatasetError(_NO_RANGES)
+
+
+def _is_settled(changed: object) -> bool:
+    """Return whether a file's time is so old that a further change would give it another."""
+    if isinstance(changed, datetime):
+        changed = changed.timestamp()
+    elif isinstance(changed, str) and re.fullmatch(r"\d{14}", changed):  # FTP's MLSD gives UTC
+        changed = datetime.strptime(f"{changed}+0000", "%Y%m%d%H%M%S%z").timestamp()
+    return isinstance(changed, int | float) and time.time() - changed >= _SETTLED
 
 
 class _Links(HTMLParser):

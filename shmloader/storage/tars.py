@@ -17,6 +17,7 @@ _RELEASE_1_METHOD = -1  # in old pickles: it has the last header, and the sum of
 DANGLING = "is a link to a file that is not in the archive: create it with tar --dereference"
 
 _CHECKSUM = slice(148, 156)
+_LARGEST_RECORD = 1 << 20
 
 
 def is_tar(start: bytes) -> bool:
@@ -132,6 +133,12 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         zeros += len(padding)
     if zeros < tarfile.BLOCKSIZE:
         raise tarfile.ReadError("its end marker is missing")
+    # A tar is padded to whole records. One above the usual size is a power of two.
+    size = archive.fileobj.tell()
+    if zeros > max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD)) + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(
+            f"its last {zeros:,} bytes are zero-filled, as when a download has stopped"
+        )
 
 
 def _link_target(member: tarfile.TarInfo) -> str | None:

@@ -168,7 +168,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         if name == "errors":  # not a property, which would keep a subclass from using the name
-            return list(self._torch_runner.epochs.errors)
+            return self._torch_runner.epochs.errors_of(self.dataset)
         return object.__getattribute__(self, name)
 
     def __enter__(self: _Self) -> _Self:

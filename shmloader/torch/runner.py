@@ -59,6 +59,8 @@ class TorchRunner:
     def open_cache(self, dataset: Any) -> None:
         """Open `cache_dir`. A dataset that has not listed its samples yet may find them there."""
         self.epochs.cache.open_shared(self.extras.options, dataset)
+        if isinstance(dataset, ImageList):
+            dataset._use_policy(self.extras.options.on_error)
 
     def start(self, loader: Any) -> TorchIterator:
         """Start an epoch. If it raises NeedsPyTorch, the generators are as they were."""

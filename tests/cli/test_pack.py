@@ -34,7 +34,7 @@ def test_a_pack_is_an_ordinary_zip_with_every_visible_file_unchanged(awkward, tm
 def test_any_tar_or_zip_can_be_packed(awkward, tmp_path, kind):
     root = shutil.copytree(awkward, tmp_path / "train")
     os.link(root / "cat/1.jpg", root / "dog/hard.jpg")
-    (root / "dog/soft.jpg").symlink_to("../zebra/3.jpg")
+    (root / "dog/soft.jpg").symlink_to("../cat/.hidden.jpg")
     os.link(root / "cat/.hidden.jpg", root / "dog/unhidden.jpg")
     if kind == "zip":
         source = zip_of(root, tmp_path / "source", "train/", zipfile.ZIP_BZIP2)

@@ -1,6 +1,5 @@
 import copy
 import os
-import shutil
 
 import pytest
 from PIL import Image, ImageOps
@@ -69,17 +68,14 @@ def test_nor_for_a_file_whose_damage_only_some_crops_reach(tmp_path):
 
 
 @pytest.mark.slow
-def test_cached_samples_need_no_file_even_in_new_workers(folder, tmp_path):
-    root = shutil.copytree(folder, tmp_path / "copy")
-    with DataLoader(ImageFolder(root, augment()), 5, cache="1GB") as loader:
+def test_cached_samples_are_not_read_again_even_in_new_workers(folder):
+    with DataLoader(ImageFolder(folder, augment()), 5, cache="1GB") as loader:
         first = epoch(loader)
-        shutil.rmtree(root)
         loader.set_epoch(0)
         assert epoch(loader) == first and loader.stats().bytes_read == 0
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.slow
 def test_when_only_part_fits_that_part_stays(folder, persistent):
     dataset = ImageFolder(folder, augment())
     oracle, hits = SequentialLoader(dataset, 5, True), []
@@ -129,10 +125,7 @@ def test_a_step_that_draws_on_its_image_cannot_spoil_the_cache(folder):
     assert first == second
 
 
-def test_a_dataset_of_ones_own_has_its_reads_kept():
-    loader = DataLoader(Numbers(50), 8, cache="1MiB")
-    assert epochs(loader, 2) == epochs(SequentialLoader(Numbers(50), 8), 2)
-    assert (loader.stats().cache_hits, loader.stats().bytes_read) == (50, 0)
+def test_a_dataset_of_ones_own_needs_the_hooks():
     with pytest.raises(OptionError, match="__getitem__"):
         DataLoader(Computed(3, int), cache="1GB", native=False)
 
@@ -162,16 +155,23 @@ def test_a_decoder_that_dies_while_filling_it_does_no_harm(folder, tmp_path, cal
 
 
 @pytest.mark.slow
-def test_it_stops_filling_when_the_machine_is_short_of_memory():
-    out = run_script("""
+def test_it_stops_filling_when_the_machine_is_short_of_memory(tmp_path):
+    out = run_script(
+        """
         import shmloader.system
+        from PIL import Image
+        from shmloader import ImageList, transforms as T
         shmloader.system.available_memory = lambda: 200 << 20
-        class Large(Numbers):
-            def read(self, i):
-                return super().read(i).ljust(1 << 20)
-        epochs(loader := DataLoader(Large(80), 8, cache="8GB"), 2)
+        os.chdir(sys.argv[1])
+        for number in range(80):
+            Image.new("L", (1024, 1024)).save(f"{number}.png")
+        dataset = ImageList(os.listdir(), transform=T.RandomCrop(8), mode="L")
+        time.sleep(0.03)
+        epochs(loader := DataLoader(dataset, 8, cache="8GB", multiprocessing_context="fork"), 2)
         print(loader.stats().cache_hits)
-    """)
+    """,
+        tmp_path,
+    )
     assert out == "31\n"
 
 

@@ -149,3 +149,29 @@ def test_a_part_that_comes_out_empty_gets_a_warning():
 def test_bad_arguments_get_a_clear_error(arguments, message):
     with pytest.raises(OptionError, match=message):
         labelled(CLASSES).split(*arguments)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_group_never_spans_two_parts_and_each_part_gets_its_share(seed):
+    rng = np.random.default_rng(seed)
+    patients = rng.integers(0, 200, 1000)
+    dataset = ImageList(["a.png"] * 1000, patients % 4)
+    parts = dataset.split([0.7, 0.3, 0], seed, groups=[f"p{each}" for each in patients])
+    train, test, _ = (part.indices for part in parts)
+    assert sorted([*train, *test]) == list(range(1000))
+    assert not set(patients[train]) & set(patients[test])
+    largest = np.bincount(patients).max()
+    shares = np.bincount(patients[test] % 4) - 0.3 * np.bincount(patients % 4)
+    assert abs(len(test) - 300) <= largest and np.abs(shares).max() <= 2 * largest
+    assert np.array_equal(dataset.split([0.7, 0.3, 0], seed, groups=patients)[1].indices, test)
+    assert not np.array_equal(dataset.split([0.7, 0.3], 9, groups=patients)[1].indices, test)
+
+
+def test_few_groups_leave_no_part_empty_and_bad_ones_are_refused():
+    dataset = ImageList(["a.png"] * 10)
+    assert list(map(len, dataset.split([0.9, 0.1], groups=[(0, 1), (0, 2)] * 5))) == [5, 5]
+    with pytest.warns(UserWarning, match="too few"):
+        dataset.split([0.5, 0.5], groups=[0] * 10)
+    for wrong in ("patient_id", [1] * 9, [1] * 9 + [None], [1.0] * 9 + [np.nan], [{}] * 10):
+        with pytest.raises(OptionError, match="group"):
+            dataset.split([0.5, 0.5], groups=wrong)

@@ -194,21 +194,22 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     }
     for name, target in links.items():
         (root / name).symlink_to(target)
-    dataset = ImageFolder(root)
+    with pytest.warns(UserWarning, match="2 links"):
+        dataset = ImageFolder(root)
     assert dataset.classes == ["a", "b", "c"]
-    assert listing(dataset) == [("a/1.png", 0), ("a/3.png", 0), ("b/2.png", 1), ("c/2.png", 2)]
+    assert listing(dataset) == [("a/1.png", 0), ("b/2.png", 1)]
 
 
 @pytest.mark.parametrize("in_a_circle", [True, False])
 @pytest.mark.slow
-def test_links_that_give_millions_of_paths_are_refused(tmp_path, in_a_circle):
+def test_links_that_give_millions_of_paths_give_each_image_once(tmp_path, in_a_circle):
     names = [f"f{number}" for number in range(25)]
     make(tmp_path, *(f"{name}/1.png" for name in names))
     for one, other in itertools.permutations(names, 2):
         if in_a_circle or one < other:
             (tmp_path / one / other).symlink_to(tmp_path / other)
-    with pytest.raises(DatasetError, match="link to each other"):
-        ImageFolder(tmp_path)
+    with pytest.warns(UserWarning, match="the same files twice"):
+        assert ImageFolder(tmp_path).targets == list(range(25))
 
 
 def test_a_broken_link_to_an_image_is_reported_rather_than_dropped(tmp_path):

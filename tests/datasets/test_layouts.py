@@ -184,7 +184,7 @@ def test_numbered_classes_that_sort_otherwise_as_text_draw_one_warning(tmp_path)
 def test_an_mpo_file_gives_its_first_picture(tmp_path):
     noise(16, 8).save(tmp_path / "a.MPO", save_all=True, append_images=[noise(16, 8, 1)])
     noise(16, 8).save(tmp_path / "b.jpg")
-    (first, _), (second, _) = ImageFolder(tmp_path)
+    (first, _), (second, _) = ImageFolder(tmp_path, classes=["."])
     assert np.array_equal(first, second)
 
 

@@ -299,6 +299,7 @@ def test_ranks_share_a_subset_and_resume_it(folder, tmp_path, shuffle):
 
 
 @pytest.mark.parametrize("kind", [ImageFolder, Doubled])
+@pytest.mark.filterwarnings("ignore:.* is the only class")
 def test_a_state_of_another_subset_is_refused_even_if_the_names_are_equal(tmp_path, kind):
     for name in "abc":
         (tmp_path / "cat" / name).mkdir(parents=True)

@@ -18,7 +18,7 @@ from shmloader import (
     OptionError,
     SequentialLoader,
 )
-from shmloader.datasets.tables.rows import GROUP, IN_COPY, IN_FILE
+from shmloader.datasets.tables.places import GROUP, IN_COPY, IN_FILE
 
 images, table = table_support.images, table_support.table
 pytestmark = pytest.mark.filterwarnings("ignore:The row groups of")
@@ -156,7 +156,7 @@ def test_shards_whose_labels_differ_in_meaning_are_refused(table, tmp_path):
 def test_a_folder_that_mixes_splits_is_refused_with_a_pattern_that_works(table, tmp_path, name):
     parquet(table[:3], tmp_path / name.format("train"))
     parquet(table[:2], tmp_path / name.format("test"))
-    with pytest.raises(DatasetError, match="several splits: test, train") as caught:
+    with pytest.raises(DatasetError, match=r"several splits.*train.*test") as caught:
         ImageTable(tmp_path)
     assert len(ImageTable(str(caught.value).split('"')[1])) == 3
 
@@ -245,7 +245,7 @@ def test_what_the_datasets_library_makes_is_read_in_place(folder, tmp_path):
         check("saved", made)  # which now has the library's cache files too
         splits = datasets.DatasetDict(first=made, second=made)
         splits.save_to_disk("splits")
-        pytest.raises(DatasetError, ImageTable, "splits").match("splits: first, second")
+        pytest.raises(DatasetError, ImageTable, "splits").match("splits.*first.*second")
         pytest.raises(OptionError, ImageTable, splits).match("'first', 'second'")
         pytest.raises(OptionError, ImageTable, made.to_iterable_dataset()).match("streaming")
         print("equal")

@@ -20,7 +20,7 @@ from shmloader import (
     SequentialLoader,
 )
 from shmloader.datasets.tables import row_groups, scratch
-from shmloader.datasets.tables.rows import IN_FILE
+from shmloader.datasets.tables.places import IN_FILE
 
 images, table, unpacked = table_support.images, table_support.table, table_support.unpacked
 pytestmark = pytest.mark.filterwarnings("ignore:The row groups of")

@@ -54,7 +54,7 @@ def test_explain_says_what_the_cache_keeps(folder, tmp_path):
         (resized, {"cache": "1GB"}, "after Resize, CenterCrop, in memory (up to 1000 MB)."),
         (resized, {"cache_dir": tmp_path / "cache"}, f"in {tmp_path / 'cache'} "),
         (ImageFolder(folder, augment()), {"cache": "1GB"}, "at full size"),
-        (Numbers(1), {"cache": "1GB"}, "the bytes that read returns"),
+        (Numbers(1), {"cache": "1GB"}, "that the dataset decodes"),
         (Computed(1, mirror), {"cache": "1GB"}, "that the dataset decodes"),
     ]:
         with DataLoader(dataset, **options) as loader:

@@ -87,9 +87,8 @@ def test_a_cache_lasts_for_all_epochs_and_ends_with_the_loader(tmp_path, folder,
     install(exact=False, cache="8MB")
     loader = Stock(dataset, 4, num_workers=1, persistent_workers=persistent)
     first = list(loader)
-    for path in root.iterdir():
-        path.unlink()
-    assert_same(list(loader), first)
+    assert_same(list(batches := iter(loader)), first)
+    assert batches._batches._epoch.counters.stats(0).cache_hits == len(dataset)
 
 
 def test_an_option_that_does_not_fit_a_loader_is_left_out_with_one_warning():

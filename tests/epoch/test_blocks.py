@@ -75,6 +75,7 @@ def test_it_mixes_as_well_as_the_docs_say():
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The cache has kept nothing")
 def test_the_loaders_agree(awkward, tmp_path, options):
     pack = ImageFolder(zip_of(awkward, tmp_path / "a.zip"), augment())
     for dataset, rows in ((pack, 4), (Numbers(3000), 50)):

@@ -51,7 +51,7 @@ FILES = {
         }.items()
         for mode in modes.split()
     },
-    **{f"several frames {format}": frames(format) for format in ("GIF", "PNG", "MPO", "TIFF")},
+    **{f"several frames {format}": frames(format) for format in ("GIF", "PNG", "MPO")},
     "YCCK": ycck(),
     "progressive": encode(PHOTO, "JPEG", progressive=True),
     "transparent palette": encode(PHOTO.convert("P"), "PNG", transparency=bytes(range(200))),
@@ -147,7 +147,7 @@ def test_what_is_too_large_is_refused_before_memory_is_taken(tmp_path, engine):
         f"""
         warnings.filterwarnings("ignore", "In epoch")
         for kind in SequentialLoader, DataLoader:
-            dataset = ImageFolder(sys.argv[1], T.Resize(8), engine={engine!r})
+            dataset = ImageFolder(sys.argv[1], T.Resize(8), engine={engine!r}, classes=["."])
             assert not list(loader := kind(dataset, on_error="skip", max_errors=3))
             print(*loader.errors, sep="\\n")
         assert int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) < 300_000

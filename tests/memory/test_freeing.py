@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import Computed, Numbers, frozen, is_alive, labels, run_script, workers
+from support import Computed, Pictures, frozen, is_alive, labels, run_script, workers
 
 from shmloader import DataLoader, ImageFolder
 from shmloader import transforms as T
@@ -18,9 +18,8 @@ def test_the_cache_and_the_rings_are_freed_while_a_later_fork_lives(backend, end
     out = run_script(f"""
         import gc
         warnings.simplefilter("ignore", DeprecationWarning)
-        class Large(Numbers):
-            def read(self, i):
-                return super().read(i).ljust(100_000)
+        class Large(Pictures):
+            side = 200
         def held_by(pid):
             files = [os.stat(f"/proc/{{pid}}/fd/{{fd}}") for fd, _ in descriptors(pid)]
             return sum(512 * file.st_blocks for file in files if not file.st_nlink)
@@ -60,7 +59,7 @@ def test_a_ring_that_was_never_received_does_not_stay_in_a_later_forks_socket():
 def test_a_fork_that_uses_the_loader_keeps_its_cache_when_the_parent_closes():
     run_script("""
         warnings.simplefilter("ignore", DeprecationWarning)
-        loader = DataLoader(Numbers(40), 4, cache="1MB")
+        loader = DataLoader(Pictures(40), 4, cache="1MB")
         expected = labels(loader)
         if not (fork := os.fork()):
             assert labels(loader) == expected
@@ -86,7 +85,7 @@ def test_an_unfinished_epoch_keeps_its_cache_when_a_new_one_replaces_it(folder):
 
 @pytest.mark.slow
 def test_an_epoch_that_outlasts_a_shrunken_dataset_gets_no_other_samples_bytes():
-    dataset = Numbers(400)
+    dataset = Pictures(400)
     with DataLoader(dataset, 4, cache="1MB", read_slots=4) as loader:
         assert labels(loader) == list(range(400))
         unfinished = iter(loader)

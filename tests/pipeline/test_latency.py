@@ -270,7 +270,7 @@ def test_folders_are_listed_at_once_with_no_stat_for_an_image(tmp_path, monkeypa
     for name in "abcd":
         (tmp_path / name).mkdir()
         (tmp_path / name / "1.png").touch()
-        (tmp_path / name / "2.png").symlink_to("1.png")
+        (tmp_path / name / "2.png").symlink_to(f"../../{name}.png")
     scandir, stat, listing, statted = os.scandir, os.stat, [], []
 
     def together(path):

@@ -126,15 +126,21 @@ def test_the_ranks_on_this_machine_share_it(tmp_path, monkeypatch, variables, gp
     ("groups", "folder", "limit", "usage"),
     [
         ("0::/job", "job", "memory.max", "memory.current"),
+        ("0::/job", "job", "memory.high", "memory.current"),
         ("4:memory:/job", "memory/job", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+        ("4:memory:/job", "memory/job", "hierarchical_memory_limit", "memory.usage_in_bytes"),
     ],
 )
 def test_available_memory_follows_the_cgroup_limit(tmp_path, groups, folder, limit, usage):
     files = {
-        limit: "1000",
+        "memory.max": "max" if "high" in limit else "5000",
         usage: "900",
         "memory.stat": "anon 600\nactive_file 100\ninactive_file 200",
     }
+    if limit.startswith("memory."):
+        files[limit] = "1000"
+    else:
+        files["memory.stat"] += f"\n{limit} 1000"
     machine(tmp_path / "sys/fs/cgroup" / folder, files)
     assert system.available_memory(machine(tmp_path, {"proc/self/cgroup": groups})) == 400
 

@@ -7,7 +7,7 @@ import platform
 import socket
 
 import pytest
-from support import Numbers, labels, run_script, with_shm
+from support import Pictures, labels, run_script, with_shm
 
 from shmloader import DataLoader, WorkerError, system
 from shmloader.memory.ring import Ring
@@ -52,7 +52,7 @@ def test_epochs_are_the_same_when_the_kernel_refuses_every_optional_call(tmp_pat
         + """
         for number, size in enumerate([8, 8, 400, 8]):  # one file is too large for a read slot
             noise(size, size).save(f"{sys.argv[1]}/{number}.png")
-        dataset = ImageFolder(sys.argv[1], augment())
+        dataset = ImageFolder(sys.argv[1], augment(), classes=["."])
         expected = epochs(SequentialLoader(dataset, 2), 2)
         for options in [{"backend": "thread"}, {"multiprocessing_context": "fork"}]:
             assert epochs(loader := DataLoader(dataset, 2, cache="8MB", **options), 2) == expected
@@ -87,7 +87,7 @@ def test_a_cache_that_cannot_be_locked_stays_empty_with_a_warning(monkeypatch):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "lockf", refuse)
-    loader = DataLoader(Numbers(8), 4, cache="1MB", backend="thread")
+    loader = DataLoader(Pictures(8), 4, cache="1MB", backend="thread")
     with loader, pytest.warns(UserWarning, match="cache takes no more samples.*No locks"):
         assert labels(loader) == labels(loader) == list(range(8))
     assert loader.stats().cache_hits == 0
@@ -106,9 +106,9 @@ def test_limits_on_the_address_space_and_on_file_sizes_are_named():
         warnings.showwarning = lambda message, *_: print(message)
         limit = psutil.Process().memory_info().vms + (1 << 30)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        outcome(Numbers(8), cache="64GB")
+        outcome(Pictures(8), cache="64GB")
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-        outcome(Numbers(8), cache="64MB")
+        outcome(Pictures(8), cache="64MB")
     """)
     warning, hits, refusal = out.splitlines()
     assert "cache is limited" in warning and "ulimit -v" in warning and hits == "8"
@@ -134,7 +134,7 @@ def test_a_ring_that_cannot_be_mapped_names_the_options():
 @pytest.mark.slow
 def test_closed_standard_streams_never_become_our_descriptors(closed, options):
     run_script(f"""
-        class Noisy(Numbers):
+        class Noisy(Pictures):
             def decode(self, i, data):
                 for fd in {closed}:
                     assert os.readlink(f"/proc/self/fd/{{fd}}") == os.devnull

@@ -22,9 +22,7 @@ class World:
     def request(self):
         indices = [self.serial * 10 + row for row in range(self.random.randint(1, 5))]
         self.wanted[self.serial] = indices
-        self.scheduler.request(
-            Batch(self.serial, 0, 0, len(indices)), indices, cached=range(2, 999, 7)
-        )
+        self.scheduler.request(Batch(self.serial, 0, 0, len(indices)), indices)
         self.serial += 1
 
     def cancel(self):

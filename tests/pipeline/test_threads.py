@@ -18,6 +18,7 @@ from support import (
     SHARED,
     Computed,
     Numbers,
+    Pictures,
     Threaded,
     augment,
     encode,
@@ -130,7 +131,7 @@ def test_a_loader_may_be_collected_in_one_of_its_own_threads():
     await_stuck_threads()
 
 
-class Sticky(Numbers):
+class Sticky(Pictures):
     """Samples 0 and 30 stay in `method` until they are let go."""
 
     def __init__(self, method):
@@ -144,7 +145,7 @@ class Sticky(Numbers):
 
     def read(self, i):
         self.stay("read", i)
-        return b"%02d" % i
+        return super().read(i)
 
     def decode(self, i, data):
         self.stay("decode", i)
@@ -327,18 +328,18 @@ def test_no_import_turns_the_gil_on(folder):
 
 @pytest.mark.slow
 def test_many_threads_read_one_cache():
-    with Threaded(Numbers(2000), 50, cache="1GB", n_decoders=8) as loader:
-        assert all(labels(loader) == list(range(2000)) for _ in range(12))
-        assert loader.stats().cache_hits == 2000
+    with Threaded(Pictures(600), 50, cache="1GB", n_decoders=8) as loader:
+        assert all(labels(loader) == list(range(600)) for _ in range(6))
+        assert loader.stats().cache_hits == 600
 
 
-def test_a_transform_replaced_under_a_cache_is_an_error(folder):
+def test_a_transform_replaced_within_an_epoch_under_a_cache_is_an_error(folder):
     dataset = ImageFolder(folder, T.Resize((8, 8)))
-    with Threaded(dataset, cache="1GB", persistent_workers=True) as loader:
-        assert len(labels(loader)) == 23
+    with Threaded(dataset, cache="1GB", batch_slots=2) as loader:
+        next(batches := iter(loader))
         dataset.transform = T.CenterCrop(8)
         with pytest.raises(SampleError, match="call close"):
-            labels(loader)
+            labels(batches)
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_exit_with_a_live_iterator_and_a_held_batch(folder, taken):
 def test_a_fork_of_the_program_gets_threads_of_its_own():
     run_script("""
         warnings.simplefilter("ignore", DeprecationWarning)
-        with Threaded(Numbers(99), 4, persistent_workers=True, cache="1MB") as loader:
+        with Threaded(Pictures(99), 4, persistent_workers=True, cache="1MB") as loader:
             assert labels(loader) == list(range(99))
             if not (child := os.fork()):
                 os._exit(labels(loader) != list(range(99)))

@@ -59,7 +59,8 @@ def test_a_tar_gives_the_folders_batches(awkward, tmp_path, name, format):
 def test_the_tar_programs_links_and_undecodable_names_load(awkward, tmp_path):
     root = shutil.copytree(awkward, tmp_path / "train")
     os.link(root / "cat/1.jpg", root / "dog/hard.jpg")
-    (root / "dog/soft.jpg").symlink_to("../zebra/3.jpg")
+    shutil.copy(root / "zebra/3.jpg", root / ".hidden.jpg")
+    (root / "dog/soft.jpg").symlink_to("../.hidden.jpg")
     (root / os.fsdecode(b"dog/\xff.png")).write_bytes(PNG)
     subprocess.run(["tar", "cf", "a.tar", "train"], cwd=tmp_path, check=True)
     assert seen(tmp_path / "a.tar") == seen(root)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ...imaging.jpeg import EntryPoints
 from ...memory.cache import Cache, key_of
-from ...memory.disk_cache import BLOCK, DiskCache
+from ...memory.disk_cache import BLOCK
 from ..source import ImageSource, SampleSource
 from .reader import CachingReader
-from .records import PixelRecords, records_for
+from .records import PixelRecords
 
 _NO_ENTRY_POINTS = EntryPoints()
 
@@ -37,10 +37,6 @@ class SampleCaching:
         self._source = source
         self.reader: SampleSource | CachingReader = source  # what the reader threads call
 
-    def __contains__(self, index: Any) -> bool:
-        """Return whether a sample needs no reader. The feeder asks, so it must not wait."""
-        return False
-
     def look_up(self, index: int, data: Any) -> Lookup:
         """`data` is what `reader` returned, or None if the sample has not been read."""
         return Lookup(None, self._read(index, data))
@@ -56,34 +52,8 @@ class SampleCaching:
         return self.reader.read(index) if data is None and self._source.reads_separately else data
 
 
-class _ByIndex(SampleCaching):
-    """For the cache of one loader, which expects an index to keep meaning the same sample."""
-
-    keeps_samples = True
-
-    def __init__(self, source: SampleSource, cache: Cache) -> None:
-        super().__init__(source)
-        self._cache, self._size = cache, source.size
-        self._records = records_for(source, cache)
-
-    def __contains__(self, index: Any) -> bool:
-        return 0 <= index < self._size and int(index) in self._cache
-
-    def look_up(self, index: int, data: Any) -> Lookup:
-        if not 0 <= index < self._size:
-            return super().look_up(index, data)
-        if (stored := self._cache.get(index)) is not None:
-            return Lookup(self._records.decode_stored, stored, is_hit=True)
-        store = functools.partial(self._records.decode_and_store, index)
-        return Lookup(store, self._read(index, data))
-
-    def uncached(self, index: int, data: memoryview) -> Uncached | None:
-        entry_points = self._records.entry_points(index) if 0 <= index < self._size else None
-        return entry_points and (data, entry_points)
-
-
 class _ByFile(SampleCaching):
-    """For a shared cache. The key comes from the file's identity, or else from its bytes."""
+    """The key comes from the file's identity, or else from its bytes."""
 
     def __init__(self, source: SampleSource, cache: Cache) -> None:
         super().__init__(source)
@@ -132,4 +102,4 @@ class _ByFile(SampleCaching):
 def caching_for(source: SampleSource, cache: Cache | None) -> SampleCaching:
     if cache is None or not source.reads_separately:
         return SampleCaching(source)
-    return _ByFile(source, cache) if isinstance(cache, DiskCache) else _ByIndex(source, cache)
+    return _ByFile(source, cache)

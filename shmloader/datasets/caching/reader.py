@@ -1,4 +1,4 @@
-"""Reads a dataset's files for a shared cache, and leaves out those that it makes unnecessary."""
+"""Reads a dataset's files for a cache, and leaves out those that it makes unnecessary."""
 
 from __future__ import annotations
 

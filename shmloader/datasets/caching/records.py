@@ -6,7 +6,6 @@ import struct
 from typing import Any
 
 import numpy as np
-import xxhash
 from PIL import Image
 
 from ...errors import DatasetError
@@ -17,55 +16,22 @@ from ...imaging.jpeg import EntryPoints
 from ...imaging.pillow import Data
 from ...imaging.planned import PlannedImage
 from ...memory.cache import Cache
-from ...memory.memory_cache import MemoryCache
 from ...transforms.compose import Compose, split_fixed, transform_image
-from ..source import ImageSource, SampleSource
+from ..source import ImageSource
 
-# Height, width, channels, the length of the label's bytes, and the digest of what `read` returned.
-_HEADER = struct.Struct("=IIIIQ")
-
-
-def digest_of(data: memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(data)
+_HEADER = struct.Struct("=IIII")  # height, width, channels, and the length of the label's bytes
 
 
-class BytesRecords:
-    """Keeps what `read` returned, because a dataset's own `decode` may be random anywhere."""
-
-    def __init__(self, source: SampleSource, cache: Cache) -> None:
-        self._source = source
-        self._cache = cache
-
-    def decode_and_store(self, key: int, index: int, data: memoryview) -> Any:
-        sample = self._source.decode(index, data)
-        self._cache.put(key, [data])
-        return sample
-
-    def decode_stored(self, index: int, stored: memoryview) -> Any:
-        return self._source.decode(index, stored)
-
-    def digest(self, stored: memoryview) -> int:
-        """Return the digest of the bytes from which a record was made."""
-        return digest_of(stored)
-
-    def entry_points(self, key: int) -> EntryPoints | None:
-        """Return a sample's entry points, or None if it has a record or may yet get one."""
-        return None
-
-
-class PixelRecords(BytesRecords):
+class PixelRecords:
     """Keeps an image's pixels as they are after the leading steps that are not random.
 
     A record holds a header, the pixels, any bytes of the label and, if a user's step may read it,
     the metadata. A JPEG whose pixels find no room gets a record of its entry points instead.
     """
 
-    _source: ImageSource
-
-    def __init__(self, source: ImageSource, cache: Cache, has_room: HasRoom | None = None) -> None:
-        super().__init__(source, cache)
-        self._size, self._is_by_index = source.size, isinstance(cache, MemoryCache)
-        self._entry_points = EntryPointCache(cache, self._size, has_room)
+    def __init__(self, source: ImageSource, cache: Cache, has_room: HasRoom) -> None:
+        self._source, self._cache = source, cache
+        self._entry_points = EntryPointCache(cache, source.size, has_room)
         self._keeps_metadata = source.needs_metadata
         shared = source.recipe, self._keeps_metadata, settings.fingerprint()
         self._parts = {
@@ -83,16 +49,17 @@ class PixelRecords(BytesRecords):
         with engines.using(self._source.engine):
             fixed, rest, _ = self._parts_of(index)
             image = fixed._apply(self._source.open_image(index, file))
-            image = self._store(key, image, label, data)
+            image = self._store(key, image, label)
             return transform_image(image, rest), self._source.label(index, label)
 
     def entry_points(self, key: int) -> EntryPoints | None:
+        """Return a sample's entry points, or None if it has a record or may yet get one."""
         if self._entry_points.replaces_pixels() and key not in self._cache:
             return self._entry_points_of(key)
         return None
 
     def decode_stored(self, index: int, stored: memoryview) -> Any:
-        height, width, channels, label_bytes, _ = _HEADER.unpack_from(stored)
+        height, width, channels, label_bytes = _HEADER.unpack_from(stored)
         shape = (height, width, channels) if channels > 1 else (height, width)
         pixels = np.ndarray(shape, np.uint8, stored, _HEADER.size)
         tail = stored[_HEADER.size + pixels.size :]
@@ -100,10 +67,7 @@ class PixelRecords(BytesRecords):
             image = transform_image(_image_of(pixels, tail[label_bytes:]), self._parts_of(index)[1])
             return image, self._source.label(index, tail[:label_bytes])
 
-    def digest(self, stored: memoryview) -> int:
-        return int(_HEADER.unpack_from(stored)[-1])
-
-    def _store(self, key: int, image: PlannedImage, label: Data, data: memoryview) -> PlannedImage:
+    def _store(self, key: int, image: PlannedImage, label: Data) -> PlannedImage:
         """Store an image if that is possible. Returns an equal one, which may be decoded."""
         (width, height), channels = image.size, Image.getmodebands(image.mode)
         length = _HEADER.size + channels * width * height + len(label)
@@ -117,23 +81,17 @@ class PixelRecords(BytesRecords):
             return image
         if (pixels := image.undamaged_pixels()) is None:
             return image
-        header = _HEADER.pack(height, width, channels, len(label), digest_of(data))
+        header = _HEADER.pack(height, width, channels, len(label))
         self._cache.put(key, [header, pixels.data.cast("B"), bytes(label), info])
         return _image_of(pixels, info)
 
     def _entry_points_of(self, key: int) -> EntryPoints:
-        return self._entry_points.get(self._size + key if self._is_by_index else key ^ 1)
+        return self._entry_points.get(key ^ 1)
 
     def _parts_of(self, index: int) -> tuple[Compose, Compose, str]:
         if parts := self._parts.get(id(self._source.transform_of(index))):
             return parts
         raise DatasetError("the transform was replaced under running threads: call close() first")
-
-
-def records_for(source: SampleSource, cache: Cache) -> BytesRecords:
-    if isinstance(source, ImageSource):
-        return PixelRecords(source, cache)
-    return BytesRecords(source, cache)
 
 
 def _image_of(pixels: Pixels, info: bytes | memoryview) -> PlannedImage:

@@ -15,7 +15,7 @@ from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
 from ..display.summary import title
 from ..images import MAX_FILE_BYTES, Background, PathLike
-from ..listed import ListedImages
+from ..listed import ListedImages, OnDamage
 from ..subsets.splitting import Labels
 from .decoding import decode_member, is_integer
 
@@ -102,12 +102,12 @@ class ImageShards(ListedImages):
             self.shards = find_shards(patterns, self._filesystem)
             check_formats(self.shards, patterns, self._filesystem)
 
-    def _list(self, cache: DiskCache | None) -> None:
+    def _list(self, cache: DiskCache | None, on_damage: OnDamage) -> None:
         from .listing import ShardLister
 
         with closing(self._filesystem) as filesystem:
             lister = ShardLister(filesystem, self._image_extension, self._label_extensions, cache)
-            files, labels = lister.samples(self.shards)
+            files, labels = lister.samples(self.shards, on_damage)
         self._files, self._labels = files, freeze(labels)
 
     def _label(self, index: int) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from ...errors import DatasetError, printable
-from ..tree import is_visible_path
+from ..tree import is_system_folder
 
 Member = TypeVar("Member")
 
@@ -19,7 +19,9 @@ def split_name(name: str) -> tuple[str, str] | None:
     """Split "v1.0/7.seg.PNG" into ("v1.0/7", "seg.png"). Returns None if it is no sample's."""
     folder, slash, file = name.rpartition("/")
     stem, dot, extension = file.partition(".")
-    if not stem or not dot or (folder and not is_visible_path(folder)) or _METADATA.match(name):
+    if not stem or not dot or _METADATA.match(name):
+        return None
+    if folder and any(map(is_system_folder, folder.split("/"))):
         return None
     return folder + slash + stem, extension.lower()
 

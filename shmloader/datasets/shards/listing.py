@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -13,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import DatasetError, ImageError, printable
+from ...errors import DatasetError, ImageError, printable, warn
 from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
 from ...memory.frozen import FrozenBuilder
@@ -22,6 +23,7 @@ from ...storage.contents import Extent
 from ...storage.filesystem import FileSystem, is_url
 from ..file_tables import without_query
 from ..index import PathTable
+from ..listed import OnDamage, each_intact
 from ..tree import image_suffixes
 from .decoding import decode_member, is_integer
 from .grouping import group, split_name
@@ -29,11 +31,15 @@ from .table import ShardMembers
 
 NO_CLASS = -1  # the target of a sample whose integer label is missing or not valid
 
-_RECORD_FORMAT = "shard listing 1"
+_RECORD_FORMAT = "shard listing 2"
 _FIELDS = len(Extent._fields)
 _URL_THREADS = 16
 _MOST_INTEGER_BYTES = 1024
 _ENOUGH_TO_JUDGE = 1000  # if a member is in none of the first samples, its name is a mistake
+_DOTS = (
+    "a key ends at the first dot of a file's name. Write the shard again with keys that have no "
+    "dot. If such images are not wanted, pass the extension of the others as image=."
+)
 
 
 class _Member(NamedTuple):
@@ -102,40 +108,51 @@ class ShardLister:
         self._integer = next(filter(is_integer, labels), None)
         self._columns = 2 + _FIELDS * (1 + len(labels))
         self._choices = repr((sorted(self._any_image), image, labels))
+        self._unused: dict[str, str] = {}  # by shard: an image that seems to be a lost sample
 
-    def samples(self, shards: list[str]) -> tuple[ShardMembers, NDArray[np.int64]]:
+    def samples(
+        self, shards: list[str], on_damage: OnDamage
+    ) -> tuple[ShardMembers, NDArray[np.int64]]:
         """Return the table of samples, and the first integer label of each, or else zeros."""
         with closing(_Joined()) as joined:
-            self._join(shards, joined)
+            intact = self._join(shards, joined, on_damage)
             table = ShardMembers(
                 self._filesystem,
                 PathTable.from_encoded(
                     joined.paths.array(np.uint8), joined.path_lengths.array(np.int64)
                 ),
-                list(shards),
+                intact,
                 joined.images.array(np.int64).reshape(joined.count, 1 + _FIELDS),
                 joined.labels.array(np.int64).reshape(joined.count, len(self._labels), _FIELDS),
                 (self._image, *self._labels),
             )
             return table, joined.targets.array(np.int64)
 
-    def _join(self, shards: list[str], joined: _Joined) -> None:
-        extensions, pool = set[bytes](), ThreadPoolExecutor(_URL_THREADS)
+    def _join(self, shards: list[str], joined: _Joined, on_damage: OnDamage) -> list[str]:
+        """Add the listing of each shard that is not damaged, and return those shards."""
+        intact, extensions, pool = list[str](), set[bytes](), ThreadPoolExecutor(_URL_THREADS)
         try:
             # For local shards, threads would only wait for each other's GIL.
-            listings = (pool.map if is_url(shards[0]) else map)(self._listing, shards)
-            for number, listing in enumerate(listings):
+            each = pool.map if is_url(shards[0]) else map
+            for shard, listing in each_intact(self._listing, shards, on_damage, each):
                 is_judged = joined.count >= _ENOUGH_TO_JUDGE
-                joined.add(number, shards[number], listing)
+                joined.add(len(intact), shard, listing)
+                intact.append(shard)
                 if not is_judged:
                     extensions.update(listing.extensions.split(b"\0")[1:])
-                    if joined.count >= _ENOUGH_TO_JUDGE or number == len(shards) - 1:
-                        self._check(shards[: number + 1], set(map(os.fsdecode, extensions)))
+                    if joined.count >= _ENOUGH_TO_JUDGE:
+                        self._check(intact, extensions)
         finally:
             pool.shutdown(cancel_futures=True)
+        self._check(intact, extensions)
+        if self._unused:
+            shard, name = min(self._unused.items())
+            warn(f"In {printable(shard)}, images such as {name} are not loaded, because {_DOTS}")
+        return intact
 
-    def _check(self, shards: Sequence[str], found: set[str]) -> None:
+    def _check(self, shards: Sequence[str], extensions: set[bytes]) -> None:
         """Raise DatasetError unless each wanted member is in at least one sample."""
+        found = set(map(os.fsdecode, extensions))
         where = printable(shards[0]) + (" and the shards after it" if len(shards) > 1 else "")
         have = f"The members' extensions are: {', '.join(map(printable, sorted(found)[:20]))}."
         if not found:
@@ -163,15 +180,19 @@ class ShardLister:
         if (record := self._cache.get(key)) is not None:
             return _Listing.from_record(record, self._columns)
         listing = self._scan(shard)
-        self._cache.put(key, listing.record())
+        if shard not in self._unused:  # a later run must warn too
+            self._cache.put(key, listing.record())
         return listing
 
     def _scan(self, shard: str) -> _Listing:
         with archives.opened(self._filesystem, shard) as file:
             samples = group(self._members(file, shard), shard)
-        rows, names, extensions = array("q"), [b""], {""}
+        rows, names = array("q"), [b""]
+        counts = Counter(itertools.chain.from_iterable(members for _, members in samples))
+        extensions = {"", *counts}
+        if not self._image:
+            self._look_for_dotted_keys(shard, [members for _, members in samples], counts)
         for _, members in samples:
-            extensions.update(members)
             image, first = self._image_of(members, shard), next(iter(members.values()))
             if not image and self._is_stray(members):
                 continue
@@ -187,6 +208,27 @@ class ShardLister:
             b"\0".join(names),
             os.fsencode("\0".join(itertools.islice(sorted(extensions, key=self._rank), 100))),
         )
+
+    def _look_for_dotted_keys(
+        self, shard: str, samples: list[dict[str, _Member]], counts: Counter[str]
+    ) -> None:
+        """Find images such as "a.1.jpg", which the first dot makes unused members of "a"."""
+        unused = {
+            extension: extension.rpartition(".")[0]
+            for extension in counts.keys() - self._labels
+            if "." in extension and extension.rpartition(".")[2] in self._any_image
+        }
+        has_images = not self._images.isdisjoint(counts)  # if not, `_check` says so
+        for members in samples if unused and has_images else ():
+            for extension in sorted(unused.keys() & members.keys()):
+                name = printable(members[extension].name)
+                if any(f"{unused[extension]}.{label}" in members for label in self._labels):
+                    raise DatasetError(
+                        f"In {printable(shard)}, {name} has a label of its own, but is no sample, "
+                        f"because {_DOTS}"
+                    )
+                if counts[extension] < len(samples) and not self._images.isdisjoint(members):
+                    self._unused.setdefault(shard, name)
 
     def _rank(self, extension: str) -> tuple[bool, bool]:
         """Sort the wanted extensions first, as names with dots may give thousands of others."""

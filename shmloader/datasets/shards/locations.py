@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,11 @@ from ...errors import DatasetError, OptionError, printable
 from ...storage import archives
 from ...storage.filesystem import FileSystem, is_url
 from ..file_tables import without_query
+from ..listed import each_intact
 from ..roots import expand_glob
+from ..series import warn_unless_one_series
+
+_JOINT = re.compile(r"::(?![0-9a-fA-F:]*\])")  # WebDataset's, but not that in an IPv6 address
 
 
 def find_shards(patterns: list[str], filesystem: FileSystem) -> list[str]:
@@ -30,9 +35,9 @@ def find_shards(patterns: list[str], filesystem: FileSystem) -> list[str]:
 
 
 def check_formats(shards: list[str], patterns: list[str], filesystem: FileSystem) -> None:
-    """Raise DatasetError if a shard is not a plain tar or a zip. It tries only the first URL."""
-    urls = list(filter(is_url, shards))
-    for shard in (*(shard for shard in shards if not is_url(shard)), *urls[:1]):
+    """Raise DatasetError if a shard is compressed, or all are damaged. It tries only one URL."""
+
+    def check(shard: str) -> None:
         with archives.opened(filesystem, shard) as file:
             format = archives.format_of(file)
             if format == "compressed":
@@ -45,6 +50,10 @@ def check_formats(shards: list[str], patterns: list[str], filesystem: FileSystem
             if format not in ("tar", "zip"):  # it raises, unless this is a tar with no members
                 archives.contents(file, shard)
 
+    for shard, _ in each_intact(check, sorted(shards, key=is_url)):
+        if is_url(shard):
+            break
+
 
 def _expand(pattern: str, filesystem: FileSystem) -> Iterator[str]:
     if pattern.startswith("pipe:"):
@@ -52,6 +61,9 @@ def _expand(pattern: str, filesystem: FileSystem) -> Iterator[str]:
             "A pipe: command cannot be read in random order. Give the shards' paths or URLs, "
             'such as "s3://bucket/train-{000..099}.tar", and credentials as storage_options.'
         )
+    if len(joined := _JOINT.split(pattern)) > 1 and not os.path.exists(pattern):
+        yield from (shard for each in joined for shard in _expand(each, filesystem))
+        return
     path = without_query(pattern)
     query = pattern[len(path) :]  # a signature may hold braces and stars
     try:
@@ -59,7 +71,10 @@ def _expand(pattern: str, filesystem: FileSystem) -> Iterator[str]:
     except ValueError:
         raise OptionError(f"The braces in {printable(pattern)} do not match") from None
     for choice in choices:
-        yield from [choice + query] if query else expand_glob(choice, filesystem)
+        matches = [choice + query] if query else expand_glob(choice, filesystem)
+        if len(matches) > 1:
+            warn_unless_one_series(choice, matches)
+        yield from matches
 
 
 def _existing(shard: str) -> str:

@@ -26,7 +26,7 @@ _Self = TypeVar("_Self", bound="Selection")
 # These do not depend on an index. Any other attribute of a subclass may, so a subset lacks it.
 _SHARED = (
     *("classes", "class_to_idx", "root", "shards"),
-    *("_mode", "_background", "_exif_transpose", "_max_file_bytes", "_listed_at"),
+    *("_mode", "_background", "_exif_transpose", "_max_file_bytes", "_listed_at", "_damaged"),
 )
 
 

@@ -75,6 +75,61 @@ def split_indices(sizes: list[int], seed: int, labels: Labels | None) -> list[ND
     return [np.flatnonzero(parts == part).astype(np.int64) for part in range(len(sizes))]
 
 
+def split_groups(
+    sizes: list[int], seed: int, labels: Labels | None, groups: Any
+) -> list[NDArray[np.int64]]:
+    """Return the ascending indices of each part. The samples of a group stay together.
+
+    The groups are lined up as samples are in `split_indices`, by their commonest class. Each then
+    goes to the part that is furthest behind its share.
+    """
+    total = sum(sizes)
+    firsts, members, counts = np.unique(
+        _first_of_group(groups, total), return_inverse=True, return_counts=True
+    )
+    keys = sort_keys(total, SPLIT, seed)
+    classes = None if labels is None else _first_of_class(labels)
+    by_class = () if classes is None else (keys[_commonest(classes, members)],)
+    line = np.lexsort((keys[firsts], *by_class)).tolist()
+    parts, filled = np.empty(len(line), np.int64), dict.fromkeys(np.flatnonzero(sizes).tolist(), 0)
+    for left, group in zip(range(len(line), 0, -1), line, strict=True):
+        empty = [part for part, count in filled.items() if not count]
+        placed = sum(filled.values()) + int(counts[group])
+        behind = {part: sizes[part] * placed - filled[part] * total for part in filled}
+        parts[group] = part = max(empty if len(empty) >= left else behind, key=behind.__getitem__)
+        filled[part] += int(counts[group])
+    if len(line) < len(filled):
+        warn(f"{len(line)} groups are too few for {len(filled)} parts, so a part is empty.")
+    return [np.flatnonzero(parts[members] == part).astype(np.int64) for part in range(len(sizes))]
+
+
+def _first_of_group(groups: Any, total: int) -> NDArray[Any]:
+    """For each sample, return the index of the first sample of its group. Raises OptionError."""
+    values = groups.tolist() if hasattr(groups, "tolist") else groups
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | Set)
+    if not is_list or len(values := list(values)) != total:
+        raise OptionError(f"groups must be a list with one value for each of the {total} samples")
+    seen: dict[Hashable, int] = {}
+    try:
+        keys = (_key(list(value) if isinstance(value, tuple) else value) for value in values)
+        found = [seen.setdefault(key, index) for index, key in enumerate(keys)]
+    except TypeError as error:
+        raise OptionError(
+            f"Each of groups must be a number, a string or a tuple: {error}"
+        ) from None
+    if None in seen:
+        raise OptionError(f"The group of sample {seen[None]} is None or NaN. Give each sample one.")
+    return np.array(found, np.int64)
+
+
+def _commonest(classes: NDArray[Any], members: NDArray[Any]) -> NDArray[Any]:
+    """Return the commonest class in each group. `members` has the group of each sample."""
+    pairs, counts = np.unique(members * len(classes) + classes, return_counts=True)
+    groups, found = np.divmod(pairs, max(1, len(classes)))
+    order = np.lexsort((-counts, groups))
+    return np.take(found[order], np.unique(groups[order], return_index=True)[1])
+
+
 def _first_of_class(labels: Labels) -> NDArray[Any] | None:
     """For each sample, return the index of the first sample with an equal label."""
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "biuUS":

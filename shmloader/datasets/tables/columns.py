@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...errors import DatasetError, printable
+from ...errors import DatasetError, printable, warn
 
 _BYTES = ("binary", "large_binary", "binary_view")
 _TEXT = ("string", "large_string", "string_view")
 
 
-def check_schema(schema: Any, image: str, label: str | None, title: str) -> None:
-    """Raise unless both columns exist, and the first can hold images."""
-    check_names(schema.names, image, label, title)
+def check_schema(schema: Any, image: str, labels: tuple[str, ...], title: str) -> None:
+    """Raise unless all columns exist, and the first can hold images."""
+    check_names(schema.names, image, labels, title)
     if all(part is None for part in empty_parts(schema, image)):
         kind = schema.field(image).type
         raise DatasetError(
@@ -27,10 +27,10 @@ def check_schema(schema: Any, image: str, label: str | None, title: str) -> None
         )
 
 
-def check_names(names: Iterable[Any], image: str, label: str | None, title: str) -> None:
+def check_names(names: Iterable[Any], image: str, labels: tuple[str, ...], title: str) -> None:
     names = list(names)
-    for option, name in (("image", image), ("label", label)):
-        if name is not None and (count := names.count(name)) != 1:
+    for option, name in (("image", image), *(("label", label) for label in labels)):
+        if (count := names.count(name)) != 1:
             raise DatasetError(
                 f"{printable(title)} has {count or 'no'} column{'s' * bool(count)} {name!r}. Its "
                 f"columns are {', '.join(map(repr, names))}. Choose one with {option}="
@@ -71,42 +71,64 @@ def spans_of(data: Any) -> tuple[Any, NDArray[np.int64], NDArray[np.int64]]:
 
 def valid(array: Any) -> NDArray[np.bool_]:
     """Return whether each value is not null."""
-    return np.array(array.is_valid().to_pylist() if array.null_count else [True] * len(array), bool)
+    return np.array(array.is_valid(), bool) if array.null_count else np.ones(len(array), bool)
 
 
 def plain_labels(labels: Any) -> Any:
     """Return a chunked array of labels with the type that all shards can share."""
-    labels = _plain(labels.combine_chunks())
+    labels = labels.combine_chunks()
+    labels = labels if isinstance(labels.type, pa.FixedShapeTensorType) else _plain(labels)
     return labels.cast(pa.large_string()) if str(labels.type) in _TEXT else labels
 
 
 def label_values(labels: Any, name: str) -> NDArray[Any]:
     """Return labels as a NumPy array. A null gets a stand-in, as its sample fails anyway."""
-    kind = labels.type
-    if str(kind) in _TEXT:
-        encoded = labels.fill_null("").dictionary_encode()  # equal labels then share one string
-        return np.array(encoded.dictionary.to_pylist(), object).take(np.asarray(encoded.indices))
-    present = labels.drop_null()
-    rows = None
-    if hasattr(present, "value_lengths"):
-        lengths = present.value_lengths().unique().to_pylist() or [0]
-        rows = present.flatten() if len(lengths) == 1 else None
-    values = present if rows is None else rows
+    if str(labels.type) in _TEXT:
+        return _text_values(labels, name)
+    values, shape = _flattened(_plain(labels).drop_null())
+    if isinstance(labels.type, pa.FixedShapeTensorType):
+        order = labels.type.permutation or []
+        shape = tuple(labels.type.shape) if order == sorted(order) else None
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    if values.null_count or not any(check(values.type) for check in checks):
+    if shape is None or values.null_count or not any(check(values.type) for check in checks):
         raise DatasetError(
-            f"Column {name!r} has the type {kind}. A label must be a number, a string, or a list "
-            "of numbers that has one length in all rows. Choose another with label=, or pass "
-            "label=None."
+            f"Column {name!r} has the type {labels.type}. A label must be a number, a string, or a "
+            "list of numbers that has one length in all rows, with no nulls in it. Choose another "
+            "with label=, or pass label=None."
         )
-    array = values.to_numpy(zero_copy_only=False)
-    array = array if rows is None else array.reshape(len(present), lengths[0])
-    result = np.full((len(labels), *array.shape[1:]), -1).astype(array.dtype)
+    array: NDArray[Any] = values.to_numpy(zero_copy_only=False)
+    array = array.reshape(len(labels) - labels.null_count, *shape)
+    if not labels.null_count:
+        return array
+    result = np.full((len(labels), *shape), np.array(-1).astype(array.dtype))
     result[valid(labels)] = array
     return result
 
 
-def class_names(schema: Any, label: str | None) -> list[str] | None:
+def _text_values(labels: Any, name: str) -> NDArray[Any]:
+    encoded = labels.fill_null("").dictionary_encode()  # equal labels then share one string
+    texts, numbers = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+    is_blank = np.array([not text.strip() for text in texts], bool).take(numbers)
+    if count := np.count_nonzero(is_blank) - labels.null_count:
+        warn(
+            f"In {count:,} of {len(labels):,} rows, column {name!r} is blank. They are loaded with "
+            "that label. If it means that the class is not known, leave them out with subset()."
+        )
+    return np.array(texts, object).take(numbers)
+
+
+def _flattened(values: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """Return the innermost values of nested lists, and their shape in a row if that is fixed."""
+    shape: tuple[int, ...] = ()
+    while hasattr(values, "value_lengths"):
+        lengths = values.value_lengths().unique().to_pylist() or [0]
+        if len(lengths) > 1 or values.null_count:
+            return values, None
+        values, shape = values.flatten(), (*shape, lengths[0])
+    return values, shape
+
+
+def class_names(schema: Any, label: str) -> list[str] | None:
     """Return the names of a ClassLabel, which the `datasets` library keeps in the schema."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import DatasetError, OptionError
 from ...memory.disk_cache import DiskCache
@@ -15,10 +18,12 @@ from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
 from ..display.summary import title
 from ..images import MAX_FILE_BYTES, Background, PathLike
-from ..listed import ListedImages
+from ..labels import label_at
+from ..listed import ListedImages, OnDamage, each_intact
 from ..roots import expand_path
+from ..subsets.splitting import Labels
+from .locations import find_files
 from .rows import TableRows
-from .table_files import find_files
 
 if TYPE_CHECKING:
     from .joining import Listed
@@ -37,7 +42,7 @@ class ImageTable(ListedImages):
             uint8 array of shape (H, W, 3), (H, W, 4) or (H, W).
         image: The column of images. It holds bytes, paths, or structs of `bytes` and `path`.
         label: The column of labels. It holds numbers, strings, or lists of numbers that have one
-            length. With None, every label is 0.
+            shape. A tuple of columns gives a tuple of labels. With None, every label is 0.
         mode: "RGB", "RGBA" to keep transparency, or "L" for one grey channel.
         background: The colour behind transparent pixels: a name such as "white", a grey level,
             or (red, green, blue). With None, "RGB" and "L" ignore transparency, as Pillow does.
@@ -50,7 +55,7 @@ class ImageTable(ListedImages):
             later runs. With None, the loader's `cache_dir` is used.
 
     Attributes:
-        classes: The class names from the table's metadata, or None if it has none.
+        classes: The class names of the first label from the table's metadata, or None.
         class_to_idx: A dict from each class name to its label, or None.
 
     Raises:
@@ -70,13 +75,16 @@ class ImageTable(ListedImages):
         ((64, 64, 3), 7)
     """
 
+    _further_labels: tuple[NDArray[Any], ...] = ()  # of the columns after the first
+    _nulls: tuple[NDArray[np.bool_] | None, ...] = ()  # which rows are null, in each such column
+
     def __init__(
         self,
         table: Any,
         transform: Transform | None = None,
         *,
         image: str = "image",
-        label: str | None = "label",
+        label: str | Sequence[str] | None = "label",
         mode: str = "RGB",
         background: Background = None,
         engine: str = "auto",
@@ -86,28 +94,53 @@ class ImageTable(ListedImages):
         cache_dir: PathLike | None = None,
     ) -> None:
         self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
-        if not isinstance(image, str) or not isinstance(label, str | None) or label in (image, ""):
+        self._columns = image, tuple(label) if isinstance(label, list) else label
+        names = image, *(labels := self._label_columns)
+        are_names = all(isinstance(name, str) and name for name in names)
+        if not are_names or len(set(names)) < len(names) or (label is not None and not labels):
             raise OptionError(
-                f"image and label must be the names of two columns, not {image!r} and {label!r}"
+                "image must be the name of a column, and label that of another or a tuple of "
+                f"others, not {image!r} and {label!r}"
             )
         _require_pyarrow()
         from . import joining, listing
 
         self._init_cache(cache_dir)
-        self._columns, self._filesystem = (image, label), FileSystem(storage_options)
-        with closing(self._filesystem) as filesystem:
-            if in_memory := _as_arrow(table, image, label):
-                self._keep(joining.list_table(*in_memory, filesystem, image, label))
+        with closing(FileSystem(storage_options)) as self._filesystem:
+            if in_memory := _as_arrow(table, image, labels):
+                self._keep(joining.list_table(*in_memory, self._filesystem, image, labels))
                 return
-            self._locations = find_files(_given_paths(table), filesystem)
-            lister = listing.Lister(filesystem, image, label, None)
-            self._set_classes(lister.check_file(self._locations[0]))
+            self._locations = find_files(_given_paths(table), self._filesystem)
+            lister = listing.Lister(self._filesystem, image, labels, None)
+            self._set_classes(next(each_intact(lister.check_file, self._locations))[1])
 
-    def _list(self, cache: DiskCache | None) -> None:
-        from . import joining
+    @property
+    def _label_columns(self) -> tuple[Any, ...]:
+        label = self._columns[1]
+        return label if isinstance(label, tuple) else () if label is None else (label,)
 
+    def _list(self, cache: DiskCache | None, on_damage: OnDamage) -> None:
+        from .joining import list_files
+
+        columns = self._columns[0], self._label_columns
         with closing(self._filesystem) as filesystem:
-            self._keep(joining.list_files(self._locations, filesystem, *self._columns, cache))
+            self._keep(list_files(self._locations, filesystem, *columns, cache, on_damage))
+
+    def _label(self, index: int) -> Any:
+        """Return the label for `targets`, where a null is None and raises no error."""
+        labels = [label_at(column, index) for column in (self._labels, *self._further_labels)]
+        for number, is_null in enumerate(self._nulls):
+            if is_null is not None and is_null[index]:
+                labels[number] = None
+        return tuple(labels) if isinstance(self._columns[1], tuple) else labels[0]
+
+    def _class_labels(self) -> Labels:
+        labels = super()._class_labels()
+        if labels is not self._labels or not self._nulls or self._nulls[0] is None:
+            return labels
+        if labels.ndim > 1:
+            return self.targets
+        return np.where(self._nulls[0], np.array(None), labels)
 
     def _use_cache(self, cache: DiskCache) -> None:
         super()._use_cache(cache)
@@ -118,7 +151,9 @@ class ImageTable(ListedImages):
         return title(self, getattr(self, "_locations", None))
 
     def _keep(self, listed: Listed) -> None:
-        self._files, self._labels = listed.rows, freeze(listed.labels)
+        self._files, self._labels = listed.rows, freeze(listed.labels[0])
+        self._further_labels = tuple(map(freeze, listed.labels[1:]))
+        self._nulls = tuple(None if nulls is None else freeze(nulls) for nulls in listed.nulls)
         self._set_classes(listed.classes)
 
     def _set_classes(self, classes: list[str] | None) -> None:
@@ -132,8 +167,8 @@ def column_names(source: str) -> list[str]:
     from .listing import Lister
 
     with closing(FileSystem(None)) as filesystem:
-        first = find_files([source], filesystem)[0]
-        return list(Lister(filesystem, "", None, None).schema(first).names)
+        lister, locations = Lister(filesystem, "", (), None), find_files([source], filesystem)
+        return list(next(each_intact(lister.schema, locations))[1].names)
 
 
 def _require_pyarrow() -> None:
@@ -162,7 +197,7 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _as_arrow(table: Any, image: str, label: str | None) -> tuple[Any, Any] | None:
+def _as_arrow(table: Any, image: str, labels: tuple[str, ...]) -> tuple[Any, Any] | None:
     """Return an Arrow table and the indices of the wanted rows, or None if `table` is no table."""
     import pyarrow as pa
 
@@ -184,8 +219,8 @@ def _as_arrow(table: Any, image: str, label: str | None) -> tuple[Any, Any] | No
         schema = table.features.arrow_schema  # the table's own metadata may be out of date
         return table.data.table.replace_schema_metadata(schema.metadata), indices
     if _is_a(table, "pandas", "DataFrame"):
-        columns.check_names(table.columns, image, label, "The table")
-        wanted = {name: table[name] for name in (image, label) if name}
+        columns.check_names(table.columns, image, labels, "The table")
+        wanted = {name: table[name] for name in (image, *labels)}
         wanted[image] = table[image].map(lambda v: os.fspath(v) if hasattr(v, "__fspath__") else v)
         try:
             return pa.table(wanted), None

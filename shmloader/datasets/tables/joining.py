@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -19,38 +20,52 @@ from ...storage.filesystem import FileSystem, is_url, join
 from ..file_tables import without_query
 from ..index import PathTable
 from ..labels import label_array
+from ..listed import OnDamage, each_intact
 from . import columns, scratch
 from .listing import Lister
+from .opening import naming_errors
+from .places import AT_PATH, FILE, GROUP, IN_COPY, NO_IMAGE, NO_LABEL, SIZE
 from .row_groups import RowGroups
-from .rows import AT_PATH, FILE, GROUP, IN_COPY, NO_IMAGE, NO_LABEL, SIZE, TableRows
+from .rows import TableRows
+from .table_files import Listing, TableFile
 
 _URLS_AT_ONCE = 16
 
 
 class Listed(NamedTuple):
     rows: TableRows
-    labels: NDArray[Any]
-    classes: list[str] | None
+    labels: list[NDArray[Any]]  # of each column
+    nulls: list[NDArray[np.bool_] | None]  # of each column: which rows are null, if any are
+    classes: list[str] | None  # of the first column
 
 
 def list_files(
     locations: list[str],
     filesystem: FileSystem,
     image: str,
-    label: str | None,
+    labels: tuple[str, ...],
     cache: DiskCache | None,
+    on_damage: OnDamage,
 ) -> Listed:
     """List the rows of Parquet and Arrow files, one file after another."""
-    with closing(Lister(filesystem, image, label, cache)) as lister:
+
+    def list_file(location: str) -> tuple[TableFile, Any]:
+        with naming_errors(location):
+            file = TableFile.at(location, filesystem)
+        listing, digest = lister.list_file(location, file.version, lambda: file.check(filesystem))
+        return file._replace(listing=Listing(image, labels, digest)), listing
+
+    with closing(Lister(filesystem, image, labels, cache)) as lister:
         pool = ThreadPoolExecutor(_URLS_AT_ONCE)
         try:
             each = pool.map if any(map(is_url, locations)) else map
-            found = list(each(lister.list_file, locations))
+            found = [pair for _, pair in each_intact(list_file, locations, on_damage, each)]
         finally:
             pool.shutdown(cancel_futures=True)
         copied = lister.copied()
     files, listings = [file for file, _ in found], [listing for _, listing in found]
-    listing = _concatenate(listings, locations, label)
+    locations = [file.location for file in files]
+    listing = _concatenate(listings, locations, labels)
     places = _places(listing)
     places[:, FILE] = np.repeat(np.arange(len(files)), list(map(len, listings)))
     if copied is not None:
@@ -63,39 +78,42 @@ def list_files(
     groups = _number_groups(places)
     row_groups = RowGroups(filesystem, files, image, groups, cache) if len(groups) else None
     paths = PathTable(p for file, part in found for p in _paths(file.location, part, filesystem))
-    labels = _mark_rows(places, listing, label)
+    values, nulls = _mark_rows(places, listing, labels)
     rows = TableRows(filesystem, paths, places, files, row_groups, copied)
-    return Listed(rows, labels, _classes(listing))
+    return Listed(rows, values, nulls, next(iter(_classes(listing)), None))
 
 
 def list_table(
-    table: Any, indices: Any, filesystem: FileSystem, image: str, label: str | None
+    table: Any, indices: Any, filesystem: FileSystem, image: str, labels: tuple[str, ...]
 ) -> Listed:
     """List the rows of an Arrow table, or only those at `indices`."""
-    with closing(Lister(filesystem, image, label, None)) as lister:
-        files, listing = lister.list_table(table)
+    with closing(Lister(filesystem, image, labels, None)) as lister:
+        locations, listing = lister.list_table(table)
         copied = lister.copied()
+    files = [TableFile.at(location, filesystem) for location in locations]
     numbers = np.arange(len(listing)) if indices is None else indices.to_numpy()
     listing = listing.take(numbers)
     places = _places(listing)
     pairs = zip(numbers.tolist(), _given_paths(listing), strict=True)
     paths = PathTable(os.path.expanduser(path) if path else f"row {n}" for n, path in pairs)
-    labels = _mark_rows(places, listing, label)
+    values, nulls = _mark_rows(places, listing, labels)
     rows = TableRows(filesystem, paths, places, files, None, copied)
-    return Listed(rows, labels, _classes(listing))
+    return Listed(rows, values, nulls, next(iter(_classes(listing)), None))
 
 
-def _concatenate(listings: list[Any], locations: list[str], label: str | None) -> Any:
+def _concatenate(listings: list[Any], locations: list[str], labels: tuple[str, ...]) -> Any:
     """Join the listings of shards. Their labels must mean the same."""
     filled = [pair for pair in zip(listings, locations, strict=True) if len(pair[0])]
     first, first_location = filled[0] if filled else (listings[0], "")
     schema = first.schema
-    for listing, location in filled:
-        problem = "other class names than" if _classes(listing) != _classes(first) else None
+    for (listing, location), (number, label) in itertools.product(filled, enumerate(labels)):
+        has_same_classes = _classes(listing)[number] == _classes(first)[number]
+        problem, name = None if has_same_classes else "other class names than", f"label {number}"
         try:
-            schema = pa.unify_schemas([schema, listing.schema], promote_options="permissive")
+            own = pa.schema([listing.schema.field(name)])
+            schema = pa.unify_schemas([schema, own], promote_options="permissive")
         except pa.ArrowException:
-            problem = f"the type {listing['label'].type}, not {schema.field('label').type} as"
+            problem = f"the type {listing[name].type}, not {schema.field(name).type} as"
         if problem:
             raise DatasetError(
                 f"Column {label!r} of {printable(location)} has {problem} in "
@@ -151,21 +169,25 @@ def _paths(location: str, listing: Any, filesystem: FileSystem) -> Iterator[str]
             yield join(folder, path) if is_beside else path
 
 
-def _mark_rows(places: NDArray[np.int64], listing: Any, label: str | None) -> NDArray[Any]:
-    """Mark the rows that lack bytes or a label, and return the labels."""
+def _mark_rows(
+    places: NDArray[np.int64], listing: Any, labels: tuple[str, ...]
+) -> tuple[list[NDArray[Any]], list[NDArray[np.bool_] | None]]:
+    """Mark the rows that lack bytes or a label. Return the values and the nulls of each label."""
     if (empty := places[:, SIZE] == 0).any():
         has_path = np.fromiter(map(bool, _given_paths(listing)), bool)
         places[empty, GROUP] = np.where(has_path[empty], AT_PATH, NO_IMAGE)
-    if label is None:
-        return label_array(None, len(places))
-    column = listing["label"].combine_chunks()
-    if column.null_count == len(column):
-        raise DatasetError(f"Column {label!r} is null in every row. Pass label=None.")
-    labels, is_valid = columns.label_values(column, label), columns.valid(column)
-    places[~is_valid, GROUP] = NO_LABEL
-    if _classes(listing) and (count := np.count_nonzero(labels[is_valid] == -1)):
-        warn(
-            f"{count:,} of {len(labels):,} rows have the label -1, which means that their class "
-            "is not known. They are loaded with that label."
-        )
-    return label_array(labels, len(places))
+    arrays, nulls = list[NDArray[Any]](), list[NDArray[np.bool_] | None]()
+    for number, (label, classes) in enumerate(zip(labels, _classes(listing), strict=True)):
+        column = listing[f"label {number}"].combine_chunks()
+        if column.null_count == len(column):
+            raise DatasetError(f"Column {label!r} is null in every row. Pass label=None.")
+        values, is_valid = columns.label_values(column, label), columns.valid(column)
+        places[~is_valid, GROUP] = NO_LABEL
+        if classes and (count := np.count_nonzero(values[is_valid] == -1)):
+            warn(
+                f"{count:,} of {len(values):,} rows have the label -1, which means that their "
+                "class is not known. They are loaded with that label."
+            )
+        arrays.append(label_array(values, len(places)))
+        nulls.append(~is_valid if column.null_count else None)
+    return arrays or [label_array(None, len(places))], nulls

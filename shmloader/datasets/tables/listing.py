@@ -1,15 +1,16 @@
 """Lists the rows of one file or one table in memory.
 
-A listing is an Arrow table with the columns `file`, `group`, `start` and `size` (see `rows.py`),
-`path` for the rows of size 0, and `label`. Its metadata has the class names. A `group` that is not
-negative is a row group's number in its file.
+A listing is an Arrow table with the columns `file`, `group`, `start` and `size` (see `places.py`),
+`path` for the rows of size 0, and `label 0`, `label 1` and so on. Its metadata has the class names
+of each label. A `group` that is not negative is a row group's number in its file.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -18,17 +19,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ... import system
-from ...errors import DatasetError, printable
+from ...errors import DamagedFile, describe_start, printable
 from ...memory import frozen
 from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
 from ...storage.filesystem import FileSystem, is_url
 from . import columns, scratch
+from .opening import damaged, naming_errors, open_file
 from .parquet import ImageColumn, open_parquet
-from .rows import IN_COPY, IN_FILE
-from .table_files import TableFile, naming_errors, open_file
+from .places import IN_COPY, IN_FILE
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
+_STREAM_END = _ARROW_STREAM + bytes(4)
 
 _Mapping = tuple[int, int, int, str]  # two addresses, the first one's offset, and the file
 _Part = tuple[NDArray[np.int64], Sequence[str | None]]  # (file, group, start, size), and paths
@@ -38,9 +40,9 @@ class Lister:
     """Lists files and tables. Threads may share it. Close it when all are listed."""
 
     def __init__(
-        self, filesystem: FileSystem, image: str, label: str | None, cache: DiskCache | None
+        self, filesystem: FileSystem, image: str, labels: tuple[str, ...], cache: DiskCache | None
     ) -> None:
-        self._filesystem, self._image, self._label, self._cache = filesystem, image, label, cache
+        self._filesystem, self._image, self._labels, self._cache = filesystem, image, labels, cache
         self._copies: IO[bytes] | None = None
         self._copying = threading.Lock()
 
@@ -60,44 +62,44 @@ class Lister:
             return _open_arrow(stream, kind).schema
 
     def check_file(self, location: str) -> list[str] | None:
-        """Raise unless a file has the columns. Return its class names."""
-        columns.check_schema(schema := self.schema(location), self._image, self._label, location)
-        return columns.class_names(schema, self._label)
+        """Raise unless a file has the columns. Return the class names of the first label."""
+        columns.check_schema(schema := self.schema(location), self._image, self._labels, location)
+        return columns.class_names(schema, self._labels[0]) if self._labels else None
 
-    def list_file(self, location: str) -> tuple[TableFile, Any]:
-        """Return a file's listing, from the cache if it is there."""
+    def list_file(
+        self, location: str, version: str | None, check: Callable[[], None] = lambda: None
+    ) -> tuple[Any, int]:
+        """Return a file's listing and its digest. `check` raises if the file has changed."""
         with naming_errors(location):
-            file = TableFile.at(location, self._filesystem)
-            cache = self._cache if file.version else None
-            key = key_of("table listing 1", repr((file.version, self._image, self._label)))
+            cache = self._cache if version else None
+            key = key_of("table listing 2", repr((version, self._image, self._labels)))
             if cache and (record := cache.get(key)):
-                return file, pa.ipc.open_stream(pa.py_buffer(record)).read_all()
-            with open_file(location, self._filesystem) as stream:
-                kind = _format_of(stream, location)
-                list_rows = self._list_parquet if kind == _PARQUET else self._list_arrow
-                listing = list_rows(stream, location, kind)
-            file.check(self._filesystem)
-        if cache and IN_COPY not in listing["group"].to_numpy():
-            with pa.ipc.new_stream(record := pa.BufferOutputStream(), listing.schema) as writer:
-                writer.write_table(listing)
-            cache.put(key, [record.getvalue().to_pybytes()])
-        return file, listing
+                listing = pa.ipc.open_stream(pa.py_buffer(record)).read_all()
+            else:
+                with open_file(location, self._filesystem) as stream:
+                    kind = _format_of(stream, location)
+                    list_rows = self._list_parquet if kind == _PARQUET else self._list_arrow
+                    listing = list_rows(stream, location, kind)
+                check()
+                record = _serialized(listing)
+                if cache and IN_COPY not in listing["group"].to_numpy():
+                    cache.put(key, [record])
+        return listing, key_of(record)
 
-    def list_table(self, table: Any) -> tuple[list[TableFile], Any]:
+    def list_table(self, table: Any) -> tuple[list[str], Any]:
         """Return the files that a table is mapped from, and its listing, which numbers them."""
-        columns.check_schema(table.schema, self._image, self._label, "The table")
+        columns.check_schema(table.schema, self._image, self._labels, "The table")
         mappings = system.mapped_files()
         parts = [self._locate(images, mappings) for images in table[self._image].chunks]
         used = sorted({int(places[0, 0]) for places, _ in parts if len(places)} - {-1})
         for places, _ in parts:
             places[:, 0] = np.searchsorted(used, places[:, 0])
-        labels = table[self._label].chunks if self._label else []
-        files = [TableFile.at(mappings[number][3], self._filesystem) for number in used]
-        return files, self._listing(parts, labels, table.schema)
+        labels = [table[name].chunks for name in self._labels]
+        return [mappings[number][3] for number in used], self._listing(parts, labels, table.schema)
 
     def _list_parquet(self, stream: IO[bytes], location: str, _: bytes) -> Any:
         parquet = open_parquet(stream)
-        columns.check_schema(parquet.schema_arrow, self._image, self._label, location)
+        columns.check_schema(parquet.schema_arrow, self._image, self._labels, location)
         column = ImageColumn(stream, parquet, self._image)
         parts: list[_Part] = []
         for group in range(parquet.num_row_groups):
@@ -110,24 +112,27 @@ class Lister:
                 sizes = column.rough_sizes(group)
                 places = _places(0, group if sizes.any() else IN_FILE, np.arange(rows), sizes)
             parts.append((places, [None] * rows if places[:, 3].all() else column.paths(group)))
-        labels = []
-        if self._label and parts:
-            labels = parquet.read([self._label], use_threads=False)[self._label].chunks
+        labels = [
+            parquet.read([name], use_threads=False)[name].chunks if parts else []
+            for name in self._labels
+        ]
         return self._listing(parts, labels, parquet.schema_arrow)
 
     def _list_arrow(self, stream: Any, location: str, kind: bytes) -> Any:
-        parts, labels, mappings = [], [], []
+        parts, mappings = [], []
+        labels: list[list[Any]] = [[] for _ in self._labels]
         with ExitStack() as stack:
             if not is_url(location):  # the pages that hold images are then never touched
                 whole = stack.enter_context(pa.memory_map(location)).read_buffer()
                 mappings = [(whole.address, whole.address + whole.size, 0, location)]
                 stream = pa.BufferReader(whole)
             reader = _open_arrow(stream, kind)
-            columns.check_schema(reader.schema, self._image, self._label, location)
+            columns.check_schema(reader.schema, self._image, self._labels, location)
             for batch in _batches(reader):
                 parts.append(self._locate(batch.column(self._image), mappings))
-                if self._label:  # a copy, as a slice would keep the batch's images in memory
-                    labels.append(pa.concat_arrays([batch.column(self._label)]))
+                for name, chunks in zip(self._labels, labels, strict=True):
+                    # A copy, as a slice would keep the batch's images in memory.
+                    chunks.append(pa.concat_arrays([batch.column(name)]))
             return self._listing(parts, labels, reader.schema)
 
     def _locate(self, images: Any, mappings: Sequence[_Mapping]) -> _Part:
@@ -161,10 +166,10 @@ class Lister:
         places = np.concatenate([np.empty((0, 4), np.int64), *(places for places, _ in parts)])
         paths = pa.array([path for _, paths in parts for path in paths], pa.large_string())
         listing = dict(zip(("file", "group", "start", "size"), places.T, strict=True), path=paths)
-        if self._label:
-            kind = schema.field(self._label).type
-            listing["label"] = columns.plain_labels(pa.chunked_array(labels, kind))
-        classes = json.dumps(columns.class_names(schema, self._label))
+        for number, (name, chunks) in enumerate(zip(self._labels, labels, strict=True)):
+            column = pa.chunked_array(chunks, schema.field(name).type)
+            listing[f"label {number}"] = columns.plain_labels(column)
+        classes = json.dumps([columns.class_names(schema, name) for name in self._labels])
         return pa.table(listing, metadata={"classes": classes})
 
 
@@ -172,15 +177,23 @@ def _places(file: int, group: int, starts: NDArray[Any], sizes: NDArray[Any]) ->
     return np.column_stack(np.broadcast_arrays(file, group, starts, sizes)).astype(np.int64)
 
 
+def _serialized(listing: Any) -> memoryview:
+    with pa.ipc.new_stream(record := pa.BufferOutputStream(), listing.schema) as writer:
+        writer.write_table(listing)
+    return memoryview(record.getvalue()).cast("B")
+
+
 def _format_of(stream: IO[bytes], location: str) -> bytes:
-    start = stream.read(24)
+    start = stream.read(32)
+    if start[:4] not in (_PARQUET, _ARROW_FILE, _ARROW_STREAM):
+        problem = f"is not a Parquet or Arrow file: {describe_start(start)}"
+        raise DamagedFile(f"{printable(location)} {problem}", location)
+    if start[:4] == _ARROW_STREAM:  # pyarrow would take zeros, or a cut, for the end
+        stream.seek(-min(len(start), len(_STREAM_END)), os.SEEK_END)
+        if stream.read(len(_STREAM_END)) != _STREAM_END:
+            raise damaged(location, "It lacks the end marker of an Arrow stream.")
     stream.seek(0)
-    if start[:4] in (_PARQUET, _ARROW_FILE, _ARROW_STREAM):
-        return start[:4]
-    hint = f"It starts with {start!r}." if start else "It is empty."
-    if start.startswith(b"version https://git-lfs"):
-        hint = "It is a pointer of Git LFS. To get the file itself, run: git lfs pull"
-    raise DatasetError(f"{printable(location)} is not a Parquet or Arrow file. {hint}")
+    return start[:4]
 
 
 def _open_arrow(stream: Any, kind: bytes) -> Any:

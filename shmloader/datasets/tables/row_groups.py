@@ -21,8 +21,9 @@ from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem, is_url
+from .opening import naming_errors, open_file
 from .scratch import RowStore, scratch_folder
-from .table_files import TableFile, naming_errors, open_file
+from .table_files import TableFile
 
 _HELD_BYTES = 64 << 20  # two row groups are held even if they are larger
 _LARGEST_HELD = 256 << 20  # a larger row group is unpacked in any order
@@ -163,6 +164,11 @@ class RowGroups:
         reason = "are at a URL" if is_url(location) else "are compressed"
         if self._key(int(groups[0]), 0):
             place = "into cache_dir=, where other ranks and later runs find them"
+        elif self.cache:
+            place = (
+                f"into a temporary file in {printable(scratch_folder())}, as cache_dir= cannot "
+                "keep a file whose storage does not say when it changes"
+            )
         else:
             place = (
                 f"into a temporary file in {printable(scratch_folder())}, by each rank and each "

@@ -15,13 +15,9 @@ from ...storage import files
 from ...storage.filesystem import FileSystem
 from ..file_tables import MAX_GAP, MAX_RUN_BYTES, LooseFiles
 from ..index import PathTable
+from .places import AT_PATH, FILE, GROUP, IN_COPY, IN_FILE, NO_LABEL, SIZE, START
 from .row_groups import RowGroups
 from .table_files import TableFile
-
-# The columns of `places`. In a row group, START is the row's number there, and SIZE is a guess.
-FILE, GROUP, START, SIZE = range(4)
-# The values of GROUP for an image that is in no row group of `RowGroups`.
-IN_FILE, IN_COPY, AT_PATH, NO_IMAGE, NO_LABEL = range(-1, -6, -1)
 
 
 class TableRows(LooseFiles):
@@ -87,7 +83,7 @@ class TableRows(LooseFiles):
             return super().identity(index)
         if group != IN_FILE and group < 0:
             return None
-        location, version, _ = self._table_files[file]
+        location, version, *_ = self._table_files[file]
         if not version or self.filesystem.version(location, may_reuse=True) != version:
             return None  # so the row is read, which reports a change
         if self.row_groups and group >= 0:

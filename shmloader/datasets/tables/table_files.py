@@ -1,25 +1,22 @@
-"""Finds the files of a table, opens them, and notices when one has changed."""
+"""Notices when a file of a table has changed."""
 
 from __future__ import annotations
 
-import io
+import functools
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO, NamedTuple
+from contextlib import closing
+from typing import NamedTuple
 
-from ...errors import DatasetError, OptionError, ShmLoaderError, printable
-from ...storage.filesystem import FileSystem, is_url, join
-from ..file_tables import without_query
-from ..roots import expand_glob
-from ..scan import list_url
-from ..tree import is_visible
+from ...errors import DatasetError, printable
+from ...storage.filesystem import FileSystem, is_url
 
-TABLE_SUFFIX = re.compile(r"\.(parquet|parq|pq|arrow|arrows|feather|ipc)$", re.I)
-_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|dev|test|eval)(?![a-z])", re.I)
-_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_MOST_LINKS = 4  # in one path, as links may form a circle. Any remote folder may be a link.
+
+class Listing(NamedTuple):
+    """The columns with which a file was listed, and the digest of the result."""
+
+    image: str
+    labels: tuple[str, ...]
+    digest: int
 
 
 class TableFile(NamedTuple):
@@ -27,113 +24,44 @@ class TableFile(NamedTuple):
 
     location: str
     version: str | None  # for the cache's keys
-    stamp: object  # unlike the version, it always exists for a local file, and survives a chmod
+    stamp: object  # unlike the version, it always exists, and survives a chmod or a copy
+    node: tuple[int, int] | None = None  # of a local file: its inode, and its time of change
+    listing: Listing | None = None
 
     @classmethod
     def at(cls, location: str, filesystem: FileSystem) -> TableFile:
-        return cls(location, filesystem.version(location), _stamp(location, filesystem, False))
+        return cls(location, filesystem.version(location), *_stamps(location, filesystem, False))
 
     def check(self, filesystem: FileSystem, *, may_reuse: bool = False) -> None:
         """Raise if the file has changed. Call it after reading, so that no change is missed."""
-        if _stamp(self.location, filesystem, may_reuse) != self.stamp:
+        stamp, node = _stamps(self.location, filesystem, may_reuse)
+        has_changed = stamp != self.stamp and self.stamp is not None
+        if not has_changed and self.node and node and node != self.node:
+            # A chmod or a copy looks just like a new file with the same size and time.
+            if self.listing:
+                has_changed = not _lists_alike(self.location, node, self.listing)
+            else:
+                has_changed = node[0] != self.node[0]
+        if has_changed:
             raise DatasetError(
                 f"{printable(self.location)} has changed since it was listed, so its rows may "
                 "have moved. Make a new ImageTable."
             )
 
 
-def _stamp(location: str, filesystem: FileSystem, may_reuse: bool) -> object:
+def _stamps(
+    location: str, filesystem: FileSystem, may_reuse: bool
+) -> tuple[object, tuple[int, int] | None]:
     if is_url(location):
-        return filesystem.version(location, may_reuse=may_reuse)
+        return filesystem.stamp(location, may_reuse=may_reuse).text, None
     status = os.stat(location)
-    return status.st_size, status.st_mtime_ns
+    return (status.st_size, status.st_mtime_ns), (status.st_ino, status.st_ctime_ns)
 
 
-def find_files(given: Sequence[str], filesystem: FileSystem) -> list[str]:
-    """Return the files that paths, URLs, patterns and folders name, with local paths absolute."""
-    found: list[str] = []
-    for pattern in given:
-        for match in expand_glob(pattern, filesystem):
-            location = match if is_url(match) else filesystem.local(match)
-            if _is_folder(location):
-                found += _files_in(location, filesystem)
-            elif is_url(location) or os.path.exists(location):
-                found.append(location)
-            else:
-                raise DatasetError(f"{printable(location)} does not exist")
-    if not found or len(set(found)) < len(found):
-        raise OptionError("The table must name at least one file, and none twice")
-    return found
+@functools.lru_cache(1 << 16)
+def _lists_alike(location: str, node: tuple[int, int], listing: Listing) -> bool:
+    """Return whether a local file still has its rows in the same places, with the same labels."""
+    from .listing import Lister  # it imports pyarrow
 
-
-def open_file(location: str, filesystem: FileSystem) -> IO[bytes]:
-    """Open a file without a buffer, which would fetch the images next to a column of labels."""
-    file = filesystem.open(location)
-    assert isinstance(file, io.BufferedReader)
-    return file.detach()  # type: ignore[return-value]
-
-
-@contextmanager
-def naming_errors(location: str) -> Iterator[None]:
-    """Turn an error of pyarrow or of the storage into a DatasetError that names the file."""
-    try:
-        yield
-    except (ShmLoaderError, MemoryError):
-        raise
-    except Exception as error:
-        raise DatasetError(
-            f"Cannot read {printable(location)} as a table. If it is damaged or incomplete, "
-            f"download it again. {type(error).__name__}: {error}"
-        ) from error
-
-
-def _is_folder(location: str) -> bool:
-    if is_url(location):
-        return without_query(location) == location and not TABLE_SUFFIX.search(location)
-    return os.path.isdir(location)
-
-
-def _files_in(folder: str, filesystem: FileSystem) -> list[str]:
-    """Return the tables below a folder. They must be of one split."""
-    names = sorted(_walk(folder, filesystem, _MOST_LINKS))
-    # `Dataset.map` writes its results beside the files that it read.
-    tables = [
-        n for n in names if TABLE_SUFFIX.search(n) and not re.search(r"(^|/)cache-.*arrow$", n)
-    ]
-    if not tables:
-        raise DatasetError(
-            f"{printable(folder)} has no .parquet or .arrow files. For a folder of image files, "
-            "use ImageFolder."
-        )
-    is_dict = "dataset_dict.json" in names
-    splits = sorted({n.partition("/")[0] if is_dict else _split_of(n) for n in tables} - {""})
-    if len(splits) > 1:
-        name = next((n for n in tables if "train" in n), tables[0])
-        example = join(folder, re.sub(r"\d{3,}[^/]*(?=\.\w+$)", "*", name)).replace("%2A", "*")
-        raise DatasetError(
-            f"{printable(folder)} holds several splits: {', '.join(splits)}. Name the files of "
-            f'one, as in "{printable(example)}".'
-        )
-    return [join(folder, name) for name in tables]
-
-
-def _split_of(path: str) -> str:
-    shard = _HUB_SHARD.match(os.path.basename(path))
-    if shard and shard[1] != "data":  # `save_to_disk` gives that name to the shards of any split
-        return shard[1]
-    return str((_SPLIT.findall(path) or [""])[-1])
-
-
-def _walk(folder: str, filesystem: FileSystem, depth: int) -> Iterator[str]:
-    """Yield the relative path of each visible file below a folder."""
-    if is_url(folder):
-        entries = list_url(filesystem, folder)
-    else:
-        with naming_errors(folder), os.scandir(folder) as found:
-            entries = [(entry.name, entry.is_dir()) for entry in found]
-    for name, is_folder in entries:
-        below = join(folder, name)
-        if is_visible(name) and not is_folder:
-            yield name
-        elif is_visible(name) and (left := depth - (is_url(below) or os.path.islink(below))) >= 0:
-            yield from (f"{name}/{path}" for path in _walk(below, filesystem, left))
+    with closing(Lister(FileSystem(None), listing.image, listing.labels, None)) as lister:
+        return lister.list_file(location, None)[1] == listing.digest

@@ -34,7 +34,7 @@ class ByValue:
 
 
 def dump_job(job: Job) -> PickledJob:
-    """Pickle a job, with Pillow's settings. Frozen arrays are not copied."""
+    """Pickle a job, with the settings of Pillow and fsspec. Frozen arrays are not copied."""
     import cloudpickle  # slow to import, and a worker needs it only for a user's code
 
     fds: dict[int, int] = {}
@@ -45,8 +45,9 @@ def dump_job(job: Job) -> PickledJob:
         fds[fd] = buffer.raw().nbytes
         return False
 
+    settings = PillowSettings(), job.source.protocols
     try:
-        return PickledJob(cloudpickle.dumps((job, PillowSettings()), 5, must_be_copied), fds)
+        return PickledJob(cloudpickle.dumps((job, settings), 5, must_be_copied), fds)
     except Exception as error:
         part = _unpicklable_part(job.source.dataset, "dataset")
         raise DatasetError(
@@ -56,11 +57,12 @@ def dump_job(job: Job) -> PickledJob:
 
 
 def load_job(pickled_job: PickledJob) -> Job:
-    """Unpickle a job, apply Pillow's settings, and return the job."""
+    """Unpickle a job, apply its settings, and return the job."""
     try:
         buffers = (frozen.attach(fd, length) for fd, length in pickled_job.fds.items())
-        job, apply_settings = pickle.loads(pickled_job.pickled, buffers=buffers)
-        apply_settings()
+        job, settings = pickle.loads(pickled_job.pickled, buffers=buffers)
+        for apply in settings:
+            apply()
     except Exception:
         raise DatasetError(
             "The dataset could not be unpickled in the workers. Pass "

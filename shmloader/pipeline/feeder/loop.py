@@ -136,8 +136,7 @@ class _Feeder:
             batch.substitutes = functools.partial(
                 substitutes, job.options.seed, batch.epoch, among=among
             )
-        cached = None if job.cache is None else self._read_stage.caching
-        unread = self._scheduler.request(batch, indices, cached)
+        unread = self._scheduler.request(batch, indices)
         self._read_stage.request(request, unread)
 
     def _report_batches(self) -> bool:

@@ -13,7 +13,7 @@ import heapq
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import Failure
@@ -115,18 +115,12 @@ class Scheduler:
 
     # Requests from the consumer
 
-    def request(
-        self, batch: Batch, indices: Sequence[int], cached: Container[int] | None = None
-    ) -> list[Task]:
+    def request(self, batch: Batch, indices: Sequence[int]) -> list[Task]:
         """Add a batch, and return those of its tasks that need a reader."""
         self._batches[batch.batch_id] = batch
         ids = range(self._task_ids, self._task_ids + len(indices))
         tasks = list(map(Task, ids, itertools.repeat(batch), itertools.count(), indices))
         unread, ready = (tasks, []) if self._reads else ([], tasks)
-        if self._reads and cached is not None:
-            unread = []
-            for task in tasks:
-                (ready if task.index in cached else unread).append(task)
         if ready:
             self._make_decodable(ready)
         if not self.has_batch_ring:
