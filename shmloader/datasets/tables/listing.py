@@ -112,7 +112,7 @@ class Lister:
                 sizes = column.rough_sizes(group)
                 places = _places(0, group if sizes.any() else IN_FILE, np.arange(rows), sizes)
             parts.append((places, [None] * rows if places[:, 3].all() else column.paths(group)))
-        labels = [
+        labels: list[list[Any]] = [
             parquet.read([name], use_threads=False)[name].chunks if parts else []
             for name in self._labels
         ]
