@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import mmap
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 from ..rng.reachable import is_users, names_in, reachable
 
+_SEEKING = frozenset({"seek", "extractfile"})
 _PATIENCE = 0.25  # seconds to wait for the first call, which may open the file
 
 
@@ -44,12 +46,13 @@ class PositionLock:
             finally:
                 if not self._has_returned.is_set():
                     self._has_returned.set()
+                    self._is_needed = self._is_needed or None  # it may have opened a file late
 
     def _examine(self) -> None:
         with self._examining:
             if self._is_needed is None:
                 is_needed, names = _seeks_in_open_file(self._dataset)
-                if not is_needed and not names.isdisjoint({"seek", "extractfile"}):
+                if not is_needed and not names.isdisjoint(_SEEKING):
                     self._has_returned.wait(_PATIENCE)
                     is_needed, _ = _seeks_in_open_file(self._dataset)
                 self._is_needed = is_needed
@@ -57,16 +60,21 @@ class PositionLock:
 
 def _seeks_in_open_file(dataset: object) -> tuple[bool, set[str]]:
     """Return the verdict, and the names that the dataset's code uses."""
-    names, has_file, has_mapping = set[str](), False, False
+    names, files, has_mapping, zipped = set[str](), list[Any](), False, set[object]()
+    zip_file = getattr(sys.modules.get("zipfile"), "ZipFile", ())
+    value: Any
     for value in reachable(dataset):
         kind = type(value)  # isinstance would run the code of proxies that fake __class__
         if kind is types.FunctionType and is_users(value):
-            names.update(names_in(value.__code__))  # type: ignore[attr-defined]
+            names.update(names_in(value.__code__))
         has_mapping |= issubclass(kind, mmap.mmap)
-        if issubclass(kind, io.IOBase):
-            with suppress(Exception):  # it may be closed
-                has_file |= value.readable() and value.seekable()  # type: ignore[attr-defined]
-    if "seek" in names:
-        return has_file or has_mapping, names
-    # A library such as tarfile may do the seeking.
+        with suppress(Exception):  # it may be closed
+            if issubclass(kind, zip_file):  # it has a lock of its own
+                zipped.update([id(value.fp), id(getattr(value.fp, "raw", None))])
+            elif issubclass(kind, io.IOBase) and value.readable() and value.seekable():
+                files.append(value)
+    if not names.isdisjoint(_SEEKING):
+        return bool(files) or has_mapping, names
+    # A library may do the seeking.
+    has_file = any(id(file) not in zipped and type(file) is not io.BytesIO for file in files)
     return "lseek" in names or (has_file and names.isdisjoint({"pread", "preadv"})), names

@@ -27,7 +27,7 @@ _PIECES = re.compile(
     | (?<![a-z0-9]) (?P<hash>
         [0-9a-f]{8} (?: -[0-9a-f]{4} ){3} -[0-9a-f]{12}
         | [0-9a-f]{16,}
-        | (?= [a-f]*\d ) [0-9a-f]{6,}
+        | (?= [a-f]*\d ) (?= \d*[a-f] ) [0-9a-f]{6,}
         | (?= [a-z0-9]{8} ) \d* (?: [a-z]+\d+ ){2,} [a-z][a-z0-9]*
     ) (?![a-z0-9])
     | (?P<date> \d{4}-\d\d-\d\d (?: [T_\ ] \d\d (?: [-:]?\d\d ){1,2} )? )
@@ -58,8 +58,10 @@ def _parsed(name: str) -> _Name:
         ):
             continue
         is_counter = bool(declared and start >= declared.start())
-        if declared and not is_counter and "/" not in name[start:]:
-            continue  # all before "-00001-of-00003" is the split's name
+        if declared and not (is_counter or piece["partition"]):
+            continue  # all before "-00001-of-00003" names one whole dataset
+        if piece["hash"] and "/" in name[start:]:
+            continue  # it names a revision or a run
         texts.append(name[end:start])
         values.append(name[start:stop])
         numbers.append(bool(piece["number"]) and not is_counter)
@@ -67,12 +69,14 @@ def _parsed(name: str) -> _Name:
     return _Name(name, (*texts, name[end:]), tuple(values), tuple(numbers))
 
 
-def _is_counter(values: Collection[str]) -> bool:
+def _is_counter(values: Collection[str], *, in_folder: bool) -> bool:
     """Return whether these different numbers count shards, unlike 10 and 100, or 2014 and 2017."""
-    if len(values) > 3 or any(len(value) > 4 or value.startswith("0") for value in values):
+    if any(value.startswith("0") for value in values):
+        return True
+    if not in_folder and (len(values) > 3 or max(map(len, values)) > 4):
         return True
     numbers = sorted(map(int, values))
-    return numbers[0] == 1 or numbers[-1] - numbers[0] < 2 * len(numbers) - 1
+    return numbers[-1] - numbers[0] < 2 * len(numbers) - 1
 
 
 def series_of(names: Sequence[str]) -> list[list[str]]:
@@ -87,7 +91,8 @@ def _are_counted_through(names: Sequence[str]) -> bool:
     folders = {part for name in names for part in name.split("/")[:-1]}
     return (
         any("/" not in name for name in names)
-        and len(set(stems)) == len(stems)
+        and not any(map(_DECLARED.search, names))
+        and len({tuple(re.findall(r"\d+", stem)[:1]) for stem in stems}) == len(stems)
         and len(_grouped(stems)) == 1
         and not any(map(SPLIT_NAME.search, folders))
     )
@@ -104,9 +109,11 @@ def _grouped(names: Iterable[str]) -> list[list[str]]:
             for place in range(len(texts) - 1)
             if all(name.numbers[place] for name in group)
         }
-        telling = [place for place, values in numbers.items() if not _is_counter(values)]
+        in_folder = {place for place in numbers if "/" in "".join(texts[place + 1 :])}
+        telling = [p for p in numbers if not _is_counter(numbers[p], in_folder=p in in_folder)]
         if any(len(numbers[place]) == len(group) for place in numbers.keys() - telling):
-            telling = []  # one counter runs through all, so other numbers only describe a shard
+            # One counter runs through all, so a file name's other numbers only describe the file.
+            telling = [place for place in telling if place in in_folder]
         for name in group:
             series[(*texts, *(name.values[place] for place in telling))].append(name.whole)
     return list(series.values())

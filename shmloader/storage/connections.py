@@ -6,6 +6,7 @@ An instance for FTP or SFTP is one connection, which two threads must not use at
 from __future__ import annotations
 
 import asyncio
+import ftplib
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class ConnectionPool:
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect, self._connecting = connect, threading.Lock()
         self._idle: list[tuple[Any, float]] = []  # each with the time of its oldest listing
+        self._busy: dict[int, Any] = {}  # by id, since instances with equal options are equal
         self._room = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._is_closed = False
 
@@ -32,7 +34,7 @@ class ConnectionPool:
         return await self._call(lambda instance: instance.info(url))
 
     async def _ls(self, url: str, detail: bool) -> Any:
-        return await self._call(lambda instance: instance.ls(url, detail=detail))
+        return await self._call(lambda instance: _listing(instance, url, detail))
 
     async def _cat_file(self, url: str, start: int, end: int) -> Any:
         # By default, each small read would fetch 5 MiB.
@@ -40,6 +42,8 @@ class ConnectionPool:
 
     async def close(self) -> None:
         self._is_closed = True
+        for instance in self._busy.copy().values():  # or a stalled request would block the exit
+            _disconnect(instance)
         self._close_idle()
 
     async def _call(self, request: Callable[[Any], Any]) -> Any:
@@ -49,17 +53,20 @@ class ConnectionPool:
     def _run(self, request: Callable[[Any], Any]) -> Any:
         """A request that has timed out still runs here, and keeps its instance until it ends."""
         instance, since = self._take()
+        self._busy[id(instance)] = instance
         try:
             result = request(instance)
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):
             self._idle.append((instance, since))
             raise
         except BaseException:
             _disconnect(instance)  # a part of the reply may still be on its way
+            self._close_idle()  # the server may have dropped them all
             raise
         else:
             self._idle.append((instance, since))
         finally:
+            self._busy.pop(id(instance), None)
             if self._is_closed:
                 self._close_idle()
         return result
@@ -76,6 +83,15 @@ class ConnectionPool:
         with suppress(IndexError):
             while True:
                 _disconnect(self._idle.pop()[0])
+
+
+def _listing(instance: Any, url: str, detail: bool) -> Any:
+    entries = instance.ls(url, detail=detail)
+    # For FTP, fsspec gives no entries in place of an error. It keeps only a real listing.
+    is_ftp = isinstance(getattr(instance, "ftp", None), ftplib.FTP)
+    if is_ftp and not entries and instance._strip_protocol(url) not in instance.dircache:
+        raise ConnectionError("the server has refused to list the folder")
+    return entries
 
 
 def _refreshed(instance: Any, since: float) -> tuple[Any, float]:

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import tracemalloc
 import uuid
 
@@ -44,7 +45,13 @@ def write(folder, names):
         "fold_0 fold_1",
         "split=a/part-0 split=b/part-0",
         "use=train/part-0 use=test/part-0",
-        "256/train 512/train",
+        "128/train 256/train 512/train 1024/train",
+        "train_1 train_10 train_100",
+        "20220301.en/train 20231101.en/train",
+        "task1/train-00000-of-00001 task2/train-00000-of-00001",
+        "9a3f5c0e7b1d4a62/train 3fa85f6457174562/train",
+        "a-00000-of-00001 old/a-00000-of-00002,old/a-00001-of-00002",
+        "part-00000-9a3f5c0e rejected/part-00000-7b1d4a62",
         "set1-00000-of-00001 set2-00000-of-00001",
     ],
 )
@@ -100,6 +107,7 @@ def test_numbered_shards_must_be_what_their_names_say(tmp_path, names, message):
 def test_links_and_temporary_folders_repeat_no_row(tmp_path):
     write(tmp_path, ["part-0", "part-1", "_temporary/0/part-0", "_old/part-0", ".cache/part-0"])
     (tmp_path / "here").symlink_to(".")
+    (tmp_path / "part-0.metadata.json").touch()
     (tmp_path / "latest.parquet").symlink_to("part-1.parquet")
     assert list(ImageTable(tmp_path).targets) == [0, 1]
     assert list(ImageTable(f"{tmp_path}/*.parquet").targets) == [0, 1]
@@ -138,6 +146,9 @@ def test_the_rows_are_those_that_the_library_reads_or_the_error_says_why(
             ImageTable(tmp_path / "splits")
     ours = ImageTable(tmp_path / "splits" / (names[0] if len(names) > 1 else ""))
     assert list(ours.targets) == list(splits[names[0]]["label"])
+    shutil.rmtree(tmp_path / "splits" / names[0])
+    with pytest.raises(DatasetError, match=r"missing, though dataset_dict\.json"):
+        ImageTable(tmp_path / "splits")
 
     table = some_rows()
     table = table.append_column("kind", [rng.choices(["a", "b c", "7"], k=len(table))])

@@ -22,6 +22,15 @@ from pyftpdlib import authorizers, handlers, servers
 logging.basicConfig(level=logging.ERROR)
 handlers.FTPHandler.authorizer = authorizers.DummyAuthorizer()
 handlers.FTPHandler.authorizer.add_user("reader", "secret", "/")
+lister, refused = handlers.FTPHandler.ftp_MLSD, set()
+
+def list_unless_busy(handler, path):
+    if path in refused:
+        return lister(handler, path)
+    refused.add(path)
+    handler.respond("425 No data connection.")
+
+handlers.FTPHandler.ftp_MLSD = list_unless_busy
 server = servers.FTPServer(("127.0.0.1", 0), handlers.FTPHandler)
 print(server.address[1], flush=True)
 server.serve_forever()

@@ -20,7 +20,10 @@ from .opening import naming_errors
 TABLE_SUFFIX = re.compile(r"\.(parquet|parq|pq|arrow|arrows|feather|ipc)$", re.I)
 # pyarrow and Spark skip names that start with "_", and `Dataset.map` writes the other kind.
 _NO_DATA = re.compile(r"(^|/)(_[^/=]*(/|$)|cache-[^/]*arrow$)")
-_LOGS = {"_delta_log": "Delta Lake", "version-hint.text": "Iceberg", ".metadata.json": "Iceberg"}
+_LOGS = {
+    "Delta Lake": re.compile(r"(^|/)_delta_log/"),
+    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
+}
 _MOST_JSON_BYTES = 64 << 20
 
 
@@ -90,8 +93,8 @@ def _names_in(folder: str, filesystem: FileSystem) -> list[str]:
 
 
 def _refuse_logged_tables(folder: str, names: list[str]) -> None:
-    for mark, kind in _LOGS.items():
-        if any(name.endswith(mark) or f"{mark}/" in name for name in names):
+    for kind, log in _LOGS.items():
+        if any(map(log.search, names)):
             raise DatasetError(
                 f"{printable(folder)} is a table of {kind}. Its files may hold deleted rows, and "
                 "only its log says which. Read it with its own library, and pass that Arrow table."
@@ -110,7 +113,7 @@ def _as_saved(folder: str, state: str, tables: list[str], filesystem: FileSystem
             f"{printable(join(folder, missing[0]))} is missing, though state.json lists that "
             "shard. Download or save the dataset again."
         )
-    return [name for name in tables if not name.startswith(start)] + listed
+    return [name for name in tables if posixpath.dirname(name) != start[:-1]] + listed
 
 
 def _groups(
@@ -120,6 +123,11 @@ def _groups(
     has_dict = "dataset_dict.json" in names
     if has_dict and (splits := _field(join(folder, "dataset_dict.json"), "splits", filesystem)):
         groups = [[name for name in tables if name.startswith(f"{split}/")] for split in splits]
+        if missing := [split for split in splits if f"{split}/state.json" not in names]:
+            raise DatasetError(
+                f"{printable(join(folder, missing[0]))} is missing, though dataset_dict.json lists "
+                "that split. Download it again, or pass the folder of another split."
+            )
         return list(filter(None, groups))
     kept = set(_without_repeats([join(folder, name) for name in tables]))
     return series.series_of([name for name in tables if join(folder, name) in kept])
