@@ -25,7 +25,7 @@ handlers.FTPHandler.authorizer.add_user("reader", "secret", "/")
 lister, refused = handlers.FTPHandler.ftp_MLSD, set()
 
 def list_unless_busy(handler, path):
-    if path in refused:
+    if path in refused or "class" not in path:
         return lister(handler, path)
     refused.add(path)
     handler.respond("425 No data connection.")

@@ -13,16 +13,19 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from shmloader import system
+
 from ..jobs import JOBS, SAMPLE_FOLDER, source_of, stage
-from ..peers import CPUS
 from . import workloads
+
+WORKERS = max(2, system.cpu_share())  # with one, `in_order=False` needs no fallback
 
 
 def cases(root: Path, scratch: Path) -> dict[str, workloads.Script]:
     images, options = workloads.csv(root, scratch)
-    options |= {"num_workers": CPUS, "persistent_workers": True}
+    options |= {"num_workers": WORKERS, "persistent_workers": True}
     table = data.TensorDataset(torch.zeros(9600, 20), torch.zeros(9600))
-    short, workers = data.Subset(table, range(64)), {"batch_size": 32, "num_workers": CPUS}
+    short, workers = data.Subset(table, range(64)), {"batch_size": 32, "num_workers": WORKERS}
     return {
         "csv, forked workers": (images, options | {"multiprocessing_context": "fork"}),
         "csv, spawned workers": (images, options | {"multiprocessing_context": "spawn"}),
@@ -55,7 +58,7 @@ def epochs_per_second(script: workloads.Script, *, installed: bool, seconds: flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of images to use")
-    parser.add_argument("--limit", type=int, default=500 * CPUS, help="files in an epoch")
+    parser.add_argument("--limit", type=int, default=500 * WORKERS, help="files in an epoch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least time for a trial")
     arguments = parser.parse_args()
