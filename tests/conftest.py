@@ -2,10 +2,12 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import awkward_folder, photo, resources
+from leaks import become_owner, left_since, resources
+from support import awkward_folder, photo
 
 settings.register_profile(
     "seeded",
@@ -20,6 +22,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the tests talk to loopback only
     multiprocessing.set_start_method("fork", force=True)  # tests of other methods run in scripts
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    become_owner()
     global STDERR
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
 
@@ -29,7 +33,7 @@ def pytest_runtest_setup(item):
         torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
-        # CUDA opens descriptors at its first use and keeps them. They must not count as left.
+        # The leak check is less strict in a test that starts CUDA, so start it before.
         for index in range(torch.cuda.device_count()):
             with torch.cuda.stream(torch.cuda.Stream(index)):
                 torch.ones(1).pin_memory().to(index).add(1).item()
@@ -42,10 +46,9 @@ def nothing_is_left():
     faulthandler.dump_traceback_later(120, exit=True, file=STDERR)
     yield
     faulthandler.cancel_dump_traceback_later()
-    if resources() != before:
+    if left_since(before):
         gc.collect()  # a caught exception's traceback may still hold a batch
-    after = resources()
-    assert {kind: after[kind] - before[kind] for kind in after} == {kind: set() for kind in after}
+        assert left_since(before) == {}
 
 
 @pytest.fixture(scope="session")

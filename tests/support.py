@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
-import threading
+import threading  # noqa: F401 (scripts take it from here)
 import time
 import uuid
 import zipfile
@@ -16,6 +16,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from leaks import descriptors as descriptors
+from leaks import resources as resources
+from leaks import workers as workers
 from PIL import Image
 
 from shmloader import DataLoader, ImageFolder, SequentialLoader
@@ -130,38 +133,10 @@ def is_shared(array):
     return mapping_of(array)[1].endswith("s")
 
 
-def descriptors(pid="self"):
-    found = set()
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(FileNotFoundError):  # the listing's own
-            found.add((int(fd), os.readlink(f"/proc/{pid}/fd/{fd}")))
-    return found
-
-
-def workers():
-    return psutil.Process().children(recursive=True)
-
-
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def lasting_shared_memory():
-    """The names in /dev/shm. One that another test's loader has for a moment does not count."""
-    if names := set(os.listdir("/dev/shm")):
-        time.sleep(0.02)
-    return names & set(os.listdir("/dev/shm"))
-
-
-def resources():
-    return {
-        "threads": set(threading.enumerate()),
-        "processes": {process.pid for process in workers()},
-        "descriptors": descriptors(),
-        "shared memory": lasting_shared_memory(),
-    }
 
 
 def wait_until(condition, seconds=20):
@@ -190,6 +165,8 @@ import numpy as np
 from shmloader import *
 from shmloader import transforms as T
 from support import *
+from leaks import mark_shared_memory
+mark_shared_memory()
 """
 
 
