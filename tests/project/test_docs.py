@@ -2,6 +2,7 @@ import doctest
 import enum
 import importlib
 import inspect
+import json
 import re
 
 import numpy as np
@@ -11,12 +12,28 @@ from support import REPO, encode, photo, run_script, tar_with
 
 import shmloader
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]
+
+# Runs the example in its argument. Its last line of output maps each line number to what that
+# line printed first.
+RECORDER = """
+import io, json, sys
+
+printed = {}
+
+def record(*values, **options):
+    text = io.StringIO()
+    print(*values, **options, file=text)
+    printed.setdefault(sys._getframe(1).f_lineno, text.getvalue().rstrip())
+
+exec(sys.argv[1], {"__name__": "__main__", "print": record})
+print(json.dumps(printed))
+"""
 
 
 @pytest.fixture
@@ -47,10 +64,17 @@ def data(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", EXAMPLES)
 @pytest.mark.slow
-def test_an_example_runs(code, data):
+def test_an_example_prints_what_it_states(code, data):
     if "import torch" in code:
         pytest.importorskip("torchvision")
-    assert run_script(code).strip()
+    printed = json.loads(run_script(RECORDER, code).splitlines()[-1])
+    stated = {
+        str(number): line.partition("  # prints ")[2]
+        for number, line in enumerate(code.splitlines(), start=1)
+        if "  # prints " in line
+    }
+    assert printed
+    assert {number: printed.get(number) for number in stated} == stated
 
 
 @pytest.mark.parametrize("backend", ["process", "thread"])
@@ -102,7 +126,20 @@ def test_the_manual_has_every_public_name_and_flag():
     assert [name for name in public if not re.search(rf"(?<![\w-]){name}\b", manual)] == []
 
 
+def anchors(page):
+    """Return the anchors that GitHub makes from a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^):]+)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link, page)] == []
