@@ -9,8 +9,7 @@ from support import augment
 from shmloader import (
     ImageFolder,
 )
-from shmloader.datasets.tables import row_groups
-from shmloader.datasets.tables.places import GROUP
+from shmloader.datasets.tables import reading
 
 pa = pytest.importorskip("pyarrow", minversion="18")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -30,13 +29,13 @@ def table(images):
 @pytest.fixture
 def unpacked(monkeypatch):
     """Counts how often each row group is read in this process."""
-    counts, read = Counter(), row_groups.RowGroups._images
+    counts, read = Counter(), reading.RowGroups._images
 
     def counted(self, state, group):
         counts[group] += 1
         return read(self, state, group)
 
-    monkeypatch.setattr(row_groups.RowGroups, "_images", counted)
+    monkeypatch.setattr(reading.RowGroups, "_images", counted)
     return counts
 
 
@@ -62,7 +61,7 @@ def contents(dataset):
 
 
 def groups(dataset):
-    return set(dataset._files._places[:, GROUP].tolist())
+    return {container.group for container in dataset._files._containers}
 
 
 def with_classes(table, names):

@@ -19,9 +19,7 @@ from ..datasets.tree import is_visible_path
 from ..errors import DatasetError, OptionError, printable, warn
 from ..storage import zips
 from ..storage.pack_writer import PackWriter
-from .pack_gather import gather
-from .pack_input import PackInput
-from .pack_samples import gather_dataset, gather_shards, sample_key
+from .packing import gather_dataset, gather_files, gather_shards, sample_key
 from .sources import Shards, add_key_arguments, kind_of, open_dataset
 
 
@@ -49,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     with PackWriter(scratch, str if kind is ImageFolder else sample_key) as writer:
         folders, comment, labels = set[str](), b"", tuple[str, ...]()
         if kind is ImageFolder:
-            gather(source, inputs := PackInput(source), writer, out)
-            folders, comment = inputs.folders - {""}, zips.UNWRAPPED if inputs.is_unwrapped else b""
+            found = gather_files(source, writer, out)
+            folders, comment = found.folders - {""}, zips.UNWRAPPED if found.is_unwrapped else b""
         elif isinstance(kind, Shards):
             if os.path.isdir(source):
                 warn_unless_one_series(source, kind.locations)

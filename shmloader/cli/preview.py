@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..datasets.display.preview import MAX_PIXELS, draw_sheet, load_tiles, output_path
+from ..datasets.display import MAX_PIXELS, draw_sheet, load_tiles, output_path
 from ..errors import OptionError, printable
 from ..options import whole_number
 from ..transforms.recipes import IMAGE_SIZES, recipe

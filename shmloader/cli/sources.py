@@ -1,4 +1,4 @@
-"""Opens the data that a command names, as the kind of dataset that fits it."""
+"""Opens the data that a command names: as the kind of dataset that fits it, or as plain files."""
 
 from __future__ import annotations
 
@@ -6,25 +6,28 @@ import argparse
 import functools
 import itertools
 import os
-import warnings
+import tarfile
+import zipfile
 from collections import Counter
-from contextlib import closing, suppress
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import IO, NamedTuple
 
-from ..datasets.file_tables import without_query
 from ..datasets.images import ImageFolder, ImageList
+from ..datasets.scan import walk
 from ..datasets.shards.dataset import ImageShards
-from ..datasets.shards.decoding import is_decoded, is_integer
-from ..datasets.shards.grouping import group
-from ..datasets.shards.locations import find_shards
+from ..datasets.shards.listing import find_shards
+from ..datasets.shards.samples import group, is_decoded, is_integer, split_name
 from ..datasets.tables.dataset import ImageTable, column_names
-from ..datasets.tables.locations import TABLE_SUFFIX
-from ..datasets.tree import archive_stem, image_suffixes, is_visible
+from ..datasets.tables.files import TABLE_SUFFIX
+from ..datasets.tree import archive_stem, image_test, is_visible_path
 from ..errors import ShmLoaderError
-from ..storage import archives
-from ..storage.filesystem import FileSystem, is_url
+from ..storage import archives, tars, zips
+from ..storage.extents import Contents
+from ..storage.filesystem import FileSystem, without_query
 from ..transforms.compose import Transform
-from .pack_input import PackInput
+
+NamedFiles = Iterator[tuple[str, IO[bytes]]]
 
 _MEMBERS_TO_JUDGE = 64
 
@@ -73,39 +76,42 @@ def open_dataset(
 
 def kind_of(source: str, *, has_keys: bool = False) -> Shards | type[ImageList]:
     """Return the shards of a source, or else the class that opens it."""
-    if _is_table(source):
-        return ImageTable
-    return _shards_in(source, is_certain=has_keys) or ImageFolder
-
-
-def _is_table(source: str) -> bool:
-    """Table files beside images or shards are taken for their metadata, as img2dataset's are."""
-    if is_url(source) or not os.path.isdir(source):
-        return bool(TABLE_SUFFIX.search(without_query(source)))
-    has_table, suffixes = False, image_suffixes()
-    for _, folders, files in os.walk(source):
-        folders[:] = filter(is_visible, folders)
-        for name in filter(is_visible, files):
-            if name.lower().endswith(suffixes) or archive_stem(name):
-                return False
-            has_table |= bool(TABLE_SUFFIX.search(name))
-    return has_table
-
-
-def _shards_in(source: str, *, is_certain: bool) -> Shards | None:
-    """Return the shards that a path, pattern, URL or folder names, or None if it is not shards."""
     with closing(FileSystem(None)) as filesystem:
+        is_folder = os.path.isdir(source)
+        files = _files_unless_images(source, filesystem) if is_folder else [without_query(source)]
+        # Table files beside images or shards are taken for their metadata, as img2dataset's are.
+        shards = [file for file in files if is_folder and archive_stem(os.path.basename(file))]
+        if not shards and any(map(TABLE_SUFFIX.search, files)):
+            return ImageTable
         try:
-            locations = _locations(source, filesystem)
-            first = next(
-                filter(functools.partial(_starts_well, filesystem), locations), locations[0]
-            )
-            labels = _labels(first, filesystem, is_certain=is_certain, are_many=len(locations) > 1)
+            shards = shards or find_shards([source], filesystem)  # it explains a folder, too
+            first = next(filter(functools.partial(_starts_well, filesystem), shards), shards[0])
+            labels = _labels(first, filesystem, is_certain=has_keys, are_many=len(shards) > 1)
         except ShmLoaderError:
-            if is_certain or _has_braces(source):
+            if has_keys or _has_braces(source):
                 raise
-            return None  # ImageFolder says what is wrong
-    return None if labels is None else Shards(locations, labels)
+            return ImageFolder  # it says what is wrong
+    return ImageFolder if labels is None else Shards(shards, labels)
+
+
+def _files_unless_images(root: str, filesystem: FileSystem) -> list[str]:
+    """Return the paths of the files below a folder, or none as soon as an image is found."""
+    is_image, found = image_test(), dict[str, list[str]]()
+
+    class HasImages(Exception):
+        pass
+
+    def add(folder: str, files: list[tuple[str, int]]) -> None:
+        found[folder] = sorted(name for name, _ in files)
+        if any(map(is_image, found[folder])):
+            raise HasImages
+
+    try:
+        walk(root, filesystem, add, is_image)
+    except HasImages:
+        return []
+    folders = sorted(found, key=lambda folder: folder.split("/"))
+    return [os.path.join(root, folder, name) for folder in folders for name in found[folder]]
 
 
 def _starts_well(filesystem: FileSystem, shard: str) -> bool:
@@ -117,34 +123,22 @@ def _has_braces(source: str) -> bool:
     return "{" in without_query(source) and not os.path.exists(source)
 
 
-def _locations(source: str, filesystem: FileSystem) -> list[str]:
-    if is_url(source) or not os.path.isdir(source):
-        return find_shards([source], filesystem)
-    found, suffixes = list[str](), image_suffixes()
-    for folder, folders, files in os.walk(source):
-        folders[:] = sorted(filter(is_visible, folders))
-        names = sorted(filter(is_visible, files))
-        if any(name.lower().endswith(suffixes) for name in names):
-            found = []
-            break
-        found += [os.path.join(folder, name) for name in names if archive_stem(name)]
-    return found or find_shards([source], filesystem)  # which explains that it is a folder
-
-
 def _labels(
     shard: str, filesystem: FileSystem, *, is_certain: bool, are_many: bool
 ) -> tuple[str, ...] | None:
     """Return the labels in a shard's first samples, or None if it seems an ordinary archive."""
     names: list[str] = []
-    with archives.opened(filesystem, shard) as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they come again when the archive is read
-        with suppress(ShmLoaderError), PackInput(shard, file).reading() as files:
-            names.extend(name for name, _ in itertools.islice(files, _MEMBERS_TO_JUDGE))
-    suffixes = image_suffixes()
+    with (
+        archives.opened(filesystem, shard) as file,
+        suppress(ShmLoaderError),  # it comes again when the archive is read
+        files_in_archive(file, shard, Contents()) as files,
+    ):
+        names.extend(name for name, _ in itertools.islice(files, _MEMBERS_TO_JUDGE))
+    is_image = image_test()
     samples = [
         (key, members)
         for key, members in group({name: name for name in names}.items(), shard)
-        if any(name.lower().endswith(suffixes) for name in members.values())
+        if any(map(is_image, members.values()))
     ]
     counts = Counter(extension for _, members in samples for extension in members)
     labels = [name for name in counts if is_decoded(name) and 2 * counts[name] >= len(samples)]
@@ -153,3 +147,30 @@ def _labels(
     if not (is_certain or any(map(is_integer, labels)) or (labels and (is_flat or are_many))):
         return None
     return tuple(sorted(labels, key=lambda name: (not is_integer(name), name != "txt", name)))
+
+
+@contextmanager
+def files_in_archive(file: IO[bytes], location: str, found: Contents) -> Iterator[NamedFiles]:
+    """Yield an iterator over the files of a zip or any tar. Damage raises DatasetError.
+
+    They come in stored order, and all else is noted in `found`. A tar's hidden files are included,
+    because links may point to them.
+    """
+    format = archives.format_of(file)
+    with archives.explaining_damage(file, location, format):
+        yield (_in_zip if format == "zip" else _in_tar)(file, found)
+
+
+def _in_tar(file: IO[bytes], found: Contents) -> NamedFiles:
+    with tarfile.open(fileobj=file, mode="r:*") as archive:
+        for name, member in tars.files(archive, found):
+            if data := archive.extractfile(member):
+                yield name, data
+
+
+def _in_zip(file: IO[bytes], found: Contents) -> NamedFiles:
+    with zipfile.ZipFile(file) as archive:
+        for name, member, _ in zips.files(archive, found):
+            if is_visible_path(name) or split_name(name):
+                with archive.open(member) as data:
+                    yield name, data

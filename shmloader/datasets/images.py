@@ -12,6 +12,7 @@ from typing import Any, overload
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from .. import migrations
 from ..batch.records import Deferred
 from ..errors import PATH_NOTE, DamagedFile, DatasetError, OptionError
 from ..imaging import engines, modes
@@ -22,20 +23,19 @@ from ..memory.frozen import freeze
 from ..options import flag, whole_number
 from ..storage.filesystem import FileSystem
 from ..transforms.compose import Transform, check_transform, transform_image
-from .display import summary
 from .file_tables import FileTable
 from .index import LazyList, PathTable
 from .labels import class_list, folder_labels, label_array, label_at
-from .old_pickles import renamed
 from .roots import check_path, check_root, open_paths, open_root
-from .subsets.indices import index_array
-from .subsets.selection import Selection
-from .subsets.splitting import Labels, part_sizes, split_groups, split_indices
+from .splitting import Labels, part_sizes, split_groups, split_indices
+from .subsets import Selection, index_array
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Background = str | int | Sequence[int] | None
 
 MAX_FILE_BYTES = 1 << 30
+
+migrations.install()
 
 
 def decode_image(
@@ -111,6 +111,7 @@ class ImageList:
         ((3, 64, 64), 7)
     """
 
+    _origin_attribute = "root"  # it has the paths or URLs that the repr shows
     _listed_at = math.inf  # the time at which it last read or wrote a listing in a cache
     _damaged: tuple[DamagedFile, ...] = ()  # the files that its listing has left out
 
@@ -153,8 +154,7 @@ class ImageList:
         self._max_file_bytes = whole_number("max_file_bytes", max_file_bytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._mode, self._background = "RGB", None  # a pickle from release 1 has neither
-        vars(self).update(renamed(state, _source="_files"))
+        vars(self).update(migrations.dataset_attributes(state))
         if self._engine == "native" and not engines.HAS_KERNELS:  # pickled by another installation
             self._engine = engines.choose("auto")
 
@@ -162,7 +162,9 @@ class ImageList:
         return len(self._paths)
 
     def __repr__(self) -> str:
-        return summary.summary(self)
+        from .display import summary  # the workers have no need of it
+
+        return summary(self)
 
     @overload
     def __getitem__(self, index: int) -> tuple[Any, Any]: ...
@@ -275,9 +277,9 @@ class ImageList:
             >>> ImageFolder("data/train", T.RandomResizedCrop(128)).preview("preview.png").mode
             'RGB'
         """
-        from .display import preview  # slow to import
+        from .display import preview
 
-        return preview.preview(self, path, count, seed)
+        return preview(self, path, count, seed)
 
     @property
     def targets(self) -> Sequence[Any]:
@@ -312,9 +314,6 @@ class ImageList:
         """Take the `on_error` of a loader. It is called before that loader needs any sample."""
         if self._damaged and on_error == "raise":
             raise DatasetError(str(self._damaged[0]))
-
-    def _repr_title(self) -> str:
-        return summary.title(self, getattr(self, "root", None))
 
     def _split(self, index: int, data: Data) -> tuple[Data, Data]:
         """Split what `read` returned into the image file, and any bytes that hold the label."""

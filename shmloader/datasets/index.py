@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..memory.frozen import freeze
+from ..storage.files import EncodedPaths
 
 Item = TypeVar("Item")
 
@@ -54,7 +55,7 @@ class PathTable(Sequence[str]):
         start, stop = self._offsets[index : index + 2].tolist()
         return os.fsdecode(self._text[start:stop].tobytes())
 
-    def buffers(self) -> tuple[memoryview, memoryview]:
+    def buffers(self) -> EncodedPaths:
         """Return the bytes of all paths and their offsets, for native code."""
         return self._text.data, self._offsets.data
 
@@ -62,6 +63,34 @@ class PathTable(Sequence[str]):
         """Return the bytes of some paths, and the offsets in them at which paths start or end."""
         offsets = self._offsets[start : stop + 1]
         return self._text[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+class SelectedPaths(Sequence[str]):
+    """The paths of a subset. Path number i is `paths[indices[i]]`."""
+
+    def __init__(self, paths: Sequence[str], indices: NDArray[np.int64]) -> None:
+        self.paths, self.indices = paths, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
+        return self.paths[self.indices.item(index)]
+
+
+def for_native_reads(
+    paths: Sequence[str], indices: Sequence[int]
+) -> tuple[EncodedPaths, Sequence[int]]:
+    """Return encoded paths, and the indices in them of some of these paths."""
+    if isinstance(paths, SelectedPaths):
+        return for_native_reads(paths.paths, list(map(paths.indices.item, indices)))
+    if isinstance(paths, PathTable):
+        return paths.buffers(), indices
+    # A PathTable would be slow to make for so few.
+    encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+    encoded = [paths[index].encode(*encoding) for index in indices]
+    offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
+    return (memoryview(b"".join(encoded)), memoryview(offsets)), range(len(indices))
 
 
 class LazyList(Sequence[Item]):

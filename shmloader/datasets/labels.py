@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,11 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import DatasetError, OptionError, printable, warn
 from .series import SPLIT_NAME
 from .tree import LOOSE, FolderTree, composed
-
-_IMAGENET_CLASS = re.compile(r"n\d{8}")
-_SPLIT = re.compile(r"((train(ing)?|val(id(ation)?)?|test|data|images|batch|of)[\W\d_]*)+", re.I)
-_SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk)s?(?![a-z])", re.I)
-_SHARD_NUMBER = re.compile(r"(?<!\d)0\d{4}")  # as WebDataset and img2dataset write it
 
 
 def label_array(labels: ArrayLike | None, count: int) -> NDArray[Any]:
@@ -63,20 +57,6 @@ def _has_text(labels: Sequence[Any]) -> bool:
     return _has_text(list(itertools.chain.from_iterable(rows)))
 
 
-def what_archives_are(names: Collection[str]) -> Literal["classes", "shards", "unclear"]:
-    """Judge archives that have no class folders by their names, without the suffixes."""
-    if len(names := set(names)) < 2:
-        return "shards"
-    if all(map(_IMAGENET_CLASS.fullmatch, names)):
-        return "classes"
-    if all(map(_SPLIT.fullmatch, names)):
-        return "shards"
-    have_shard_words = all(map(_SHARD_WORD.search, names))
-    if len({re.sub(r"\d+", "", name) for name in names}) == len(names):  # they differ in words
-        return "unclear" if have_shard_words else "classes"
-    return "shards" if have_shard_words or all(map(_SHARD_NUMBER.search, names)) else "unclear"
-
-
 def class_list(classes: Iterable[str]) -> list[str]:
     if isinstance(classes, str | set | frozenset | dict) or not isinstance(classes, Iterable):
         raise OptionError(f"classes must be a list of folder names in order, not {classes!r}")
@@ -108,33 +88,46 @@ def folder_labels(
     omissions = list(tree.omissions())
     for omission in omissions:
         warn(omission)
-    if given is None and not omissions and (doubt := _why_meaningless(tree, len(paths))):
-        warn(f"In {tree.title}, {doubt} If you want these labels, pass classes={_shown(classes)}.")
-    if LOOSE in classes[1:] and given is None:
-        warn(
-            f"{counts[-1]} images lie directly in {tree.title}, "
-            f'beside the class folders. They form a last class, "{LOOSE}".'
-        )
     if given is None:
-        for surprise in _surprising_orders([name for name in classes if name != LOOSE]):
-            warn(f"In {tree.title}, {surprise}")
+        for doubt in _doubts(tree, counts, has_omissions=bool(omissions)):
+            warn(doubt)
     return classes, np.repeat(np.array(labels, np.int64), counts)
 
 
-def _why_meaningless(tree: FolderTree, images: int) -> str | None:
-    """Return why the top-level folders are probably not the classes, or None."""
+def _doubts(tree: FolderTree, counts: list[int], *, has_omissions: bool) -> Iterator[str]:
+    """Yield a warning for each sign that the labels are not those that the user expects."""
     classes, inside = tree.classes, tree.subfolders_with_images()
+    subfolders = Counter(itertools.chain(*inside.values()))
+    shared = sum(count > 1 for count in subfolders.values())  # the names that several classes have
+    if shared and tree.wrappers == len(classes):
+        yield (
+            f"The classes are {', '.join(map(printable, classes[:3]))} and so on, but their "
+            "subfolders have the same names. If the subfolders are the real classes, name each "
+            'archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
+        )
+    elif not has_omissions and (why := _why_meaningless(tree, sum(counts), inside, shared)):
+        yield f"In {tree.title}, {why} If you want these labels, pass classes={_shown(classes)}."
+    if LOOSE in classes[1:]:
+        yield (
+            f"{counts[-1]} images lie directly in {tree.title}, "
+            f'beside the class folders. They form a last class, "{LOOSE}".'
+        )
+    for surprise in _surprising_orders([name for name in classes if name != LOOSE]):
+        yield f"In {tree.title}, {surprise}"
+
+
+def _why_meaningless(
+    tree: FolderTree, images: int, inside: dict[str, set[str]], shared: int
+) -> str | None:
+    """Return why the top-level folders are probably not the classes, or None."""
+    classes = list(inside)
     if classes == [LOOSE] and images > 1 and not tree.in_archive:
         return (
             "there are no class folders, so all images have the label 0. To give them labels, use "
             "ImageList."
         )
     splits = [name for name in classes if SPLIT_NAME.fullmatch(name)]
-    shared = [
-        name for name, count in Counter(itertools.chain(*inside.values())).items() if count > 1
-    ]
-    is_alike = len(shared) > 1 and not tree.has_warned_of_wrappers
-    if len(splits) > 1 or is_alike or (splits and len(inside[splits[0]]) > 1):
+    if len(splits) > 1 or shared > 1 or (splits and len(inside[splits[0]]) > 1):
         names = " and ".join(f'"{printable(name)}"' for name in (splits or classes)[:2])
         return (
             f"folders such as {names} are taken for the classes, but the layout looks like one "

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import DamagedFile, DatasetError, warn
 from ..memory.disk_cache import DiskCache
 from ..options import folder_path
+from ..storage.filesystem import is_url
 from .images import ImageList, PathLike
+from .scan import THREADS, thread_map
 
 Result = TypeVar("Result")
 # It is given each damaged file, and raises unless the others are to load without it.
@@ -25,7 +27,6 @@ class ListedImages(ImageList, ABC):
     """
 
     _disk_cache: DiskCache | None = None
-    _listed_names: tuple[str, ...] = ("_files", "_labels")  # the attributes that `_list` sets
     _skips_damage = False
 
     def _init_cache(self, cache_dir: PathLike | None) -> None:
@@ -34,7 +35,7 @@ class ListedImages(ImageList, ABC):
 
     @abstractmethod
     def _list(self, cache: DiskCache | None, on_damage: OnDamage) -> None:
-        """Find the samples, and set the attributes in `_listed_names`."""
+        """Find the samples, and set `_files` and `_labels`."""
 
     def _use_cache(self, cache: DiskCache) -> None:
         self._disk_cache = cache
@@ -66,32 +67,37 @@ class ListedImages(ImageList, ABC):
     if not TYPE_CHECKING:  # or mypy would accept any attribute
 
         def __getattr__(self, name: str) -> Any:
-            if name in self._listed_names:
+            if name in ("_files", "_labels"):
                 self._list_now()
             return object.__getattribute__(self, name)
 
 
 def each_intact(
-    function: Callable[[str], Result],
-    locations: Iterable[str],
-    on_damage: OnDamage = lambda error: None,
-    each: Callable[..., Iterator[Any]] = map,
-) -> Iterator[tuple[str, Result]]:
-    """Yield each file that is not damaged, with its result. Raises if all are damaged."""
+    function: Callable[[str], Result], locations: Sequence[str], on_damage: OnDamage | None = None
+) -> Generator[tuple[str, Result], None, None]:
+    """Yield each file that is not damaged, with its result. Raises if all are damaged.
 
-    def attempt(location: str) -> tuple[str, Result | DamagedFile]:
+    With `on_damage`, all files are wanted, so those at URLs are listed ahead in threads. Close the
+    generator to stop that.
+    """
+
+    def attempt(location: str) -> Result | DamagedFile:
         try:
-            return location, function(location)
+            return function(location)
         except DamagedFile as error:
-            return location, error
+            return error
 
+    # For local files, threads would only wait for each other's GIL.
+    threads = THREADS if on_damage and any(map(is_url, locations)) else 1
     first, has_intact = None, False
-    for location, result in each(attempt, locations):
-        if isinstance(result, DamagedFile):
-            on_damage(result)
-            first = first or result
-        else:
-            has_intact = True
-            yield location, result
+    with thread_map(threads) as each:
+        for location, result in zip(locations, each(attempt, locations), strict=True):
+            if isinstance(result, DamagedFile):
+                first = first or result
+                if on_damage:
+                    on_damage(result)
+            else:
+                has_intact = True
+                yield location, result
     if first and not has_intact:
         raise first

@@ -5,18 +5,18 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import numpy as np
 
 from ..errors import DatasetError, printable, warn
 from ..storage import archives, tars, zips
-from ..storage.contents import Contents, Extent, clean_name
-from ..storage.filesystem import FileSystem, is_http
-from .file_tables import ArchiveMembers, without_query
+from ..storage.extents import Contents, Extent, clean_name
+from ..storage.filesystem import FileSystem, is_http, without_query
+from .file_tables import COLUMNS, ExtentTable
 from .index import PathTable
-from .labels import what_archives_are
+from .scan import thread_map
+from .series import archives_are_classes
 from .tree import LOOSE, FolderTree, archive_stem, composed, is_visible, is_visible_path
 
 MemberPath = tuple[str, str]  # an archive's location, and a path inside that archive
@@ -26,7 +26,7 @@ _INDEX_THREADS = 4
 
 
 class _TableBuilder:
-    """Indexes archives, and collects the chosen files into an ArchiveMembers table."""
+    """Indexes archives, and collects the chosen files into an ExtentTable."""
 
     def __init__(self, filesystem: FileSystem, archive_names: Iterable[str]) -> None:
         self._filesystem = filesystem
@@ -37,11 +37,8 @@ class _TableBuilder:
     def contents(self) -> Iterator[tuple[str, Contents]]:
         """Yield the location and the contents of each archive, in order."""
         names = list(self._archives)
-        if len(names) == 1:  # use this thread, so that Ctrl-C can interrupt it
-            yield names[0], self._index(names[0])
-            return
-        with ThreadPoolExecutor(_INDEX_THREADS) as pool:
-            yield from zip(names, pool.map(self._index, names), strict=True)
+        with thread_map(min(len(names), _INDEX_THREADS)) as each:
+            yield from zip(names, each(self._index, names), strict=True)
 
     def _index(self, archive: str) -> Contents:
         with archives.opened(self._filesystem, archive) as file:
@@ -53,13 +50,13 @@ class _TableBuilder:
         self._table.extend((self._archives[archive], *extent))
         return len(self._names) - 1
 
-    def build(self, numbers: list[int]) -> ArchiveMembers:
+    def build(self, numbers: list[int]) -> ExtentTable:
         """Return a table of the rows with these numbers, in this order."""
-        table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(Extent._fields))
+        table = np.frombuffer(self._table, np.int64).reshape(-1, 1, COLUMNS)
         shown = {archive: without_query(archive) for archive in self._archives}
         chosen = map(self._names.__getitem__, numbers)
         paths = PathTable(f"{shown[archive]}/{name}" for archive, name in chosen)
-        return ArchiveMembers(self._filesystem, paths, list(self._archives), table[numbers])
+        return ExtentTable(self._filesystem, paths, list(self._archives), table[numbers])
 
 
 def scan_archives(
@@ -67,7 +64,7 @@ def scan_archives(
     tree: FolderTree,
     filesystem: FileSystem,
     known_classes: Collection[str],
-) -> ArchiveMembers:
+) -> ExtentTable:
     """Fill `tree` as if all archives were extracted into one folder, and return its images.
 
     Archives that are one class each are treated as if each were extracted into its own folder.
@@ -80,29 +77,23 @@ def scan_archives(
     guessed: dict[str, str] = {}  # the archive of each folder name whose encoding is not known
     may_be_wrapped = are_whole = not any(inner for _, inner in roots)
     for archive, contents in rows.contents():
-        may_be_wrapped &= not contents.unwrapped
+        may_be_wrapped &= not contents.is_unwrapped
         guessed |= dict.fromkeys(contents.guessed, archive)
         found[archive] = defaultdict(list)
         for inner in inner_folders[archive]:
             _collect(archive, clean_name(inner), contents, tree.is_image, rows, found[archive])
-    are_classes = are_whole and _are_classes(found, tree, known_classes)
+    are_classes = are_whole and _is_each_a_class(found, tree, known_classes)
     for folder, files in _merged(found, as_classes=are_classes).items():
         tree.add(folder, files)
     if may_be_wrapped and not are_classes:
         tree.unwrap(known_classes)
-        if 1 < len(roots) == len(tree.classes) and not known_classes and tree.classes_look_alike():
-            tree.has_warned_of_wrappers = True
-            warn(
-                f"The classes are {', '.join(map(printable, tree.classes[:3]))} and so on, but "
-                "their subfolders have the same names. If the subfolders are the real classes, "
-                'name each archive with its wrapper folder: ["a.zip/a", "b.zip/b"].'
-            )
+        tree.wrappers = len(roots)
     if doubtful := guessed.keys() & set(tree.classes) - set(known_classes):
         warn(zips.encoding_warning(without_query(guessed[min(doubtful)]), min(doubtful)))
     return rows.build([number for *_, listing in tree.listings() for number in listing.numbers])
 
 
-def _are_classes(
+def _is_each_a_class(
     found: dict[str, _Folders], tree: FolderTree, known_classes: Collection[str]
 ) -> bool:
     """Return whether each archive is one class, as in ImageNet. It warns if that is unclear."""
@@ -117,14 +108,12 @@ def _are_classes(
     names = sorted({_class_name(archive) for archive, _ in filled})
     if known_classes:
         return not set(map(composed, names)).isdisjoint(map(composed, known_classes))
-    if (verdict := what_archives_are(names)) == "unclear":
-        warn(
-            f"The archives in {tree.title} have no class folders. Their names look like those of "
-            "shards, so all images have label 0. If each archive is one class, pass their names: "
-            f'classes=["{printable(names[0])}", "{printable(names[1])}", ...]. If not, pass '
-            f'classes=["{LOOSE}"].'
-        )
-    return verdict == "classes"
+    shown = "".join(f'"{printable(name)}", ' for name in names[:2])
+    advice = (
+        "all images have label 0. If each archive is one class, pass their names: "
+        f'classes=[{shown}...]. If not, pass classes=["{LOOSE}"].'
+    )
+    return archives_are_classes(names, tree.title, advice)
 
 
 def _class_name(archive: str) -> str:
@@ -173,7 +162,7 @@ def _collect(
     for name, relative in within(contents.unusable):
         may_be_a_folder = contents.unusable[name] in (tars.DANGLING, zips.LINK)
         if is_visible_path(relative) and (is_image(name) or may_be_a_folder):
-            raise _unusable(archive, name, contents)
+            raise archives.unusable(archive, name, contents.unusable[name])
     for _, relative in within(contents.folders):
         if is_visible_path(relative):
             folders.setdefault(relative, [])
@@ -185,7 +174,7 @@ def _collect(
                 listed.append((file, rows.add(archive, name, contents.files[name])))
 
 
-def find_members(wanted: list[MemberPath], filesystem: FileSystem) -> ArchiveMembers:
+def find_members(wanted: list[MemberPath], filesystem: FileSystem) -> ExtentTable:
     """Return a table of exactly these files. Raises DatasetError if one is missing or unusable."""
     rows, numbers = _TableBuilder(filesystem, (archive for archive, _ in wanted)), [0] * len(wanted)
     by_archive = defaultdict(list)
@@ -198,11 +187,6 @@ def find_members(wanted: list[MemberPath], filesystem: FileSystem) -> ArchiveMem
                 stored = {composed(name): name for name in contents.files}
             name = given if given in contents.files else stored.get(composed(given), given)
             if name not in contents.files:
-                raise _unusable(archive, given, contents)
+                raise archives.unusable(archive, given, contents.unusable.get(given, "is missing"))
             numbers[index] = rows.add(archive, name, contents.files[name])
     return rows.build(numbers)
-
-
-def _unusable(archive: str, name: str, contents: Contents) -> DatasetError:
-    problem = contents.unusable.get(name, "is missing")
-    return DatasetError(f"In {printable(archive)}, {printable(name)} {problem}")

@@ -5,30 +5,37 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..errors import DatasetError, OptionError, printable
-from ..storage.filesystem import FileSystem, is_http, is_url, join
-from .file_tables import FileTable, LooseFiles, without_query
+from ..storage.filesystem import FileSystem, is_http, is_url, join, without_query
+from .file_tables import FileTable, LooseFiles
 from .index import PathTable
-from .labels import what_archives_are
-from .scan import list_url, scan_folder, scan_url
-from .series import warn_unless_one_series
+from .scan import list_url, walk
+from .series import warn_unless_one_series, what_archives_are
 from .tree import ARCHIVE_SUFFIX, FolderTree, archive_stem, is_visible
 
 
-def expand_path(path: Any) -> str:
+def _expand_path(path: Any) -> str:
     return os.path.expanduser(os.fsdecode(path))
+
+
+def path_list(given: Any, problem: str) -> list[str]:
+    """Return one path or several as a list of strings, or raise OptionError with this text."""
+    paths = [given] if isinstance(given, str | bytes | os.PathLike) else given
+    try:
+        return list(map(_expand_path, paths))
+    except TypeError:
+        raise OptionError(problem) from None
 
 
 def check_path(path: object) -> str:
     """Return one of the paths of an ImageList as a string, or raise OptionError."""
     try:
-        return expand_path(path)
+        return _expand_path(path)
     except TypeError:
         raise OptionError(
             f"ImageList takes a list of paths, but this one holds a {type(path).__name__}. Pass "
@@ -39,14 +46,9 @@ def check_path(path: object) -> str:
 
 def check_root(root: object) -> Any:
     """Return the root of an ImageFolder as a string or a list of them, or raise OptionError."""
-    if isinstance(root, str | bytes | os.PathLike):
-        return expand_path(root)
-    if isinstance(root, Iterable):
-        with suppress(TypeError):
-            return [expand_path(archive) for archive in root]
-    raise OptionError(
-        f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
-    )
+    problem = f"root must be a path, a URL or a list of archives, not {type(root).__name__}"
+    paths = path_list(root, problem)
+    return paths[0] if isinstance(root, str | bytes | os.PathLike) else paths
 
 
 def open_root(
@@ -97,14 +99,10 @@ def _is_folder(root: str) -> bool:
 
 
 def _open_folder(root: str, filesystem: FileSystem) -> tuple[FolderTree, FileTable]:
-    if is_url(root):
-        tree, inodes = FolderTree(root), None
-        scan_url(root, tree.add, filesystem)
-    else:
-        tree = FolderTree(os.path.abspath(root))
-        tree.dangling = scan_folder(root, tree.add, tree.is_image)
-        numbers = b"".join(listing.numbers for *_, listing in tree.listings())
-        inodes = np.frombuffer(numbers, np.uint64)
+    tree = FolderTree(root if is_url(root) else os.path.abspath(root))
+    tree.dangling = walk(root, filesystem, tree.add, tree.is_image)
+    numbers = b"".join(listing.numbers for *_, listing in tree.listings())
+    inodes = None if is_url(root) else np.frombuffer(numbers, np.uint64)
     return tree, LooseFiles(filesystem, PathTable(_paths(root, tree)), inodes)
 
 

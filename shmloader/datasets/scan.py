@@ -1,52 +1,58 @@
-"""Walks a local or remote folder, and lists many of its subfolders in parallel."""
+"""Walks a local or remote folder, and has the threads with which all listing is done."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import DatasetError, printable, warn
-from ..storage.filesystem import FileSystem, has_links, is_http, join
+from ..storage.filesystem import FileSystem, has_links, is_http, is_url, join
 from .tree import is_visible, is_visible_path
 
-_THREADS = 16
+THREADS = 16
 # Ten folders that link to each other have ten million paths. This limit ends such a scan early.
 _MOST_HTTP_REPEATS = 100  # of listings that equal one above them
 
 _Identity = tuple[int, int]
 _Folder = TypeVar("_Folder")
 # It receives a folder and its visible files, as (name, inode). At a URL, every inode is 0.
-_AddFolder = Callable[[str, Iterable[tuple[str, int]]], None]
+_AddFolder = Callable[[str, list[tuple[str, int]]], None]
 
 
-def _walk(tops: list[_Folder], visit: Callable[[_Folder], list[_Folder]]) -> None:
-    """Visit a tree level by level, in threads. `visit` returns the subfolders of a folder."""
+@contextmanager
+def thread_map(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yield a `map` that runs in threads. Work that has not started ends with the block."""
+    if threads <= 1:  # use this thread, so that Ctrl-C can interrupt it
+        yield map
+        return
     from concurrent.futures import ThreadPoolExecutor  # the workers have no need of it
 
-    pool, level = ThreadPoolExecutor(_THREADS), visit(tops[0]) if len(tops) == 1 else tops
+    pool = ThreadPoolExecutor(threads)
     try:
-        while level:
-            level = [child for children in pool.map(visit, level) for child in children]
+        yield pool.map
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _identity(path: str | Path) -> _Identity:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
-
-
-def scan_folder(root: str, add: _AddFolder, is_image: Callable[[str], bool]) -> list[str]:
+def walk(
+    root: str,
+    filesystem: FileSystem,
+    add: _AddFolder,
+    is_image: Callable[[str], bool] = lambda name: False,
+) -> list[str]:
     """Call `add` for each visible folder, and return the broken links directly in `root`.
 
     Folders are named relative to `root`. Several threads call `add` at once. A link to a folder
     or an image that is found in another way is left out.
     """
+    if is_url(root):
+        _scan_url(root, add, filesystem)
+        return []
     scan = _LocalScan(root, add, is_image)
     scan.run()
     if scan.repeats:
@@ -56,6 +62,19 @@ def scan_folder(root: str, add: _AddFolder, is_image: Callable[[str], bool]) -> 
             "twice. To repeat images, use ImageList or the loader's weights=."
         )
     return scan.dangling
+
+
+def _visit_levels(tops: list[_Folder], visit: Callable[[_Folder], list[_Folder]]) -> None:
+    """Visit a tree level by level, in threads. `visit` returns the subfolders of a folder."""
+    level = visit(tops[0]) if len(tops) == 1 else tops
+    with thread_map(THREADS) as each:
+        while level:
+            level = [child for children in each(visit, level) for child in children]
+
+
+def _identity(path: str | Path) -> _Identity:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 class _LocalScan:
@@ -73,7 +92,7 @@ class _LocalScan:
     def run(self) -> None:
         while self._links:
             links, self._links = sorted(self._links), []
-            _walk([link for link in links if self._claim(link)], self._visit)
+            _visit_levels([link for link in links if self._claim(link)], self._visit)
 
     def _claim(self, folder: str) -> bool:
         """Return whether a folder is to be listed under this name."""
@@ -141,12 +160,11 @@ def list_url(filesystem: FileSystem, url: str) -> list[tuple[str, bool]]:
         ) from error
 
 
-def scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
-    """Call `add` for each visible folder below a URL, from several threads at once."""
+def _scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
     repeats = itertools.count(1)
 
     def visit(found: tuple[str, list[int]]) -> list[tuple[str, list[int]]]:
-        folder, above = found
+        folder, above = found  # and a hash of the listing of each folder above it
         entries = list_url(filesystem, url := join(root, folder))
         # A server hides its links, so a repeated listing is the only sign of a loop.
         copies = above.count(hash(tuple(entries))) if has_links(root) else 0
@@ -161,4 +179,4 @@ def scan_url(root: str, add: _AddFolder, filesystem: FileSystem) -> None:
             "A folder's URL cannot have a query, and an archive's path must end in .zip or .tar. "
             f"For any other archive, pass a list of its one URL: {printable(root)}"
         )
-    _walk([("", list[int]())], visit)
+    _visit_levels([("", list[int]())], visit)

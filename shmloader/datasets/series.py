@@ -1,4 +1,4 @@
-"""Tells from their names which files are the shards of one dataset.
+"""Tells from their names whether files are shards of one dataset, its splits, or its classes.
 
 A series is a set of names that differ only in counters, dates and hashes. Different splits and
 configurations differ in more than that.
@@ -11,15 +11,21 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import printable, warn
-from .file_tables import without_query
+from ..storage.filesystem import without_query
 
 SPLIT_NAME = re.compile(
     r"(train(ing)?|val(id(ation)?)?|test(ing)?|eval(uation)?|dev|hold-?out)[\W_]*(set|data|\d*)",
     re.IGNORECASE,
 )
+
+# Archives with these names are no classes. More words here would change the labels of datasets.
+_NO_CLASS = re.compile(r"((train(ing)?|val(id(ation)?)?|test|data|images|batch|of)[\W\d_]*)+", re.I)
+_SHARD_WORD = re.compile(r"(?<![a-z])(shard|part|chunk)s?(?![a-z])", re.I)
+_SHARD_NUMBER = re.compile(r"(?<!\d)0\d{4}")  # as WebDataset and img2dataset write it
+_IMAGENET_CLASS = re.compile(r"n\d{8}")
 
 _DECLARED = re.compile(r"(\d+)[-_]of[-_](\d+)(?=[^/]*$)")
 _PIECES = re.compile(
@@ -190,3 +196,28 @@ def warn_unless_one_series(pattern: str, locations: Sequence[str]) -> None:
         )
     elif groups and (problem := why_incomplete(groups[0])):
         warn(f"Among the files that {printable(pattern)} matches, {problem}.")
+
+
+def what_archives_are(names: Collection[str]) -> Literal["classes", "shards", "unclear"]:
+    """Judge archives that have no class folders by their names, without the suffixes."""
+    if len(names := set(names)) < 2:
+        return "shards"
+    if all(map(_IMAGENET_CLASS.fullmatch, names)):
+        return "classes"
+    if all(map(_NO_CLASS.fullmatch, names)):
+        return "shards"
+    have_shard_words = all(map(_SHARD_WORD.search, names))
+    if len({re.sub(r"\d+", "", name) for name in names}) == len(names):  # they differ in words
+        return "unclear" if have_shard_words else "classes"
+    return "shards" if have_shard_words or all(map(_SHARD_NUMBER.search, names)) else "unclear"
+
+
+def archives_are_classes(names: Collection[str], where: str, advice: str) -> bool:
+    """Return whether each archive is one class. If that is unclear, it warns and says no."""
+    verdict = what_archives_are(names)
+    if verdict == "unclear":
+        warn(
+            f"The archives in {where} have no class folders. Their names look like those of "
+            f"shards, so {advice}"
+        )
+    return verdict == "classes"

@@ -8,7 +8,7 @@ import shlex
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from PIL import Image
@@ -39,6 +39,12 @@ def image_suffixes() -> tuple[str, ...]:
     plugins = user_plugins()
     added = (suffix for suffix, name in Image.EXTENSION.items() if name in plugins)
     return (*(f".{suffix}" for suffix in _SUFFIXES.split()), *added)
+
+
+def image_test() -> Callable[[str], bool]:
+    """Return a function that says whether a file has the name of an image."""
+    suffixes = image_suffixes()
+    return lambda name: name.lower().endswith(suffixes)
 
 
 def is_visible(name: str) -> bool:
@@ -83,17 +89,14 @@ class FolderTree:
     """
 
     def __init__(self, title: str, *, in_archive: bool = False) -> None:
-        self._suffixes = image_suffixes()
+        self.is_image = image_test()
         self.title = printable(title)
         self._folders: dict[str, Listing] = {}
         self._other_suffixes: list[Counter[str]] = []
         self.in_archive = in_archive
         self._archives: list[tuple[str, str]] = []  # (folder, name) of those that were not opened
         self.dangling: list[str] = []
-        self.has_warned_of_wrappers = False
-
-    def is_image(self, name: str) -> bool:
-        return name.lower().endswith(self._suffixes)
+        self.wrappers = 0  # the number of archives, if each may have a folder around its classes
 
     def add(self, folder: str, files: Iterable[tuple[str, int]]) -> None:
         """Record a folder and its visible files, as (name, number). Only the images are kept."""
@@ -129,11 +132,6 @@ class FolderTree:
         """The sorted top-level folders, and then LOOSE if the root itself has images."""
         names = sorted({folder.partition("/")[0] for folder in self._folders} - {""})
         return [*names, LOOSE] if "" in self._folders and self._folders[""].numbers else names
-
-    def classes_look_alike(self) -> bool:
-        """Return whether two classes have a subfolder of the same name."""
-        inside = {tuple(folder.split("/")[:2]) for folder in self._folders if "/" in folder}
-        return len({subfolder for _, subfolder in inside}) < len(inside)
 
     def subfolders_with_images(self) -> dict[str, set[str]]:
         """Return, for each class, the folders directly in it below which there are images."""
@@ -207,7 +205,7 @@ class FolderTree:
         return DatasetError(
             f"No images in {self.title}. "
             + (f"Files found: {kinds}. " if kinds else "It has no visible files. ")
-            + f"The image extensions are: {', '.join(sorted(set(self._suffixes)))}. "
+            + f"The image extensions are: {', '.join(sorted(set(image_suffixes())))}. "
             "For other names, use ImageList; for other formats, register a Pillow plugin first."
         )
 

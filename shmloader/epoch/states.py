@@ -15,12 +15,13 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from ..datasets.file_tables import ArchiveMembers, without_query
+from .. import migrations
+from ..datasets.file_tables import ExtentTable
 from ..datasets.images import ImageSubset
 from ..datasets.index import PathTable
 from ..datasets.source import SampleSource, source_for
 from ..errors import DatasetError, OptionError
-from ..storage.filesystem import is_http
+from ..storage.filesystem import is_http, without_query
 
 VERSION = 1
 SPLITS_VERSION = 2  # it adds "splits", for shuffle="blocks"
@@ -56,8 +57,8 @@ def describe_source(source: SampleSource) -> str:
         return describe(source.dataset, None)
     if table.description is None:
         assert isinstance(table.paths, PathTable)
-        labels, in_archives = source.dataset._labels, isinstance(table, ArchiveMembers)
-        records = _table_records(table.paths, labels, may_be_quoted=not in_archives)
+        labels = source.dataset._labels
+        records = _table_records(table.paths, labels, may_be_quoted=table.may_quote_paths)
         table.description = _description(len(table.paths), records)
     return table.description
 
@@ -119,18 +120,13 @@ def _plain(path: str) -> str:
     return unquote(without_query(path), errors="surrogateescape") if is_http(path) else path
 
 
-def _in_release_1(dataset: Any) -> Iterator[str]:
-    """Yield the other descriptions that release 1 may have saved for archives at HTTP URLs.
-
-    It unquoted the names of their files. Under a signed URL, it used the archive's name instead.
-    """
+def _old_descriptions(dataset: Any) -> Iterator[str]:
+    """Yield the other descriptions that an earlier release may have saved for this dataset."""
     table = getattr(dataset, "_files", None)
-    if not isinstance(table, ArchiveMembers) or len(table.paths) != length_of(dataset):
-        return
-    pairs = zip(table.archive_of_each(), table.paths, strict=True)
-    as_given = (path if without_query(archive) == archive else archive for archive, path in pairs)
-    for paths in (as_given, table.archive_of_each()):
-        yield describe(dataset, zip(map(_plain, paths), dataset._labels.tolist(), strict=True))
+    if type(table) is ExtentTable and not isinstance(dataset, ImageSubset):
+        labels = dataset._labels.tolist()
+        for paths in migrations.paths_in_old_states(table):
+            yield describe(dataset, zip(map(_plain, paths), labels, strict=True))
 
 
 def describe_blocks(source: SampleSource, block: int) -> str:
@@ -155,7 +151,7 @@ def check(state: object, like: Mapping[str, Any], dataset: Any, newest: int = VE
         )
     if missing := like.keys() - state.keys():
         raise OptionError(f"The state is incomplete: it lacks {', '.join(sorted(missing))}")
-    if state["dataset"] != like["dataset"] and state["dataset"] not in _in_release_1(dataset):
+    if state["dataset"] != like["dataset"] and state["dataset"] not in _old_descriptions(dataset):
         raise DatasetError(
             f"The state is from another dataset: {state['dataset']}, not {like['dataset']}"
         )

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Literal
 
-from ..errors import DamagedFile, DatasetError, ImageError, describe_start, printable
+from ..errors import DamagedFile, DatasetError, describe_start, printable
 from . import tars, zips
-from .contents import Contents, Extent, Refuse
+from .extents import Contents, Extent
 from .filesystem import FileSystem
 
 Format = Literal["zip", "tar", "compressed", "zstd", "unknown"]
@@ -51,34 +51,31 @@ def format_of(file: IO[bytes]) -> Format:
 
 def contents(file: IO[bytes], location: str) -> Contents:
     """Return the index of a zip or an uncompressed tar. `location` is for error messages."""
-    format = _uncompressed_format(file, location)
-    with explaining_damage(file, location, format):
-        return zips.contents(file) if format == "zip" else tars.contents(file)
+    found = Contents()
+    for _ in entries(file, location, found):
+        pass
+    return found
 
 
-def entries(file: IO[bytes], location: str, refuse: Refuse) -> Iterator[tuple[str, Extent]]:
-    """Yield the files of a zip or an uncompressed tar in stored order, as they are found.
+def entries(file: IO[bytes], location: str, found: Contents) -> Iterator[tuple[str, Extent]]:
+    """Fill `found` from a zip or an uncompressed tar, and yield its files in stored order.
 
-    The caller may read from `file` between two entries.
+    In a tar, a name may come twice. The caller may read from `file` between two entries.
     """
-    format = _uncompressed_format(file, location)
-    with explaining_damage(file, location, format):
-        if format == "zip":
-            found = zips.contents(file)
-            for name, problem in found.unusable.items():
-                refuse(name, problem)
-            yield from found.files.items()
-        else:
-            yield from tars.entries(file, set(), refuse)
-
-
-def _uncompressed_format(file: IO[bytes], location: str) -> Format:
     if (format := format_of(file)) == "compressed":
         raise DatasetError(
             f"{printable(location)} is compressed as a whole, so its files cannot be read one by "
             f"one. Convert it once: shmloader pack {printable(shlex.quote(location))} OUT.zip"
         )
-    return format
+    with explaining_damage(file, location, format):
+        for name, extent in (zips if format == "zip" else tars).entries(file, found):
+            found.files[name] = extent
+            yield name, extent
+
+
+def unusable(location: str, name: str, problem: str) -> DatasetError:
+    """Return the error for a member that is needed, but cannot be read."""
+    return DatasetError(f"In {printable(location)}, {printable(name)} {problem}")
 
 
 @contextmanager
@@ -118,13 +115,3 @@ def explaining_damage(file: IO[bytes], location: str, format: Format) -> Iterato
         else:
             problem = f"is cut off or damaged ({error})"
         raise DamagedFile(f"{printable(location)} {problem}", location) from None
-
-
-def extract(extent: Extent, data: memoryview) -> memoryview:
-    """Return a file, given the bytes of its extent. Raises ImageError if they are damaged."""
-    if len(data) < extent.stop - extent.start:
-        raise ImageError("the archive ends before this file does: it has changed or been cut off")
-    file = (tars.extract if extent.method < 0 else zips.extract)(extent, data)
-    if file is not None:
-        return file
-    raise ImageError("the archive is damaged here, or has changed: this file fails its checksum")

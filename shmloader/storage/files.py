@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import stat
 import sys
@@ -60,14 +59,6 @@ def read_into(path: str, buffer: memoryview, limit: int) -> int:
         return check_size(length + len(os.read(fd, 1) if length == len(buffer) else b""), limit)
     finally:
         os.close(fd)
-
-
-def encode_paths(paths: Sequence[str]) -> EncodedPaths:
-    """Encode the paths of one run. A PathTable holds the same, but is slow to make for so few."""
-    encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-    encoded = [path.encode(encoding, errors) for path in paths]
-    offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
-    return memoryview(b"".join(encoded)), memoryview(offsets)
 
 
 def read_many_into(

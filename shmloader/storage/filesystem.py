@@ -41,6 +41,11 @@ def is_http(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
+def without_query(location: str) -> str:
+    """Return a location without the query of an HTTP URL, which is often a secret signature."""
+    return location.partition("?")[0] if is_http(location) else location
+
+
 def join(folder: str, relative: str) -> str:
     """Append a relative path to a folder's location, and quote it if that is an HTTP URL."""
     return os.path.join(folder, quote(os.fsencode(relative)) if is_http(folder) else relative)

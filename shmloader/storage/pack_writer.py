@@ -22,7 +22,7 @@ _BUCKETS = 128
 _CHUNK = 1 << 20
 
 
-class _BucketEntry(NamedTuple):
+class StoredFile(NamedTuple):
     """Where a file's bytes are kept until the zip is written."""
 
     bucket: int
@@ -51,7 +51,7 @@ class PackWriter(ExitStack):
     def __init__(self, scratch: str, group_of: Callable[[str], str] = str) -> None:
         super().__init__()
         self._group_of = group_of
-        self.files: dict[str, _BucketEntry] = {}
+        self.files: dict[str, StoredFile] = {}
         self.scratch = scratch
         self._buckets: dict[int, IO[bytes]] = {}
 
@@ -59,14 +59,14 @@ class PackWriter(ExitStack):
         """Copy a file, to be written under this name."""
         self.files[name] = self.store(self._group_of(name), file)
 
-    def store(self, group: str, file: IO[bytes]) -> _BucketEntry:
+    def store(self, group: str, file: IO[bytes]) -> StoredFile:
         """Copy a file into the bucket that the hash of `group` selects, and return its entry."""
         if (number := _hash(group)[0] % _BUCKETS) not in self._buckets:
             self._buckets[number] = self._new_bucket()
         bucket = self._buckets[number]
         start = bucket.tell()
         shutil.copyfileobj(file, bucket)
-        return _BucketEntry(number, start, bucket.tell() - start)
+        return StoredFile(number, start, bucket.tell() - start)
 
     def write(
         self,

@@ -1,23 +1,33 @@
-"""Lists the files of a tar, resolves its links, and extracts a file from its bytes."""
+"""Lists the files of a tar, and resolves its links."""
 
 from __future__ import annotations
 
+import os
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO, NamedTuple, TypeVar
 
-from . import tar_headers
-from .contents import Contents, Extent, Refuse, clean_name
+from .extents import TAR, Contents, Extent, clean_name
 
-# The Extent.method of a tar member is negative, and zip's compression methods are not.
-METHOD = -2  # the extent has all of the member's headers, and the checksum is their CRC
-_RELEASE_1_METHOD = -1  # in old pickles: it has the last header, and the sum of that header's bytes
+Entry = TypeVar("Entry")
+
 DANGLING = "is a link to a file that is not in the archive: create it with tar --dereference"
 
-_CHECKSUM = slice(148, 156)
 _LARGEST_RECORD = 1 << 20
+_BLOCK = 512
+_FILE, _FOLDER, _PAX, _LONG_NAME = b"05xL"
+_USUAL_HEADERS = 3 * _BLOCK  # a PAX header, one block of its records, and the member's own header
+_MOST_EXTRA = 1 << 16  # bytes of PAX records, or of a long name
+_ADLER_MODULUS = 65521
+
+
+class _PlainMember(NamedTuple):
+    name: str
+    is_folder: bool
+    size: int
+    headers: bytes
 
 
 def is_tar(start: bytes) -> bool:
@@ -29,91 +39,61 @@ def is_tar(start: bytes) -> bool:
     return True
 
 
-def files(
-    archive: tarfile.TarFile, folders: set[str], links: dict[str, str], refuse: Refuse
-) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Yield (name, member) for each regular file, in stored order.
-
-    Folders are added to `folders` and links to `links`. Anything else goes to `refuse`.
-    """
+def files(archive: tarfile.TarFile, found: Contents) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """Yield (name, member) for each regular file, in stored order. Note all others in `found`."""
     for member in _members(archive):
         name = clean_name(member.name)
         if member.isdir():
-            folders.add(name)
+            found.folders.add(name)
         elif target := _link_target(member):
-            links[name] = target
+            found.links[name] = target
         elif member.isreg():
             yield name, member
         else:
-            refuse(name, "is not a regular file")
+            found.unusable[name] = "is not a regular file"
 
 
-def follow_links(links: Mapping[str, str], found: dict[str, Any], refuse: Refuse) -> None:
-    """Add each link to `found`, with the entry of its target. Broken links go to `refuse`."""
-    for name in links:
+def follow_links(found: Contents, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Return the entry of each link's target. A broken link is noted as unusable."""
+    followed = {}
+    for name in found.links:
         target = name
         for _ in range(40):  # Linux follows at most this many links
-            target = links.get(target, target)
-        if target in found:
-            found[name] = found[target]
+            target = found.links.get(target, target)
+        if target in entries:
+            followed[name] = entries[target]
         else:
-            refuse(name, DANGLING)
+            found.unusable[name] = DANGLING
+    return followed
 
 
-def contents(file: IO[bytes]) -> Contents:
-    """Return the index of an uncompressed tar."""
-    found = Contents({}, set(), {})
-    found.files.update(entries(file, found.folders, found.refuse))
-    return found
-
-
-def entries(file: IO[bytes], folders: set[str], refuse: Refuse) -> Iterator[tuple[str, Extent]]:
+def entries(file: IO[bytes], found: Contents) -> Iterator[tuple[str, Extent]]:
     """Yield each file of an uncompressed tar in stored order, and then each link to one.
 
-    A name may come twice. The caller may read from `file` between two entries.
+    The caller must add each file to `found.files`, where the targets of links are looked up.
     """
-    found, links = dict[str, Extent](), dict[str, str]()
-    for name, extent in _extents(file, folders, links, refuse):
-        found[name] = extent
-        yield name, extent
-    follow_links(links, found, refuse)
-    yield from ((name, found[name]) for name in links if name in found)
-
-
-def _extents(
-    file: IO[bytes], folders: set[str], links: dict[str, str], refuse: Refuse
-) -> Iterator[tuple[str, Extent]]:
     # A header's own checksum is the same for "0/1.png" and "1/0.png", and a long name is in a
     # header of its own. So an extent has the CRC of all its headers.
     offset = 0
-    while plain := tar_headers.read_plain(file, offset):
+    while plain := _read_plain(file, offset):
         name, is_folder, size, headers = plain
         stop = offset + len(headers) + size
         if is_folder:
-            folders.add(clean_name(name))
+            found.folders.add(clean_name(name))
         else:
-            yield clean_name(name), Extent(offset, stop, size, METHOD, size, zlib.crc32(headers))
-        offset = stop + -size % tarfile.BLOCKSIZE
+            yield clean_name(name), Extent(offset, stop, size, TAR, size, zlib.crc32(headers))
+        offset = stop + -size % _BLOCK
     file.seek(offset)  # tarfile takes over at the first unusual member, or at the end marker
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        for name, member in files(archive, folders, links, refuse):
+        for name, member in files(archive, found):
             if member.issparse():
-                refuse(name, "is a sparse file")
+                found.unusable[name] = "is a sparse file"
             else:
                 start, size = member.offset_data, member.size
                 file.seek(member.offset)
                 crc = zlib.crc32(file.read(start - member.offset))
-                yield name, Extent(member.offset, start + size, size, METHOD, size, crc)
-
-
-def extract(extent: Extent, data: memoryview) -> memoryview | None:
-    """Return a file, given the bytes of its extent, or None if its headers have changed."""
-    start = len(data) - extent.size
-    if extent.method == _RELEASE_1_METHOD:
-        is_same = bytes(data[_CHECKSUM]).strip(b"\0 ").lstrip(b"0") == b"%o" % extent.checksum
-    else:
-        is_same = zlib.crc32(data[:start]) == extent.checksum
-    return data[start:] if is_same else None
+                yield name, Extent(member.offset, start + size, size, TAR, size, crc)
+    yield from follow_links(found, found.files).items()
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -131,11 +111,11 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         if padding.strip(b"\0"):
             raise tarfile.ReadError("data follows the last file that can be read")
         zeros += len(padding)
-    if zeros < tarfile.BLOCKSIZE:
+    if zeros < _BLOCK:
         raise tarfile.ReadError("its end marker is missing")
     # A tar is padded to whole records. One above the usual size is a power of two.
     size = archive.fileobj.tell()
-    if zeros > max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD)) + tarfile.BLOCKSIZE:
+    if zeros > max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD)) + _BLOCK:
         raise tarfile.ReadError(
             f"its last {zeros:,} bytes are zero-filled, as when a download has stopped"
         )
@@ -148,3 +128,60 @@ def _link_target(member: tarfile.TarInfo) -> str | None:
             posixpath.join(posixpath.dirname(clean_name(member.name)), member.linkname)
         )
     return clean_name(member.linkname) if member.islnk() else None
+
+
+def _read_plain(file: IO[bytes], offset: int) -> _PlainMember | None:
+    """Read the headers of the ordinary file or folder at `offset`, much faster than tarfile.
+
+    Returns None for anything else, such as a link, a damaged header or the end marker.
+    """
+    file.seek(offset)
+    data = file.read(_USUAL_HEADERS)
+    try:
+        header, end, name = data[:_BLOCK], _BLOCK, None
+        size = _checked_size(header)
+        if (kind := header[156]) in (_PAX, _LONG_NAME) and size <= _MOST_EXTRA:
+            end = 2 * _BLOCK + size + -size % _BLOCK
+            if end > len(data):
+                data += file.read(end - len(data))
+            extra, header = data[_BLOCK : _BLOCK + size], data[end - _BLOCK : end]
+            name = _pax_path(extra) if kind == _PAX else _text(extra)
+            size, kind = _checked_size(header), header[156]
+    except ValueError:
+        return None
+    if kind not in (_FILE, _FOLDER):
+        return None
+    if name is None:
+        name = _text(header[:100])
+        if header[345]:
+            name = f"{_text(header[345:500])}/{name}"
+    return _PlainMember(name, kind == _FOLDER, size if kind == _FILE else 0, data[:end])
+
+
+def _checked_size(header: bytes) -> int:
+    """Return the size that a header gives. Raises ValueError if the header is not sound."""
+    # The checksum is the sum of the bytes, with spaces in its own place. Half of Adler-32 is
+    # one more than the sum, and is much faster to compute.
+    total = zlib.adler32(header[:148] + b"        " + header[156:]) & 0xFFFF
+    checksum, size = int(header[148:156].rstrip(b"\0 "), 8), int(header[124:136].rstrip(b"\0 "), 8)
+    if len(header) < _BLOCK or size < 0 or total != (checksum + 1) % _ADLER_MODULUS:
+        raise ValueError
+    return size
+
+
+def _pax_path(records: bytes) -> str | None:
+    """Return the path in PAX records, if any. Raises ValueError if they change the data's place."""
+    path = None
+    while records:  # each is "LENGTH KEY=VALUE\n"
+        digits, _, rest = records.partition(b" ")
+        key, equals, value = rest[: int(digits) - len(digits) - 2].partition(b"=")
+        if not equals or int(digits) < 5 or key.startswith((b"size", b"hdrcharset", b"GNU.")):
+            raise ValueError
+        if key == b"path":
+            path = value.decode()
+        records = records[int(digits) :]
+    return path
+
+
+def _text(field: bytes) -> str:
+    return os.fsdecode(field.partition(b"\0")[0])

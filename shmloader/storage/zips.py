@@ -1,4 +1,4 @@
-"""Lists the files of a zip, decodes their names, and extracts a file from its bytes."""
+"""Lists the files of a zip, and decodes their names."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-import deflate
-
 from ..errors import printable
-from .contents import Contents, Extent, Refuse, clean_name
+from .extents import ZIP_DEFLATED, ZIP_HEADER, ZIP_STORED, Contents, Extent, clean_name
 
 LINK = "is a link: make the zip without --symlinks"
 # This comment marks a zip that has no wrapper folder. Existing packs contain it, so keep the text.
@@ -27,66 +25,66 @@ _READABLE_METHODS = {
     for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")
 }
 _METHOD_NAMES = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
-_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and the extra field
-_LONGEST_HEADER = 2 * 0xFFFF + _HEADER.size
+_LONGEST_HEADER = 2 * 0xFFFF + ZIP_HEADER.size
 
 
 def is_zip(start: bytes) -> bool:
     return start.startswith((b"PK\3\4", b"PK\5\6", b"PK00", b"PK\7\b"))
 
 
-def files(
-    archive: zipfile.ZipFile, folders: set[str], refuse: Refuse
-) -> Iterator[tuple[str, zipfile.ZipInfo, int]]:
+def files(archive: zipfile.ZipFile, found: Contents) -> Iterator[tuple[str, zipfile.ZipInfo, int]]:
     """Yield (name, member, offset of the next record) for each file, in stored order.
 
-    Folders are added to `folders`. Links and files that Python cannot read go to `refuse`.
+    All else is noted in `found`, where links and files that Python cannot read are unusable.
     """
+    found.is_unwrapped = archive.comment == UNWRAPPED
+    found.guessed = _guessed_folders(archive)
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     ends = [*(member.header_offset for member in members), archive.start_dir][1:]
     # The zipfile of Python 3.14.7 marks file names as UTF-8, but writes folder names in cp437.
-    dos_on_unix = archive.comment != UNWRAPPED and all(
+    dos_on_unix = not found.is_unwrapped and all(
         _is_folder(member) or member.flag_bits & UTF8_NAME or member.orig_filename.isascii()
         for member in members
     )
     for member, end in zip(members, ends, strict=True):
         name = _name(member, dos_on_unix=dos_on_unix)
         if _is_folder(member):
-            folders.add(name)
+            found.folders.add(name)
         elif member.flag_bits & _ENCRYPTED:
-            refuse(name, "is encrypted")
+            found.unusable[name] = "is encrypted"
         elif stat.S_ISLNK(member.external_attr >> 16):
-            refuse(name, LINK)
+            found.unusable[name] = LINK
         elif (method := member.compress_type) not in _READABLE_METHODS:
-            refuse(
-                name,
+            found.unusable[name] = (
                 f"is compressed with {_METHOD_NAMES.get(method, f'method {method}')}, which Python "
-                "cannot read: extract the zip with 7-Zip (7z x), and use or pack the folder",
+                "cannot read: extract the zip with 7-Zip (7z x), and use or pack the folder"
             )
         else:
             yield name, member, end
 
 
-def contents(file: IO[bytes]) -> Contents:
-    """Return the index of a zip."""
+def entries(file: IO[bytes], found: Contents) -> Iterator[tuple[str, Extent]]:
+    """Yield the files of a zip in stored order. Of several with one name, the last counts."""
+    extents = {}
     with zipfile.ZipFile(file) as archive:
-        found = Contents({}, set(), {}, archive.comment == UNWRAPPED, guessed_folders(archive))
-        for name, member, end in files(archive, found.folders, found.refuse):
+        for name, member, end in files(archive, found):
             start, method = member.header_offset, member.compress_type
-            if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                found.refuse(name, "is neither stored nor deflated: convert it with shmloader pack")
+            if method not in (ZIP_STORED, ZIP_DEFLATED):
+                found.unusable[name] = (
+                    "is neither stored nor deflated: convert it with shmloader pack"
+                )
             elif not 0 <= start < end:
                 raise zipfile.BadZipFile("its files overlap")
             else:
                 # Only the local header says where the data starts, so allow for the longest one.
                 stop = min(end, start + _LONGEST_HEADER + member.compress_size)
-                found.files[name] = Extent(
+                extents[name] = Extent(
                     start, stop, member.file_size, method, member.compress_size, member.CRC
                 )
-    return found
+    yield from extents.items()
 
 
-def guessed_folders(archive: zipfile.ZipFile) -> frozenset[str]:
+def _guessed_folders(archive: zipfile.ZipFile) -> set[str]:
     """Return the names of the folders that Windows wrote in a code page, without saying which."""
     found = set[str]()
     for member in archive.infolist():
@@ -98,7 +96,7 @@ def guessed_folders(archive: zipfile.ZipFile) -> frozenset[str]:
             member.create_system and _is_utf8(stored)
         ):
             found.update(_name(member, dos_on_unix=False).split("/")[:-1])
-    return frozenset(name for name in found if not name.isascii())
+    return {name for name in found if not name.isascii()}
 
 
 def encoding_warning(location: str, folder: str) -> str:
@@ -110,19 +108,6 @@ def encoding_warning(location: str, folder: str) -> str:
         "cp866 or utf-8), and use the folder. With Python 3.11 or later: "
         "python -m zipfile --metadata-encoding gbk -e ARCHIVE.zip FOLDER"
     )
-
-
-def extract(extent: Extent, data: memoryview) -> memoryview | None:
-    """Return a file, given the bytes of its extent, or None if it is damaged."""
-    try:
-        signature, *lengths = _HEADER.unpack_from(data)
-        data = data[_HEADER.size + sum(lengths) :][: extent.stored_size]
-        if extent.method == zipfile.ZIP_DEFLATED and extent.size:
-            data = memoryview(deflate.deflate_decompress(data, extent.size))
-    except (ValueError, struct.error, deflate.DeflateError):
-        return None
-    data = data[: extent.size]
-    return data if signature == b"PK\3\4" and deflate.crc32(data) == extent.checksum else None
 
 
 def _is_folder(member: zipfile.ZipInfo) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 from support import PNG, encode, photo, shmloader, tar_of, tar_with
 
 from shmloader import ImageFolder, ImageList, ImageShards
-from shmloader.cli.pack_samples import CLASSES, gather_dataset, sample_key
+from shmloader.cli.packing import CLASSES, gather_dataset, sample_key
 from shmloader.cli.sources import open_dataset
 from shmloader.storage.pack_writer import PackWriter
 

@@ -94,7 +94,7 @@ def test_the_librarys_shards_give_the_batches_of_their_folder(folder, tmp_path):
 
 @given(st.text("ab./_", min_size=1, max_size=8))
 def test_names_are_split_as_the_library_splits_them(name):
-    from shmloader.datasets.shards.grouping import split_name
+    from shmloader.datasets.shards.samples import split_name
 
     split = pytest.importorskip("webdataset").tariterators.base_plus_ext
     if not any(part[:1] in ("", ".") for part in name.split("/")) and name[:2] != "__":

@@ -23,10 +23,8 @@ from shmloader import (
     SequentialLoader,
 )
 from shmloader import transforms as T
-from shmloader.datasets.file_tables import FileTable
 from shmloader.datasets.source import ImageSource, source_for
-from shmloader.datasets.subsets.selection import Selection
-from shmloader.datasets.subsets.table import SelectedFiles
+from shmloader.datasets.subsets import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:The row groups of", "ignore:The images are stored")
 
@@ -150,10 +148,23 @@ def test_a_subset_is_loaded_in_the_same_way_as_its_parent(folder, tmp_path, kind
 
 
 def test_every_method_that_takes_an_index_is_overridden():
-    for base, subset in [(ImageList, Selection), (FileTable, SelectedFiles)]:
-        for name, method in inspect.getmembers(base, inspect.isfunction):
-            if {"index", "indices"} & set(inspect.signature(method).parameters):
-                assert name in vars(subset) or name == "subset"
+    for name, method in inspect.getmembers(ImageList, inspect.isfunction):
+        if "index" in inspect.signature(method).parameters:
+            assert name in vars(Selection)
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_a_subsets_table_answers_for_the_selected_rows(folder, tmp_path, kind):
+    def answers(files, indices):
+        each = [(files.paths[i], files.identity(i), files.location(i)) for i in indices]
+        data = [bytes(files.read(i, 1 << 30)) for i in indices]
+        together = list(files.read_together(indices, 1 << 30))
+        return each, data, together, files.sizes(indices), files.neighbours(indices)
+
+    dataset = KINDS[kind](folder, tmp_path, None)
+    time.sleep(0.03)  # a file has no version until the clock has moved on
+    part = dataset.subset(CHOSEN)
+    assert answers(part._files, [4, 5, 6, 0]) == answers(dataset._files, [9, 10, 11, 20])
 
 
 @pytest.fixture(scope="module")
@@ -270,7 +281,7 @@ def test_a_table_learns_the_cache_and_the_true_order_of_reading(folder, tmp_path
     def is_sequential(part):
         source = source_for(part)
         source.expect_order(is_sequential=True)
-        return source.direct_files._whole.row_groups._is_sequential
+        return source.direct_files._is_sequential
 
     dataset = table(folder, tmp_path, FIXED)
     assert is_sequential(dataset[::2]) and not is_sequential(dataset.subset(CHOSEN))

@@ -18,7 +18,7 @@ from shmloader import (
     OptionError,
     SequentialLoader,
 )
-from shmloader.datasets.tables.places import GROUP, IN_COPY, IN_FILE
+from shmloader.datasets.tables import IN_COPY, IN_FILE
 
 images, table = table_support.images, table_support.table
 pytestmark = pytest.mark.filterwarnings("ignore:The row groups of")
@@ -225,7 +225,7 @@ def test_what_the_datasets_library_makes_is_read_in_place(folder, tmp_path):
             expected = [(row["image"]["bytes"], row["label"]) for row in rows]
             assert [(ours.read(n), label) for n, label in enumerate(ours.targets)] == expected
             assert ours.classes == images.classes
-            assert set(ours._files._places[:, {GROUP}]) == {{place}}
+            assert {{group for _, group in ours._files._containers}} == {{place}}
 
         check(made, made, {IN_COPY})
         made.to_parquet("t.parquet")

@@ -19,8 +19,7 @@ from shmloader import (
     SampleError,
     SequentialLoader,
 )
-from shmloader.datasets.tables import row_groups, scratch
-from shmloader.datasets.tables.places import IN_FILE
+from shmloader.datasets.tables import IN_FILE, files, reading
 
 images, table, unpacked = table_support.images, table_support.table, table_support.unpacked
 pytestmark = pytest.mark.filterwarnings("ignore:The row groups of")
@@ -135,14 +134,14 @@ def test_a_shuffle_unpacks_each_row_group_once_and_says_so_once(table, tmp_path,
 @pytest.mark.parametrize("shuffle", [False, "blocks"])
 @pytest.mark.filterwarnings("error")
 def test_storage_order_unpacks_nothing(table, tmp_path, unpacked, monkeypatch, shuffle):
-    monkeypatch.setattr(scratch.RowStore, "put", None)
+    monkeypatch.setattr(files.RowStore, "put", None)
     epochs(Threaded(ImageTable(parquet(table, tmp_path / "t"), augment()), 4, shuffle))
     assert unpacked == dict.fromkeys(range(5), 1)
 
 
 def test_a_huge_row_group_is_never_held(images, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(row_groups, "_LARGEST_HELD", 100)
-    monkeypatch.setattr(row_groups.RowGroups, "_hold", None)
+    monkeypatch.setattr(reading, "_LARGEST_HELD", 100)
+    monkeypatch.setattr(reading.RowGroups, "_hold", None)
     dataset = ImageTable(parquet(table, tmp_path / "t"), augment())
     with pytest.warns(UserWarning, match="if a row group has under"):
         assert epochs(Threaded(dataset, 4)) == epochs(SequentialLoader(images, 4))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shmloader import DatasetError
-from shmloader.storage import archives, tar_headers
+from shmloader.storage import archives, tars
 
 NAMES = st.lists(st.text("aé \n=.\udcff", min_size=1, max_size=60), min_size=1, max_size=4)
 KINDS = st.sampled_from([tarfile.REGTYPE] * 5 + [tarfile.DIRTYPE, tarfile.SYMTYPE])
@@ -35,7 +35,7 @@ def listed(data):
 
 
 def by_tarfile(data):
-    with mock.patch.object(tar_headers, "read_plain", return_value=None):
+    with mock.patch.object(tars, "_read_plain", return_value=None):
         return listed(data)
 
 

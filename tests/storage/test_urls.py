@@ -1,6 +1,7 @@
 """HTTP and S3, against servers on loopback."""
 
 import http.server
+import importlib
 import io
 import os
 import pickle
@@ -265,8 +266,10 @@ def test_release_1s_states_and_pickles_of_an_archive_at_a_url_load(site, query):
         SequentialLoader(other).load_state_dict(old)
 
     samples = list(dataset.samples)
-    dataset._files.paths, dataset._files.description = PathTable(old_paths), old["dataset"]
-    del dataset._files._paths_lack_queries
+    table, stored = dataset._files, importlib.import_module("shmloader.datasets.sources").Members()
+    attributes = dict(places=table.filesystem, paths=PathTable(old_paths))
+    stored.__setstate__(dict(attributes, _archives=table._containers, _table=table._extents[:, 0]))
+    dataset._files = stored  # as from a pickle of release 1
     loaded = pickle.loads(pickle.dumps(dataset))
     assert loaded.samples == samples and SequentialLoader(loaded).state_dict() == state
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import ImageError, OptionError, warn
 from ...imaging.pillow import Data
@@ -13,14 +12,12 @@ from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
-from ..display.summary import title
+from ..file_tables import ExtentTable
 from ..images import MAX_FILE_BYTES, Background, PathLike
 from ..listed import ListedImages, OnDamage
-from ..subsets.splitting import Labels
-from .decoding import decode_member, is_integer
-
-if TYPE_CHECKING:
-    from .table import ShardMembers
+from ..roots import path_list
+from ..splitting import Labels
+from .samples import decode_member, is_integer
 
 _QUICK_TO_READ = 10_000  # labels, each with a read of its own
 
@@ -69,7 +66,8 @@ class ImageShards(ListedImages):
         ((3, 64, 64), 3)
     """
 
-    _files: ShardMembers
+    _files: ExtentTable
+    _origin_attribute = "shards"
 
     def __init__(
         self,
@@ -86,7 +84,7 @@ class ImageShards(ListedImages):
         max_file_bytes: int = MAX_FILE_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        from .locations import check_formats, find_shards  # late, because tarfile is slow
+        from .listing import check_formats, find_shards  # late, because tarfile is slow
 
         self._init_loading(transform, mode, background, engine, exif_transpose, max_file_bytes)
         self._image_extension = None if image is None else _extension("image", image)
@@ -97,7 +95,8 @@ class ImageShards(ListedImages):
             raise OptionError("label must name at least one extension, or be None")
         self._is_label_listed = not self._is_tuple and all(map(is_integer, self._label_extensions))
         self._init_cache(cache_dir)
-        patterns = _patterns(shards)
+        wanted = "a path, a URL, a pattern or a list of these"
+        patterns = path_list(shards, f"shards must be {wanted}, not {shards!r}")
         with closing(FileSystem(storage_options)) as self._filesystem:
             self.shards = find_shards(patterns, self._filesystem)
             check_formats(self.shards, patterns, self._filesystem)
@@ -128,16 +127,13 @@ class ImageShards(ListedImages):
             )
         return self.targets
 
-    def _repr_title(self) -> str:
-        return title(self, getattr(self, "shards", None))
-
     def _split(self, index: int, data: Data) -> tuple[Data, Data]:
-        view, size = memoryview(data), self._files.image_size(index)
+        view, size = memoryview(data), self._files.part_sizes(index)[0]
         return view[:size], view[size:]
 
     def _decode_label(self, index: int, data: Data) -> Any:
         values, start = [], 0
-        sizes = self._files.label_sizes(index)
+        sizes = self._files.part_sizes(index)[1:]
         for extension, size in zip(self._label_extensions, sizes, strict=True):
             values.append(decode_member(extension, bytes(data[start : start + size])))
             start += size
@@ -161,13 +157,3 @@ def _extension(name: str, value: object) -> str:
         several = ', or a tuple such as ("cls", "txt")' if name == "label" else ""
         raise OptionError(f"{name} must be a member's extension{several}, not {value!r}")
     return value.lower().removeprefix(".")
-
-
-def _patterns(shards: Any) -> list[str]:
-    given = [shards] if isinstance(shards, str | bytes | os.PathLike) else shards
-    try:
-        return [os.path.expanduser(os.fsdecode(pattern)) for pattern in given]
-    except TypeError:
-        raise OptionError(
-            f"shards must be a path, a URL, a pattern or a list of these, not {shards!r}"
-        ) from None

@@ -1,45 +1,115 @@
-"""Lists the samples of shards, and keeps each shard's listing in the cache."""
+"""Finds the shards that a pattern names, and lists their samples. The cache keeps each listing."""
 
 from __future__ import annotations
 
 import itertools
+import marshal
 import os
+import re
+import shlex
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import IO, NamedTuple
 
 import numpy as np
+from braceexpand import braceexpand
 from numpy.typing import NDArray
 
-from ...errors import DatasetError, ImageError, printable, warn
+from ...errors import DatasetError, ImageError, OptionError, printable, warn
 from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
 from ...memory.frozen import FrozenBuilder
 from ...storage import archives
-from ...storage.contents import Extent
-from ...storage.filesystem import FileSystem, is_url
-from ..file_tables import without_query
+from ...storage.extents import Contents, Extent, extract
+from ...storage.filesystem import FileSystem, is_url, without_query
+from ..file_tables import COLUMNS, CONTAINER, ExtentTable
 from ..index import PathTable
 from ..listed import OnDamage, each_intact
+from ..roots import expand_glob
+from ..series import warn_unless_one_series
 from ..tree import image_suffixes
-from .decoding import decode_member, is_integer
-from .grouping import group, split_name
-from .table import ShardMembers
+from .samples import decode_member, group, is_integer, split_name
 
 NO_CLASS = -1  # the target of a sample whose integer label is missing or not valid
 
-_RECORD_FORMAT = "shard listing 2"
-_FIELDS = len(Extent._fields)
-_URL_THREADS = 16
+_RECORD_FORMAT = "shard listing 3"
 _MOST_INTEGER_BYTES = 1024
 _ENOUGH_TO_JUDGE = 1000  # if a member is in none of the first samples, its name is a mistake
 _DOTS = (
     "a key ends at the first dot of a file's name. Write the shard again with keys that have no "
     "dot. If such images are not wanted, pass the extension of the others as image=."
 )
+_JOINT = re.compile(r"::(?![0-9a-fA-F:]*\])")  # WebDataset's, but not that in an IPv6 address
+
+
+def find_shards(patterns: list[str], filesystem: FileSystem) -> list[str]:
+    """Return the shards that these paths, URLs, globs and brace patterns name, in order."""
+    found = [_existing(shard) for pattern in patterns for shard in _expand(pattern, filesystem)]
+    if not found:
+        raise OptionError("shards must name at least one tar file")
+    [(commonest, count)] = Counter(found).most_common(1)
+    if count > 1:
+        raise OptionError(
+            f"{printable(commonest)} is given {count} times. Name each shard only once."
+        )
+    return found
+
+
+def check_formats(shards: list[str], patterns: list[str], filesystem: FileSystem) -> None:
+    """Raise DatasetError if a shard is compressed, or all are damaged. It tries only one URL."""
+
+    def check(shard: str) -> None:
+        with archives.opened(filesystem, shard) as file:
+            format = archives.format_of(file)
+            if format == "compressed":
+                source = patterns[0] if len(patterns) == 1 else "SHARDS"
+                raise DatasetError(
+                    f"{printable(shard)} is compressed as a whole, so its samples cannot be read "
+                    "one by one. Decompress each shard, or convert them all to one zip and pass "
+                    f"that to ImageShards: shmloader pack {printable(shlex.quote(source))} OUT.zip"
+                )
+            if format not in ("tar", "zip"):  # it raises, unless this is a tar with no members
+                archives.contents(file, shard)
+
+    for shard, _ in each_intact(check, sorted(shards, key=is_url)):
+        if is_url(shard):
+            break
+
+
+def _expand(pattern: str, filesystem: FileSystem) -> Iterator[str]:
+    if pattern.startswith("pipe:"):
+        raise OptionError(
+            "A pipe: command cannot be read in random order. Give the shards' paths or URLs, "
+            'such as "s3://bucket/train-{000..099}.tar", and credentials as storage_options.'
+        )
+    if len(joined := _JOINT.split(pattern)) > 1 and not os.path.exists(pattern):
+        yield from (shard for each in joined for shard in _expand(each, filesystem))
+        return
+    path = without_query(pattern)
+    query = pattern[len(path) :]  # a signature may hold braces and stars
+    try:
+        choices = [path] if os.path.exists(path) else braceexpand(path, escape=False)
+    except ValueError:
+        raise OptionError(f"The braces in {printable(pattern)} do not match") from None
+    for choice in choices:
+        matches = [choice + query] if query else expand_glob(choice, filesystem)
+        if len(matches) > 1:
+            warn_unless_one_series(choice, matches)
+        yield from matches
+
+
+def _existing(shard: str) -> str:
+    if is_url(shard) or os.path.isfile(shard):
+        return shard
+    if os.path.isdir(shard):
+        raise DatasetError(
+            f"{printable(shard)} is a folder. For the shards in it, pass "
+            f'"{printable(os.path.join(shard, "*.tar"))}". For a folder of images, use ImageFolder.'
+        )
+    problem = "is not a regular file" if os.path.exists(shard) else "does not exist"
+    raise DatasetError(f"The shard {printable(os.path.abspath(shard))} {problem}")
 
 
 class _Member(NamedTuple):
@@ -49,46 +119,13 @@ class _Member(NamedTuple):
 
 
 class _Listing(NamedTuple):
-    """The samples of one shard."""
+    """The samples of one shard, in types that `marshal` can store."""
 
-    rows: NDArray[np.int64]  # the target, the name's length, and an Extent for each wanted member
+    extents: bytes  # the rows for an ExtentTable, with 0 as the container
+    targets: bytes
     names: bytes  # of the images, each after a zero byte
-    extensions: bytes  # all that the samples have, each after a zero byte
-
-    def record(self) -> list[bytes]:
-        counts = np.array([len(self.rows), len(self.names)], np.int64)
-        return [counts.tobytes(), self.rows.tobytes(), self.names, self.extensions]
-
-    @classmethod
-    def from_record(cls, record: memoryview, columns: int) -> _Listing:
-        count, name_bytes = np.frombuffer(record, np.int64, 2).tolist()
-        rows = np.frombuffer(record, np.int64, count * columns, 16).reshape(count, columns)
-        text = record[16 + rows.nbytes :]
-        return cls(rows, bytes(text[:name_bytes]), bytes(text[name_bytes:]))
-
-
-class _Joined:
-    """The columns of all shards' listings. They grow, so that no listing has to be kept."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._columns = [FrozenBuilder() for _ in range(5)]
-        self.paths, self.path_lengths, self.targets, self.images, self.labels = self._columns
-
-    def close(self) -> None:
-        for column in self._columns:
-            column.close()
-
-    def add(self, number: int, shard: str, listing: _Listing) -> None:
-        rows, prefix = listing.rows, os.fsencode(without_query(shard) + "/")
-        images = rows[:, 1 : 2 + _FIELDS].copy()
-        images[:, 0] = number
-        self.count += len(rows)
-        self.paths.append(listing.names.replace(b"\0", prefix))
-        self.path_lengths.append((rows[:, 1] + len(prefix)).tobytes())
-        self.targets.append(rows[:, 0].tobytes())
-        self.images.append(images.tobytes())
-        self.labels.append(rows[:, 2 + _FIELDS :].tobytes())
+    extensions: set[str]  # all that the samples have
+    unused: str | None  # an image that seems to be a lost sample
 
 
 class ShardLister:
@@ -106,53 +143,58 @@ class ShardLister:
         self._any_image = {suffix[1:] for suffix in image_suffixes()}
         self._images = {image} if image else self._any_image - set(labels)
         self._integer = next(filter(is_integer, labels), None)
-        self._columns = 2 + _FIELDS * (1 + len(labels))
         self._choices = repr((sorted(self._any_image), image, labels))
-        self._unused: dict[str, str] = {}  # by shard: an image that seems to be a lost sample
 
     def samples(
         self, shards: list[str], on_damage: OnDamage
-    ) -> tuple[ShardMembers, NDArray[np.int64]]:
+    ) -> tuple[ExtentTable, NDArray[np.int64]]:
         """Return the table of samples, and the first integer label of each, or else zeros."""
-        with closing(_Joined()) as joined:
-            intact = self._join(shards, joined, on_damage)
-            table = ShardMembers(
+        shape, intact = (-1, 1 + len(self._labels), COLUMNS), list[str]()
+        with ExitStack() as stack:
+            # These grow, so that no listing has to be kept.
+            builders = [stack.enter_context(closing(FrozenBuilder())) for _ in range(4)]
+            extents, targets, paths, path_lengths = builders
+            listings = stack.enter_context(closing(each_intact(self._listing, shards, on_damage)))
+            for shard, listing in self._checked(listings):
+                rows = np.frombuffer(listing.extents, np.int64).reshape(shape).copy()
+                rows[:, :, CONTAINER] = len(intact)
+                intact.append(shard)
+                extents.append(rows.tobytes())
+                targets.append(listing.targets)
+                prefix = os.fsencode(without_query(shard) + "/")
+                paths.append(listing.names.replace(b"\0", prefix))
+                zeros = np.flatnonzero(np.frombuffer(listing.names + b"\0", np.uint8) == 0)
+                path_lengths.append((np.diff(zeros) - 1 + len(prefix)).astype(np.int64).tobytes())
+            table = ExtentTable(
                 self._filesystem,
-                PathTable.from_encoded(
-                    joined.paths.array(np.uint8), joined.path_lengths.array(np.int64)
-                ),
+                PathTable.from_encoded(paths.array(np.uint8), path_lengths.array(np.int64)),
                 intact,
-                joined.images.array(np.int64).reshape(joined.count, 1 + _FIELDS),
-                joined.labels.array(np.int64).reshape(joined.count, len(self._labels), _FIELDS),
+                extents.array(np.int64).reshape(shape),
                 (self._image, *self._labels),
             )
-            return table, joined.targets.array(np.int64)
+            return table, targets.array(np.int64)
 
-    def _join(self, shards: list[str], joined: _Joined, on_damage: OnDamage) -> list[str]:
-        """Add the listing of each shard that is not damaged, and return those shards."""
-        intact, extensions, pool = list[str](), set[bytes](), ThreadPoolExecutor(_URL_THREADS)
-        try:
-            # For local shards, threads would only wait for each other's GIL.
-            each = pool.map if is_url(shards[0]) else map
-            for shard, listing in each_intact(self._listing, shards, on_damage, each):
-                is_judged = joined.count >= _ENOUGH_TO_JUDGE
-                joined.add(len(intact), shard, listing)
-                intact.append(shard)
-                if not is_judged:
-                    extensions.update(listing.extensions.split(b"\0")[1:])
-                    if joined.count >= _ENOUGH_TO_JUDGE:
-                        self._check(intact, extensions)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        self._check(intact, extensions)
-        if self._unused:
-            shard, name = min(self._unused.items())
+    def _checked(self, listings: Iterator[tuple[str, _Listing]]) -> Iterator[tuple[str, _Listing]]:
+        """Pass the listings on, and raise as soon as they show that an extension is a mistake."""
+        shards, extensions, count = list[str](), set[str](), 0
+        unused: dict[str, str] = {}
+        for shard, listing in listings:
+            yield shard, listing
+            if listing.unused:
+                unused[shard] = listing.unused
+            if count < _ENOUGH_TO_JUDGE:
+                shards.append(shard)
+                extensions |= listing.extensions
+                count += listing.names.count(0)
+                if count >= _ENOUGH_TO_JUDGE:
+                    self._check(shards, extensions)
+        self._check(shards, extensions)
+        if unused:
+            shard, name = min(unused.items())
             warn(f"In {printable(shard)}, images such as {name} are not loaded, because {_DOTS}")
-        return intact
 
-    def _check(self, shards: Sequence[str], extensions: set[bytes]) -> None:
+    def _check(self, shards: Sequence[str], found: set[str]) -> None:
         """Raise DatasetError unless each wanted member is in at least one sample."""
-        found = set(map(os.fsdecode, extensions))
         where = printable(shards[0]) + (" and the shards after it" if len(shards) > 1 else "")
         have = f"The members' extensions are: {', '.join(map(printable, sorted(found)[:20]))}."
         if not found:
@@ -178,47 +220,39 @@ class ShardLister:
             return self._scan(shard)
         key = key_of(_RECORD_FORMAT, version, self._choices)
         if (record := self._cache.get(key)) is not None:
-            return _Listing.from_record(record, self._columns)
+            return _Listing(*marshal.loads(record))
         listing = self._scan(shard)
-        if shard not in self._unused:  # a later run must warn too
-            self._cache.put(key, listing.record())
+        self._cache.put(key, [marshal.dumps(tuple(listing))])
         return listing
 
     def _scan(self, shard: str) -> _Listing:
         with archives.opened(self._filesystem, shard) as file:
-            samples = group(self._members(file, shard), shard)
-        rows, names = array("q"), [b""]
-        counts = Counter(itertools.chain.from_iterable(members for _, members in samples))
-        extensions = {"", *counts}
-        if not self._image:
-            self._look_for_dotted_keys(shard, [members for _, members in samples], counts)
-        for _, members in samples:
+            samples = [members for _, members in group(self._members(file, shard), shard)]
+        counts = Counter(itertools.chain.from_iterable(samples))
+        unused = None if self._image else self._dotted_key(shard, samples, counts)
+        rows, targets, names = array("q"), array("q"), [b""]
+        for members in samples:
             image, first = self._image_of(members, shard), next(iter(members.values()))
             if not image and self._is_stray(members):
                 continue
-            names.append(name := os.fsencode((image or first).name))
+            names.append(os.fsencode((image or first).name))
             integer = members.get(self._integer) if self._integer else None
-            rows.extend(
-                (integer.number if integer else NO_CLASS if self._integer else 0, len(name))
-            )
+            targets.append(integer.number if integer else NO_CLASS if self._integer else 0)
             for member in (image, *map(members.get, self._labels)):
-                rows.extend(member.extent if member else _nothing_at(first.extent.start))
-        return _Listing(
-            np.frombuffer(rows, np.int64).reshape(-1, self._columns),
-            b"\0".join(names),
-            os.fsencode("\0".join(itertools.islice(sorted(extensions, key=self._rank), 100))),
-        )
+                rows.extend((0, *(member.extent if member else _nothing_at(first.extent.start))))
+        return _Listing(rows.tobytes(), targets.tobytes(), b"\0".join(names), set(counts), unused)
 
-    def _look_for_dotted_keys(
+    def _dotted_key(
         self, shard: str, samples: list[dict[str, _Member]], counts: Counter[str]
-    ) -> None:
-        """Find images such as "a.1.jpg", which the first dot makes unused members of "a"."""
+    ) -> str | None:
+        """Return an image such as "a.1.jpg", which the first dot makes an unused member of "a"."""
         unused = {
             extension: extension.rpartition(".")[0]
             for extension in counts.keys() - self._labels
             if "." in extension and extension.rpartition(".")[2] in self._any_image
         }
         has_images = not self._images.isdisjoint(counts)  # if not, `_check` says so
+        found = None
         for members in samples if unused and has_images else ():
             for extension in sorted(unused.keys() & members.keys()):
                 name = printable(members[extension].name)
@@ -228,11 +262,8 @@ class ShardLister:
                         f"because {_DOTS}"
                     )
                 if counts[extension] < len(samples) and not self._images.isdisjoint(members):
-                    self._unused.setdefault(shard, name)
-
-    def _rank(self, extension: str) -> tuple[bool, bool]:
-        """Sort the wanted extensions first, as names with dots may give thousands of others."""
-        return bool(extension), extension not in self._images and extension not in self._labels
+                    found = found or name
+        return found
 
     def _is_stray(self, members: dict[str, _Member]) -> bool:
         """Return whether members with no image are a file such as README.md, and not a sample."""
@@ -251,14 +282,17 @@ class ShardLister:
         return members[images.pop()] if images else None
 
     def _members(self, file: IO[bytes], shard: str) -> Iterator[tuple[str, _Member]]:
-        def refuse(name: str, problem: str) -> None:
-            if split_name(name):
-                raise DatasetError(f"In {printable(shard)}, {printable(name)} {problem}")
-
-        suffix = f".{self._integer}"
-        for name, extent in archives.entries(file, shard, refuse):
+        found, suffix = Contents(), f".{self._integer}"
+        for name, extent in archives.entries(file, shard, found):
             is_wanted = self._integer and name.lower().endswith(suffix)
             yield name, _Member(name, extent, _integer(file, extent) if is_wanted else NO_CLASS)
+        refuse_unusable(shard, found)
+
+
+def refuse_unusable(shard: str, found: Contents) -> None:
+    """Raise DatasetError if a member of any sample cannot be read."""
+    for name in filter(split_name, found.unusable):
+        raise archives.unusable(shard, name, found.unusable[name])
 
 
 def _integer(file: IO[bytes], extent: Extent) -> int:
@@ -266,7 +300,7 @@ def _integer(file: IO[bytes], extent: Extent) -> int:
     if max(extent.size, extent.stored_size) <= _MOST_INTEGER_BYTES:
         file.seek(extent.start)
         with suppress(ImageError):
-            data = archives.extract(extent, memoryview(file.read(extent.stop - extent.start)))
+            data = extract(extent, memoryview(file.read(extent.stop - extent.start)))
             return int(decode_member("cls", bytes(data)))
     return NO_CLASS
 

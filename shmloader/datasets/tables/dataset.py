@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +16,13 @@ from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform
-from ..display.summary import title
 from ..images import MAX_FILE_BYTES, Background, PathLike
 from ..labels import label_at
 from ..listed import ListedImages, OnDamage, each_intact
-from ..roots import expand_path
-from ..subsets.splitting import Labels
-from .locations import find_files
-from .rows import TableRows
+from ..roots import path_list
+from ..splitting import Labels
+from .files import find_files
+from .reading import RowTable
 
 if TYPE_CHECKING:
     from .joining import Listed
@@ -75,6 +74,7 @@ class ImageTable(ListedImages):
         ((64, 64, 3), 7)
     """
 
+    _origin_attribute = "_locations"
     _further_labels: tuple[NDArray[Any], ...] = ()  # of the columns after the first
     _nulls: tuple[NDArray[np.bool_] | None, ...] = ()  # which rows are null, in each such column
 
@@ -144,11 +144,8 @@ class ImageTable(ListedImages):
 
     def _use_cache(self, cache: DiskCache) -> None:
         super()._use_cache(cache)
-        if isinstance(rows := vars(self).get("_files"), TableRows) and rows.row_groups:
+        if isinstance(rows := vars(self).get("_files"), RowTable) and rows.row_groups:
             rows.row_groups.cache = cache
-
-    def _repr_title(self) -> str:
-        return title(self, getattr(self, "_locations", None))
 
     def _keep(self, listed: Listed) -> None:
         self._files, self._labels = listed.rows, freeze(listed.labels[0])
@@ -182,14 +179,11 @@ def _require_pyarrow() -> None:
 
 
 def _given_paths(table: Any) -> list[str]:
-    paths = [table] if isinstance(table, str | bytes) or not isinstance(table, Iterable) else table
-    try:
-        return list(map(expand_path, paths))
-    except TypeError:
-        raise OptionError(
-            "table must be a path, a URL, a list of those, a datasets.Dataset, a pandas DataFrame "
-            f"or an Arrow table, not this {type(table).__name__}"
-        ) from None
+    return path_list(
+        table,
+        "table must be a path, a URL, a list of those, a datasets.Dataset, a pandas DataFrame or "
+        f"an Arrow table, not this {type(table).__name__}",
+    )
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -16,24 +15,18 @@ from numpy.typing import NDArray
 
 from ...errors import DatasetError, printable, warn
 from ...memory.disk_cache import DiskCache
-from ...storage.filesystem import FileSystem, is_url, join
-from ..file_tables import without_query
+from ...storage.filesystem import FileSystem, is_url, join, without_query
 from ..index import PathTable
 from ..labels import label_array
 from ..listed import OnDamage, each_intact
-from . import columns, scratch
+from . import AT_PATH, FILE, GROUP, IN_COPY, NO_IMAGE, NO_LABEL, SIZE, columns
+from .files import naming_errors, scratch_folder
 from .listing import Lister
-from .opening import naming_errors
-from .places import AT_PATH, FILE, GROUP, IN_COPY, NO_IMAGE, NO_LABEL, SIZE
-from .row_groups import RowGroups
-from .rows import TableRows
-from .table_files import Listing, TableFile
-
-_URLS_AT_ONCE = 16
+from .reading import Listing, RowGroups, RowTable, TableFile
 
 
 class Listed(NamedTuple):
-    rows: TableRows
+    rows: RowTable
     labels: list[NDArray[Any]]  # of each column
     nulls: list[NDArray[np.bool_] | None]  # of each column: which rows are null, if any are
     classes: list[str] | None  # of the first column
@@ -56,12 +49,7 @@ def list_files(
         return file._replace(listing=Listing(image, labels, digest)), listing
 
     with closing(Lister(filesystem, image, labels, cache)) as lister:
-        pool = ThreadPoolExecutor(_URLS_AT_ONCE)
-        try:
-            each = pool.map if any(map(is_url, locations)) else map
-            found = [pair for _, pair in each_intact(list_file, locations, on_damage, each)]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        found = [pair for _, pair in each_intact(list_file, locations, on_damage)]
         copied = lister.copied()
     files, listings = [file for file, _ in found], [listing for _, listing in found]
     locations = [file.location for file in files]
@@ -73,13 +61,13 @@ def list_files(
             f"{printable(locations[places[places[:, GROUP] == IN_COPY][0, FILE]])} is an Arrow "
             "file that is compressed or at a URL. So each rank and each run copies its images "
             f"({len(copied) / 1e6:,.0f} MB in all) to a temporary file in "
-            f"{printable(scratch.scratch_folder())}. Save it uncompressed on this machine."
+            f"{printable(scratch_folder())}. Save it uncompressed on this machine."
         )
     groups = _number_groups(places)
     row_groups = RowGroups(filesystem, files, image, groups, cache) if len(groups) else None
     paths = PathTable(p for file, part in found for p in _paths(file.location, part, filesystem))
     values, nulls = _mark_rows(places, listing, labels)
-    rows = TableRows(filesystem, paths, places, files, row_groups, copied)
+    rows = RowTable(filesystem, paths, places, files, row_groups, copied)
     return Listed(rows, values, nulls, next(iter(_classes(listing)), None))
 
 
@@ -97,7 +85,7 @@ def list_table(
     pairs = zip(numbers.tolist(), _given_paths(listing), strict=True)
     paths = PathTable(os.path.expanduser(path) if path else f"row {n}" for n, path in pairs)
     values, nulls = _mark_rows(places, listing, labels)
-    rows = TableRows(filesystem, paths, places, files, None, copied)
+    rows = RowTable(filesystem, paths, places, files, None, copied)
     return Listed(rows, values, nulls, next(iter(_classes(listing)), None))
 
 

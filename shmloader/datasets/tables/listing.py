@@ -1,6 +1,6 @@
 """Lists the rows of one file or one table in memory.
 
-A listing is an Arrow table with the columns `file`, `group`, `start` and `size` (see `places.py`),
+A listing is an Arrow table with the columns `file`, `group`, `start` and `size` (as in `places`),
 `path` for the rows of size 0, and `label 0`, `label 1` and so on. Its metadata has the class names
 of each label. A `group` that is not negative is a row group's number in its file.
 """
@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,16 +24,28 @@ from ...memory import frozen
 from ...memory.cache import key_of
 from ...memory.disk_cache import DiskCache
 from ...storage.filesystem import FileSystem, is_url
-from . import columns, scratch
-from .opening import damaged, naming_errors, open_file
+from . import FILE, IN_COPY, IN_FILE, SIZE, columns
+from .files import damaged, explaining_scratch_errors, naming_errors, open_file, scratch_file
 from .parquet import ImageColumn, open_parquet
-from .places import IN_COPY, IN_FILE
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 _STREAM_END = _ARROW_STREAM + bytes(4)
 
-_Mapping = tuple[int, int, int, str]  # two addresses, the first one's offset, and the file
-_Part = tuple[NDArray[np.int64], Sequence[str | None]]  # (file, group, start, size), and paths
+
+class _Mapping(NamedTuple):
+    """A part of a file that is mapped into memory, from address `first` to address `last`."""
+
+    first: int
+    last: int
+    offset: int
+    path: str
+
+
+class _Part(NamedTuple):
+    """The rows of one row group or batch."""
+
+    places: NDArray[np.int64]
+    paths: Sequence[str | None]
 
 
 class Lister:
@@ -89,13 +101,15 @@ class Lister:
     def list_table(self, table: Any) -> tuple[list[str], Any]:
         """Return the files that a table is mapped from, and its listing, which numbers them."""
         columns.check_schema(table.schema, self._image, self._labels, "The table")
-        mappings = system.mapped_files()
+        mappings = list(map(_Mapping._make, system.mapped_files()))
         parts = [self._locate(images, mappings) for images in table[self._image].chunks]
-        used = sorted({int(places[0, 0]) for places, _ in parts if len(places)} - {-1})
+        used = sorted({int(places[0, FILE]) for places, _ in parts if len(places)} - {-1})
         for places, _ in parts:
-            places[:, 0] = np.searchsorted(used, places[:, 0])
+            places[:, FILE] = np.searchsorted(used, places[:, FILE])
         labels = [table[name].chunks for name in self._labels]
-        return [mappings[number][3] for number in used], self._listing(parts, labels, table.schema)
+        return [mappings[number].path for number in used], self._listing(
+            parts, labels, table.schema
+        )
 
     def _list_parquet(self, stream: IO[bytes], location: str, _: bytes) -> Any:
         parquet = open_parquet(stream)
@@ -111,7 +125,8 @@ class Lister:
             else:
                 sizes = column.rough_sizes(group)
                 places = _places(0, group if sizes.any() else IN_FILE, np.arange(rows), sizes)
-            parts.append((places, [None] * rows if places[:, 3].all() else column.paths(group)))
+            paths = [None] * rows if places[:, SIZE].all() else column.paths(group)
+            parts.append(_Part(places, paths))
         labels: list[list[Any]] = [
             parquet.read([name], use_threads=False)[name].chunks if parts else []
             for name in self._labels
@@ -124,7 +139,7 @@ class Lister:
         with ExitStack() as stack:
             if not is_url(location):  # the pages that hold images are then never touched
                 whole = stack.enter_context(pa.memory_map(location)).read_buffer()
-                mappings = [(whole.address, whole.address + whole.size, 0, location)]
+                mappings = [_Mapping(whole.address, whole.address + whole.size, 0, location)]
                 stream = pa.BufferReader(whole)
             reader = _open_arrow(stream, kind)
             columns.check_schema(reader.schema, self._image, self._labels, location)
@@ -151,12 +166,12 @@ class Lister:
                 first, last = int(starts[0]), int((starts + sizes).max())
                 group, starts = IN_COPY, starts + (self._copy(buffer[first:last]) - first)
         names = [None] * len(images) if paths is None or sizes.all() else paths.to_pylist()
-        return _places(file, group, starts, sizes), names
+        return _Part(_places(file, group, starts, sizes), names)
 
     def _copy(self, data: Any) -> int:
         """Append bytes to the temporary file, and return where they start."""
-        with self._copying, scratch.explaining_errors():
-            self._copies = self._copies or scratch.new_file()
+        with self._copying, explaining_scratch_errors():
+            self._copies = self._copies or scratch_file()
             start = self._copies.tell()
             self._copies.write(data)
             self._copies.flush()

@@ -1,13 +1,18 @@
-"""Groups the members of a shard into samples, by WebDataset's rule."""
+"""WebDataset's rules: which members of a shard form a sample, and how a label is decoded."""
 
 from __future__ import annotations
 
+import io
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-from ...errors import DatasetError, printable
+import numpy as np
+
+from ...batch.records import UncollatedDict, UncollatedList
+from ...errors import DatasetError, ImageError, printable
 from ..tree import is_system_folder
 
 Member = TypeVar("Member")
@@ -59,3 +64,49 @@ def _joined(runs: list[tuple[str, dict[str, Member]]]) -> list[tuple[str, dict[s
     for key, run in runs:
         samples.setdefault(key, {}).update(run)
     return list(samples.items())
+
+
+def _integer(data: bytes) -> int:
+    if not -(2**63) <= (number := int(data)) < 2**63:
+        raise ValueError("the number does not fit in 64 bits")
+    return number
+
+
+def _json(data: bytes) -> Any:
+    value = json.loads(data)
+    if isinstance(value, dict):
+        return UncollatedDict(value)
+    return UncollatedList(value) if isinstance(value, list) else value
+
+
+def _array(data: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+# WebDataset also unpickles, which would run any code that a shard holds.
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _integer),
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
+    **dict.fromkeys(("json", "jsn"), _json),
+    "npy": _array,
+}
+
+
+def _decoder(extension: str) -> Callable[[bytes], Any] | None:
+    return _DECODERS.get(extension.rpartition(".")[2])
+
+
+def is_decoded(extension: str) -> bool:
+    return _decoder(extension) is not None
+
+
+def is_integer(extension: str) -> bool:
+    return _decoder(extension) is _integer
+
+
+def decode_member(extension: str, data: bytes) -> Any:
+    """Return a member's value, or its bytes if the extension is unknown. Raises ImageError."""
+    try:
+        return (_decoder(extension) or bytes)(data)
+    except Exception as error:  # NumPy's parser raises errors of several kinds
+        raise ImageError(f"its .{printable(extension)} member is not valid: {error}") from None

@@ -1,21 +1,28 @@
-"""Decides which files make a table."""
+"""The files of a table: which they are, how they are opened, and the temporary ones."""
 
 from __future__ import annotations
 
+import fcntl
+import io
 import json
 import os
+import pickle
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
 
-from ...errors import DatasetError, OptionError, printable
-from ...storage.filesystem import FileSystem, is_url, join
+from ...errors import DamagedFile, DatasetError, OptionError, ShmLoaderError, printable
+from ...memory import frozen
+from ...storage.filesystem import FileSystem, is_url, join, without_query
 from .. import series
-from ..file_tables import without_query
 from ..roots import expand_glob
-from ..scan import scan_folder, scan_url
-from .opening import naming_errors
+from ..scan import walk
 
 TABLE_SUFFIX = re.compile(r"\.(parquet|parq|pq|arrow|arrows|feather|ipc)$", re.I)
 # pyarrow and Spark skip names that start with "_", and `Dataset.map` writes the other kind.
@@ -25,6 +32,8 @@ _LOGS = {
     "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
 }
 _MOST_JSON_BYTES = 64 << 20
+_ENTRY = struct.Struct("<q")  # where a row's record starts, or 0
+_HEADER = struct.Struct("<qq")  # the row's number and its size
 
 
 def find_files(given: Sequence[str], filesystem: FileSystem) -> list[str]:
@@ -85,10 +94,7 @@ def _names_in(folder: str, filesystem: FileSystem) -> list[str]:
     def add(below: str, files: Iterable[tuple[str, int]]) -> None:
         names.extend([posixpath.join(below, name) for name, _ in files])
 
-    if is_url(folder):
-        scan_url(folder, add, filesystem)
-    else:
-        scan_folder(folder, add, lambda name: False)
+    walk(folder, filesystem, add)
     return sorted(names)
 
 
@@ -155,3 +161,105 @@ def _without_repeats(locations: list[str]) -> list[str]:
         own = [path for path in paths if os.path.basename(path) == os.path.basename(real)]
         kept.update([real] if real in paths else numbered.values() or (own or paths)[:1])
     return [path for path in locations if path in kept]
+
+
+def open_file(location: str, filesystem: FileSystem) -> IO[bytes]:
+    """Open a file without a buffer, which would fetch the images next to a column of labels."""
+    file = filesystem.open(location)
+    assert isinstance(file, io.BufferedReader)
+    return file.detach()  # type: ignore[return-value]
+
+
+@contextmanager
+def naming_errors(location: str) -> Iterator[None]:
+    """Turn an error of pyarrow or of the storage into a DatasetError that names the file."""
+    try:
+        yield
+    except (ShmLoaderError, MemoryError):
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        # For a file that it cannot parse, pyarrow also raises an OSError that has no number.
+        is_bare = type(error) is OSError and error.errno is None and not is_url(location)
+        if is_bare or isinstance(error, getattr(sys.modules.get("pyarrow"), "ArrowInvalid", ())):
+            raise damaged(location, reason) from error
+        raise DatasetError(f"Cannot read {printable(location)} as a table. {reason}") from error
+
+
+def damaged(location: str, reason: str) -> DamagedFile:
+    return DamagedFile(
+        f"{printable(location)} is cut off, zero-filled or damaged, so download it again. {reason}",
+        location,
+    )
+
+
+def scratch_folder() -> str:
+    """Return the folder for large temporary files. /tmp is often in memory, and /var/tmp is not."""
+    is_chosen = tempfile.tempdir not in (None, "/tmp") or "TMPDIR" in os.environ
+    return "/var/tmp" if not is_chosen and os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
+
+
+def scratch_file() -> IO[bytes]:
+    with explaining_scratch_errors():
+        return tempfile.TemporaryFile(dir=scratch_folder())
+
+
+@contextmanager
+def explaining_scratch_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DatasetError(
+            f"Cannot write the table's images to a temporary file in {printable(scratch_folder())} "
+            f"({error}). Set TMPDIR to a folder on a disk with enough space."
+        ) from error
+
+
+class RowStore:
+    """Keeps the bytes of numbered rows. Any thread or worker may add and read them.
+
+    The file starts with an entry for each row, which is written only when its record is whole.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        with scratch_file() as file, explaining_scratch_errors():
+            file.truncate(_ENTRY.size * (rows + 1))
+            self._handle = frozen.map_file(file.fileno(), 1)  # it takes the file to the workers
+        self._attach()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._rows, self._handle
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._rows, self._handle = state
+        self._attach()
+
+    def get(self, row: int) -> bytes | None:
+        [start] = _ENTRY.unpack(os.pread(self._fd, _ENTRY.size, _ENTRY.size * row))
+        header = os.pread(self._fd, _HEADER.size, start) if start else b""
+        if len(header) < _HEADER.size:
+            return None
+        number, size = _HEADER.unpack(header)
+        # The number differs if the entry was being written as it was read.
+        return os.pread(self._fd, size, start + _HEADER.size) if number == row else None
+
+    def put(self, row: int, data: memoryview) -> None:
+        with self._locks.setdefault(os.getpid(), threading.Lock()), explaining_scratch_errors():
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)  # the kernel frees it if this process dies
+            try:
+                start = end = os.fstat(self._fd).st_size
+                for part in (memoryview(_HEADER.pack(row, len(data))), data):
+                    while part:
+                        count = os.pwrite(self._fd, part, end)
+                        part, end = part[count:], end + count
+                os.pwrite(self._fd, _ENTRY.pack(start), _ENTRY.size * row)
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def _attach(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy a held lock
+        if (fd := frozen.descriptor_of(pickle.PickleBuffer(self._handle.data))) is None:
+            RowStore.__init__(self, self._rows)  # an ordinary pickle cannot hold a file
+        else:
+            self._fd = fd

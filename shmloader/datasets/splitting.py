@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import OptionError, warn
-from ...rng.seeds import SPLIT, sort_keys
+from ..errors import OptionError, warn
+from ..rng.seeds import SPLIT, sort_keys
 
 Labels = NDArray[Any] | Sequence[Any]
 
@@ -44,15 +44,20 @@ def part_sizes(fractions: Any, size: int) -> list[int]:
 
 
 def _numbers(fractions: Any) -> list[float]:
-    values = fractions.tolist() if hasattr(fractions, "tolist") else fractions
-    is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | Set)
-    values = list(values) if is_list else []
+    values = _as_list(fractions)
     if not values or not all(map(_is_amount, values)):
         raise OptionError(
             "fractions must be a list with a number of at least 0 for each part, such as "
             f"[0.8, 0.2], not {fractions!r}"
         )
     return [int(v) if isinstance(v, numbers.Integral) else float(v) for v in values]
+
+
+def _as_list(given: Any) -> list[Any] | None:
+    """Return the items of a list, an array or any other ordered collection, or else None."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | Set)
+    return list(values) if is_list else None
 
 
 def _is_amount(value: object) -> bool:
@@ -105,9 +110,8 @@ def split_groups(
 
 def _first_of_group(groups: Any, total: int) -> NDArray[Any]:
     """For each sample, return the index of the first sample of its group. Raises OptionError."""
-    values = groups.tolist() if hasattr(groups, "tolist") else groups
-    is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | Set)
-    if not is_list or len(values := list(values)) != total:
+    values = _as_list(groups)
+    if values is None or len(values) != total:
         raise OptionError(f"groups must be a list with one value for each of the {total} samples")
     seen: dict[Hashable, int] = {}
     try:

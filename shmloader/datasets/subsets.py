@@ -1,25 +1,25 @@
-"""The methods of a subset, which pass each index on to the whole dataset."""
+"""A part of an image dataset: the indices that choose it, and the methods that load it."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...imaging.pillow import Data
-from ...memory.disk_cache import DiskCache
-from ...memory.frozen import freeze
-from ...transforms.compose import Transform
-from ..file_tables import FileTable
-from ..index import LazyList
-from .indices import index_array
+from ..errors import OptionError, hide_secrets
+from ..imaging.pillow import Data
+from ..memory.disk_cache import DiskCache
+from ..memory.frozen import freeze
+from ..transforms.compose import Transform
+from ..transforms.values import is_tensor
+from .file_tables import FileTable
+from .index import LazyList
 from .splitting import Labels
-from .table import SelectedFiles
 
 _Self = TypeVar("_Self", bound="Selection")
 
@@ -31,7 +31,7 @@ _SHARED = (
 
 
 class Selection:
-    """Overrides each method of ImageList that takes an index.
+    """The methods of a subset. Its table of files selects rows, and the rest maps the index.
 
     `_whole` is a shallow copy of the original dataset, and holds the subset's transform. It still
     has all its samples, so the methods and attributes of a user's subclass keep their meaning.
@@ -49,7 +49,7 @@ class Selection:
         vars(self).update({n: getattr(parent, n) for n in _SHARED if hasattr(parent, n)})
         whole = self._whole
         if not whole._has_own_length():
-            self._files = SelectedFiles(whole._files, self._indices)
+            self._files = whole._files.select(self._indices)
             self._labels = freeze(whole._labels[self._indices])
         else:
             self._labels = np.zeros(len(indices), np.int64)
@@ -135,11 +135,61 @@ class Selection:
     def _use_cache(self, cache: DiskCache) -> None:
         self._whole._use_cache(cache)
 
-    def _repr_title(self) -> str:
-        return f"subset of {self._whole._repr_title()}"
-
     def _in_whole(self, index: int) -> int:
         return self._indices.item(operator.index(index))
 
     def _selected(self, items: Sequence[Any]) -> Sequence[Any]:
         return LazyList(len(self), lambda index: items[self._in_whole(index)])
+
+
+def index_array(indices: Any, size: int) -> NDArray[np.int64]:
+    """Return a new array of indices from 0 to `size` - 1, or raise OptionError."""
+    if isinstance(indices, slice):
+        try:
+            return np.arange(*indices.indices(size), dtype=np.int64)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise OptionError(f"Cannot take {indices} of a dataset: {error}") from None
+    array = _as_array(indices)
+    if array.ndim != 1:
+        raise OptionError(
+            f"indices must have one axis, not the shape {array.shape}. Flatten them first."
+        )
+    if array.dtype == bool:
+        if len(array) != size:
+            raise OptionError(
+                f"A mask needs one value for each of the {size} samples, but it has {len(array)}"
+            )
+        return np.flatnonzero(array).astype(np.int64)
+    if not len(array):
+        return np.empty(0, np.int64)
+    if array.dtype.kind not in "iu":
+        raise OptionError(
+            f"indices must be whole numbers or a mask of booleans, not {_shown(array[:3].tolist())}"
+        )
+    for index in (int(array.min()), int(array.max())):
+        if not -size <= index < size:
+            raise OptionError(f"Index {index} is out of range for a dataset of {size} samples")
+    return array.astype(np.int64) % size
+
+
+def _as_array(indices: Any) -> NDArray[Any]:
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step)
+    if isinstance(indices, Set):
+        raise OptionError("indices cannot be a set, which has no order. Pass sorted(indices).")
+    if isinstance(indices, str | bytes | Mapping) or not isinstance(indices, Iterable):
+        raise OptionError(
+            f"indices must be a list, a range, a slice, an array or a mask, not {_shown(indices)}. "
+            "For the first n samples, pass range(n). For a share of them, use split()."
+        )
+    given: Any = indices
+    try:
+        if is_tensor(given):
+            return np.asarray(given.detach().cpu())
+        return np.asarray(given if hasattr(given, "__array__") else list(given))
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"indices must be a flat list of whole numbers: {error}") from None
+
+
+def _shown(value: object) -> str:
+    return hide_secrets(repr(value))[:80]
