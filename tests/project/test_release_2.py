@@ -148,6 +148,13 @@ def test_a_pickled_dataset_goes_to_the_workers(name):
     assert epochs(DataLoader(old, 3, True)) == epochs(SequentialLoader(new, 3, True))
 
 
+@pytest.mark.parametrize("name", ["shards", "table"])
+def test_a_dataset_that_was_pickled_with_a_cache_dir_loads(name):
+    old = stored_pickle(f"datasets/{name}-with-cache")
+    new = ImageShards("shard.tar") if name == "shards" else ImageTable("compressed.parquet")
+    assert epochs(Threaded(old, 3, True)) == epochs(SequentialLoader(new, 3, True))
+
+
 @pytest.mark.parametrize("name", STEPS)
 def test_a_pickled_step_gives_the_pixels_of_a_new_one(name):
     def results(step):
