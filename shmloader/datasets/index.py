@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import os
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,14 +21,16 @@ from ..storage.files import EncodedPaths
 
 Item = TypeVar("Item")
 
+_ENCODING = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+_AT_ONCE = 10_000  # paths that are Python objects at one time
+
 
 class PathTable(Sequence[str]):
     """A read-only sequence of paths, stored as one array of bytes and one array of offsets."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         text, lengths, rest = bytearray(), array("q", [0]), iter(paths)
-        encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-        while some := [path.encode(*encoding) for path in itertools.islice(rest, 10_000)]:
+        while some := [path.encode(*_ENCODING) for path in itertools.islice(rest, _AT_ONCE)]:
             text += b"".join(some)
             lengths.extend(map(len, some))
         self._text = freeze(np.frombuffer(text, np.uint8))
@@ -47,22 +48,20 @@ class PathTable(Sequence[str]):
         return len(self._offsets) - 1
 
     def __iter__(self) -> Iterator[str]:
-        text = self._text.tobytes()
-        return (os.fsdecode(text[a:b]) for a, b in itertools.pairwise(self._offsets.tolist()))
+        for first in range(0, len(self), _AT_ONCE):
+            offsets = self._offsets[first : first + _AT_ONCE + 1]
+            text = self._text[offsets[0] : offsets[-1]].tobytes()
+            for start, stop in itertools.pairwise((offsets - offsets[0]).tolist()):
+                yield text[start:stop].decode(*_ENCODING)
 
     def __getitem__(self, index: int) -> str:  # type: ignore[override]
         index = range(len(self))[index]
         start, stop = self._offsets[index : index + 2].tolist()
-        return os.fsdecode(self._text[start:stop].tobytes())
+        return self._text[start:stop].tobytes().decode(*_ENCODING)
 
     def buffers(self) -> EncodedPaths:
         """Return the bytes of all paths and their offsets, for native code."""
         return self._text.data, self._offsets.data
-
-    def encoded(self, start: int, stop: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        """Return the bytes of some paths, and the offsets in them at which paths start or end."""
-        offsets = self._offsets[start : stop + 1]
-        return self._text[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
 class SelectedPaths(Sequence[str]):
@@ -87,8 +86,7 @@ def for_native_reads(
     if isinstance(paths, PathTable):
         return paths.buffers(), indices
     # A PathTable would be slow to make for so few.
-    encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-    encoded = [paths[index].encode(*encoding) for index in indices]
+    encoded = [paths[index].encode(*_ENCODING) for index in indices]
     offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
     return (memoryview(b"".join(encoded)), memoryview(offsets)), range(len(indices))
 

@@ -12,13 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .. import migrations
 from ..datasets.file_tables import ExtentTable
 from ..datasets.images import ImageSubset
-from ..datasets.index import PathTable
 from ..datasets.source import SampleSource, source_for
 from ..errors import DatasetError, OptionError
 from ..storage.filesystem import is_http, without_query
@@ -28,7 +24,6 @@ SPLITS_VERSION = 2  # it adds "splits", for shuffle="blocks"
 WEIGHTS_VERSION = 3  # it adds "weights" and "num_samples" to version 1
 
 _CHUNK = 4096  # samples that are hashed together
-_SLASH = ord("/")
 
 
 def length_of(dataset: Any) -> int | None:
@@ -44,11 +39,17 @@ def describe(dataset: Any, samples: Iterable[tuple[str, Any]] | None) -> str:
     size = length_of(dataset)
     if samples is None:
         return f"{type(dataset).__name__} of {size} samples"
-    return _description(size, _records(samples))
+    import hashlib  # slow to import
+
+    digest = hashlib.blake2b(digest_size=8)
+    records = (f"{path.rpartition('/')[2]}/{label}/" for path, label in samples)
+    while some := "".join(itertools.islice(records, _CHUNK)):
+        digest.update(os.fsencode(some))
+    return f"{size} files with digest {digest.hexdigest()}"
 
 
 def describe_source(source: SampleSource) -> str:
-    """Return what `describe` gives for a source. It is quick for millions of files."""
+    """Return what `describe` gives for a source. A table of files keeps the result."""
     if isinstance(part := source.dataset, ImageSubset):
         # Names and labels would not tell two subsets apart: other folders may have the same names.
         whole = describe_source(source_for(part._whole))
@@ -56,64 +57,15 @@ def describe_source(source: SampleSource) -> str:
     if not (table := source.file_table):
         return describe(source.dataset, None)
     if table.description is None:
-        assert isinstance(table.paths, PathTable)
-        labels = source.dataset._labels
-        records = _table_records(table.paths, labels, may_be_quoted=table.may_quote_paths)
-        table.description = _description(len(table.paths), records)
+        paths = map(_plain, table.paths) if table.may_quote_paths else table.paths
+        table.description = _describe_files(source.dataset, paths)
     return table.description
 
 
-def _description(size: int | None, records: Iterable[bytes]) -> str:
-    import hashlib  # slow to import
-
-    digest = hashlib.blake2b(digest_size=8)
-    for some in records:
-        digest.update(some)
-    return f"{size} files with digest {digest.hexdigest()}"
-
-
-def _records(samples: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
-    """Yield the bytes that are hashed, which are "name/label/" for each sample."""
-    records = (f"{path.rpartition('/')[2]}/{label}/" for path, label in samples)
-    while some := "".join(itertools.islice(records, _CHUNK)):
-        yield os.fsencode(some)
-
-
-def _table_records(
-    paths: PathTable, labels: NDArray[Any], *, may_be_quoted: bool
-) -> Iterator[bytes]:
-    """Yield the bytes that `_records` would, without making a string of each path."""
-    for start in range(0, len(paths), _CHUNK):
-        text, offsets = paths.encoded(start, start + _CHUNK)
-        some, raw = labels[start : start + _CHUNK], text.tobytes()
-        if may_be_quoted and (b"?" in raw or b"%" in raw) and b"://" in raw:
-            urls = (os.fsdecode(raw[a:b]) for a, b in itertools.pairwise(offsets.tolist()))
-            yield from _records(zip(map(_plain, urls), some.tolist(), strict=True))
-            continue
-        after_slashes = np.append(0, np.flatnonzero(text == _SLASH) + 1)
-        last = after_slashes[after_slashes.searchsorted(offsets[1:], "right") - 1]
-        label_text, label_starts, label_stops = _encoded_labels(some)
-        # Each row has the bounds of a name and of its label, in the two texts joined together.
-        starts = np.column_stack([np.maximum(last, offsets[:-1]), label_starts + len(text)]).ravel()
-        stops = np.column_stack([offsets[1:], label_stops + len(text)]).ravel()
-        lengths = stops - starts
-        places = np.repeat(stops - lengths.cumsum(), lengths)
-        places += np.arange(len(places))
-        yield np.frombuffer(raw + label_text, np.uint8).take(places).tobytes()
-
-
-def _encoded_labels(labels: NDArray[Any]) -> tuple[bytes, NDArray[Any], NDArray[Any]]:
-    """Return bytes that hold "/label/" for each label, and where each of those starts and stops."""
-    if labels.ndim == 1 and labels.dtype.kind == "i":
-        values, rows = np.unique(labels, return_inverse=True)
-        text = b"/%d/" * len(values) % tuple(values.tolist())
-        slashes = np.flatnonzero(np.frombuffer(text, np.uint8) == _SLASH)
-        return text, slashes[2 * rows], slashes[2 * rows + 1] + 1
-    texts = [f"/{label}/" for label in labels.tolist()]
-    joined = "".join(texts)
-    encoded = texts if joined.isascii() else list(map(os.fsencode, texts))
-    offsets = np.append(0, np.fromiter(map(len, encoded), np.int64).cumsum())
-    return os.fsencode(joined), offsets[:-1], offsets[1:]
+def _describe_files(dataset: Any, paths: Iterable[str]) -> str:
+    labels = dataset._labels
+    chunks = (labels[start : start + _CHUNK].tolist() for start in range(0, len(labels), _CHUNK))
+    return describe(dataset, zip(paths, itertools.chain.from_iterable(chunks), strict=True))
 
 
 def _plain(path: str) -> str:
@@ -124,9 +76,8 @@ def _old_descriptions(dataset: Any) -> Iterator[str]:
     """Yield the other descriptions that an earlier release may have saved for this dataset."""
     table = getattr(dataset, "_files", None)
     if type(table) is ExtentTable and not isinstance(dataset, ImageSubset):
-        labels = dataset._labels.tolist()
         for paths in migrations.paths_in_old_states(table):
-            yield describe(dataset, zip(map(_plain, paths), labels, strict=True))
+            yield _describe_files(dataset, map(_plain, paths))
 
 
 def describe_blocks(source: SampleSource, block: int) -> str:

@@ -82,11 +82,13 @@ def read_many_into(
 
 def read_range(path: str, start: int, stop: int) -> bytes:
     """Return bytes `start` to `stop` of a file, or fewer if the file ends first."""
-    with open(path, "rb", 0) as file:
-        parts = []
-        while start < stop and (part := os.pread(file.fileno(), stop - start, start)):
+    fd, parts = os.open(path, os.O_RDONLY), []
+    try:
+        while start < stop and (part := os.pread(fd, stop - start, start)):
             parts.append(part)
             start += len(part)
+    finally:
+        os.close(fd)
     return b"".join(parts)
 
 

@@ -309,11 +309,6 @@ class RowTable(ExtentTable):
             raise ImageError("its image is null or empty")
         return data
 
-    def read_into(self, index: int, buffer: memoryview, limit: int) -> int | bytes | memoryview:
-        if self._group(index) == AT_PATH:
-            return self._at_paths.read_into(index, buffer, limit)
-        return self.read(index, limit)
-
     def read_many_into(
         self, indices: Sequence[int], buffer: memoryview, limit: int, lengths: array[int]
     ) -> int:
