@@ -8,7 +8,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .datasets.source import PathOf, source_for
+from .datasets.readers import PathOf
+from .datasets.source import SplitSource, source_for
 from .epoch.base_loader import BaseLoader
 from .epoch.torch_arguments import refuses_torch_arguments
 from .errors import OptionError, warn
@@ -129,12 +130,12 @@ class DataLoader(BaseLoader):
         )
         super().__init__(dataset, options, path_of, weights)
         source = source_for(dataset, path_of)
-        if options.cache and not options.native and not source.reads_separately:
+        if options.cache and not options.native and not isinstance(source, SplitSource):
             raise OptionError(
                 "cache= keeps what a __getitem__ decodes, but native=False leaves that code as it "
                 "is. Remove one of the two."
             )
-        if options.in_threads and source.runs_user_code:
+        if options.in_threads and source.traits.runs_user_code:
             warn_if_threads_share_reseeding(dataset)
         self._warn_of_slow_start = not persistent_workers
 

@@ -19,12 +19,12 @@ _MOST_SAMPLES = 2**62  # in an epoch, whose places must fit in an int64
 class Options:
     """The options of a loader, as DataLoader describes them. Invalid ones raise OptionError."""
 
-    batch_size: int
-    shuffle: bool | str
-    drop_last: bool
-    seed: int
-    on_error: str
-    max_errors: float
+    batch_size: int = 1
+    shuffle: bool | str = False
+    drop_last: bool = False
+    seed: int = 0
+    on_error: str = "raise"
+    max_errors: float = 0.05
     sample_timeout: float | None = None
     n_readers: int | None = None
     n_decoders: int | None = None

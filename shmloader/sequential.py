@@ -57,9 +57,13 @@ class SequentialLoader(BaseLoader):
         world_size: int = 1,
         native: bool = True,
     ) -> None:
-        shared = batch_size, shuffle, drop_last, seed, on_error, max_errors
         options = Options(
-            *shared,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            seed=seed,
+            on_error=on_error,
+            max_errors=max_errors,
             rank=rank,
             world_size=world_size,
             native=native,

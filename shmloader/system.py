@@ -10,6 +10,7 @@ import errno
 import fcntl
 import math
 import mmap
+import operator
 import os
 import re
 import resource
@@ -260,8 +261,8 @@ def has_gil() -> bool:
     return sys.version_info < (3, 13) or sys._is_gil_enabled()
 
 
-class BlockedClock:
-    """Measures the time in which the thread that made it neither runs nor waits for a CPU."""
+class WorkClock:
+    """Measures a piece of work in the thread that made it. Close it after use."""
 
     def __init__(self) -> None:
         self._fd: int | None = None
@@ -269,10 +270,20 @@ class BlockedClock:
             with suppress(OSError):
                 self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-    def nanoseconds(self) -> int:
-        """Return the clock's value. Only the difference between two values has a meaning."""
+    def restart(self) -> None:
+        self._started = self._now()
+
+    def elapsed(self) -> tuple[int, int, int, int]:
+        """Return the wall, CPU and blocked nanoseconds since `restart`, and the bytes from disk.
+
+        A thread is blocked while it neither runs nor waits for a CPU.
+        """
+        wall, cpu, queued, from_disk = map(operator.sub, self._now(), self._started)
+        return wall, cpu, max(0, wall - cpu - queued), from_disk
+
+    def _now(self) -> tuple[int, int, int, int]:
         queued = 0 if self._fd is None else int(os.pread(self._fd, 100, 0).split()[1])
-        return time.monotonic_ns() - time.thread_time_ns() - queued
+        return time.monotonic_ns(), time.thread_time_ns(), queued, disk_bytes()
 
     def close(self) -> None:
         if self._fd is not None:

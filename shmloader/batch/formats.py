@@ -5,9 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any
 
-from ..datasets.source import SampleSource
 from ..memory.leases import Bytes
 from ..memory.ring import Ring
 from .layout import Columns, Layout
@@ -20,19 +19,14 @@ class BatchFormat(ABC):
     """How a decoder writes to a slot, and how the training process makes a batch of that slot.
 
     It is `RowFormat`, or `CollatedFormat` in the drop-in. A task is the work that fills one row.
+
+    The format also decides who renders the pixels. `write` gets each image as a `Deferred`, and
+    `RowFormat` has it computed into its row. Another renderer is another format, whose `write`
+    stores the work and whose `assemble` does it.
     """
 
-    # False: each sample is a task. True: one task loads and collates the whole batch.
-    collates: ClassVar[bool] = False
     rows = 1  # in a slot
     layout: Layout | None = None  # of a row, once a sample has shown it
-
-    def loader(self, source: SampleSource) -> Callable[[int, Any], Any]:
-        """Return the function that does one task, and returns the value for `write`.
-
-        It takes the task's index, and the bytes that were read for it or its keys.
-        """
-        return source.decode
 
     def attach(self, map_again: Callable[[], Ring]) -> None:  # noqa: B027
         """Prepare a decoder for the batch ring. `map_again` gives it a mapping of its own."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -112,34 +111,11 @@ class Layout:
         """Store the sample's arrays and numbers in `row`, and return its other objects."""
         others: list[object] = []
         try:
-            if type(sample) is tuple and len(sample) == len(items := self._tuple_items) > 0:
-                for key, number, column, node in items:
-                    if type(value := sample[key]) is number:
-                        columns[column][row] = value
-                    else:
-                        _write_item(key, node, value, columns, row, others)
-            else:
-                _write(self.root, sample, columns, row, others)
+            _write(self.root, sample, columns, row, others)
         except Mismatch as mismatch:
             mismatch.origin = self.origin
             raise
         return others
-
-    @functools.cached_property
-    def _tuple_items(self) -> list[tuple[int, type | None, int, Node]]:
-        """If samples are tuples, as most are: each item's key, Python number type, column and node.
-
-        Labels can then be stored without a call, which is slow when the CPU's caches are cold.
-        """
-        if not (isinstance(self.root, Group) and self.root.kind is tuple):
-            return []
-        kinds: dict[type, type] = {scalar: kind for kind, scalar in _NUMBERS.items()}
-        return [
-            (key, kinds.get(node.dtype.type), node.column, node)
-            if isinstance(node, Field) and not node.shape
-            else (key, None, -1, node)
-            for key, node in self.root.children.items()
-        ]
 
     def assemble(self, columns: Columns, others: Iterable[list[object]], *, copy: bool) -> Any:
         """Return a batch with the structure of a sample. Small fields are always copied."""
@@ -220,17 +196,11 @@ def _write(node: Node, value: Any, columns: Columns, row: int, others: list[obje
         if not _same_group(node, value):
             raise _mismatch(node, value)
         for key, child in node.children.items():
-            _write_item(key, child, value[key], columns, row, others)
-
-
-def _write_item(
-    key: object, node: Node, value: Any, columns: Columns, row: int, others: list[object]
-) -> None:
-    try:
-        _write(node, value, columns, row, others)
-    except Mismatch as mismatch:
-        mismatch.keys.append(key)
-        raise
+            try:
+                _write(child, value[key], columns, row, others)
+            except Mismatch as mismatch:
+                mismatch.keys.append(key)
+                raise
 
 
 def _same_group(node: Group, value: Any) -> bool:

@@ -7,66 +7,83 @@ import inspect
 import operator
 import os
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import DatasetError, OptionError, name_sample
+from ..errors import DatasetError, name_sample
 from ..event_loop import EventLoop
 from ..imaging import engines
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
 from ..imaging.runs.program import Program
-from ..rng.seeds import WeightedChoice
-from ..storage import files
 from ..storage.protocols import ProtocolSettings
 from ..transforms.compose import Transform, calls_pillow, is_builtin, program_of, transform_image
 from .file_tables import FileTable
-from .images import MAX_FILE_BYTES, ImageList, ImageSubset
+from .images import ImageList, ImageSubset
 from .positions import PositionLock
+from .readers import (
+    AsyncReader,
+    FileReader,
+    MethodReader,
+    PathOf,
+    PrefetchReader,
+    Reader,
+    check_path_of,
+    given_paths,
+)
 
-PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
 
+class Traits(NamedTuple):
+    """All that the pipeline must know of a source's code to schedule and run it."""
 
-def check_path_of(path_of: object) -> None:
-    if path_of is not None and not callable(path_of):
-        raise OptionError(
-            "path_of must be a function from an index to a path, such as paths.__getitem__"
-        )
+    runs_user_code: bool = True  # if not, no generator has to be seeded, and spawning is quick
+    calls_pillow: bool = True  # whether it needs lazy images to run natively
+    loads_batches: bool = False  # whether one task loads and collates a whole batch
+    # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
+    # workers take the batches in turn, no task is dropped, and no worker can be replaced.
+    is_stateful: bool = False
+    is_exact: bool = False  # whether no hook may change a level, not even by one
+    has_own_file_positions: bool = True  # whether a forked decoder gets its own in each open file
 
 
 class SampleSource:
     """How the pipeline gets samples from a dataset. This base class calls `dataset[i]`.
 
-    `SplitSource` adds a separate read stage, and `ImageSource` decodes with our image engines.
+    `SplitSource` decodes the bytes that its reader gets, and `ImageSource` does so with an engine.
     """
 
-    reads_separately = False  # True: `read` and then `decode`. False: `decode` does both.
-    is_async = False  # whether the readers are coroutines, and call `read_async`
-    runs_user_code = True  # if not, no generator has to be seeded, and spawning is quick
-    steps_call_pillow = False  # whether a built-in step needs lazy images to run natively
-    # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
-    # workers take the batches in turn, no task is dropped, and no worker can be replaced.
-    is_stateful = False
-    is_exact = False  # whether no hook may change a level, not even by one
-    has_own_file_positions = True  # whether a forked decoder gets its own in each open file
-    engine: str | None = None  # "native" or "pillow", if one of them decodes
-    file_table: FileTable | None = None  # the samples' files, if they are known
-    direct_files: FileTable | None = None  # the same, if no `read` of the user's must be called
-    max_file_bytes = MAX_FILE_BYTES  # for `direct_files`
-    replacements: WeightedChoice | None = None  # for failed samples; None makes all equally likely
-
     def __init__(
-        self, dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
+        self,
+        dataset: Any,
+        traits: Traits,
+        *,
+        reader: Reader | None = None,
+        path_of: PathOf | None = None,
+        file_table: FileTable | None = None,
+        engine: str | None = None,
     ) -> None:
+        """With no other `reader`, the files that `path_of` names are prefetched."""
         check_path_of(path_of)
         self.dataset = dataset
-        self.loop = loop or EventLoop()
-        # With `path_of`, the readers only bring files into the page cache.
-        self.uses_readers = self.reads_separately or path_of is not None
+        self.traits = traits
+        self.reader = reader or (None if path_of is None else PrefetchReader(path_of))
+        self.file_table = file_table  # the samples' files, if they are known
+        self.engine = engine  # "native" or "pillow", if one of them decodes
         self._path_of = path_of
         self._position_lock = PositionLock(dataset)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.traits.runs_user_code
+
+    @property
+    def is_async(self) -> bool:
+        return isinstance(self.reader, AsyncReader)
+
+    @property
+    def direct_files(self) -> FileTable | None:
+        """The table that the reader reads, unless it calls a user's `read`."""
+        return self.reader.table if isinstance(self.reader, FileReader) else None
 
     @property
     def size(self) -> int:
@@ -89,8 +106,9 @@ class SampleSource:
 
     def expect_order(self, *, is_sequential: bool) -> None:
         """Learn, in the training process, whether the epoch reads its samples in storage order."""
-        if self.direct_files:
-            self.direct_files = self.direct_files.for_order(is_sequential=is_sequential)
+        if isinstance(self.reader, FileReader):
+            table = self.reader.table.for_order(is_sequential=is_sequential)
+            self.reader = FileReader(table, self.reader.max_file_bytes)
 
     def for_feeder(self) -> SampleSource:
         """Return a source that can read and name the samples. It need not be able to decode."""
@@ -102,43 +120,6 @@ class SampleSource:
     def stop_worker(self) -> None:
         """Clean up in a decoder that ends without being killed."""
 
-    def read(self, index: int) -> memoryview:
-        """Return the bytes of a sample, if `reads_separately`. Many threads call it at once."""
-        if self.direct_files:
-            return memoryview(self.direct_files.read(index, self.max_file_bytes))
-        if self.is_async:
-            return self.loop.run(lambda: self.read_async(index))
-        data = self._position_lock.call(self.dataset.read, index)
-        # A decorator may hide that the method is async.
-        return _as_bytes(self.loop.run(lambda: data) if inspect.isawaitable(data) else data)
-
-    async def read_async(self, index: int) -> memoryview:
-        return _as_bytes(await self.dataset.read(index))
-
-    def read_into(self, index: int, buffer: memoryview) -> int | memoryview:
-        """Read a sample into `buffer` and return its length, or else return its bytes.
-
-        A length above that of `buffer` means that the sample was not read.
-        """
-        if not self.direct_files:
-            return self.read(index)
-        result = self.direct_files.read_into(index, buffer, self.max_file_bytes)
-        return result if isinstance(result, int) else memoryview(result)
-
-    def read_many_into(
-        self, indices: Sequence[int], buffer: memoryview, lengths: array[int]
-    ) -> int:
-        """Read as many of the first samples as one call can, as a FileTable does."""
-        if not self.direct_files:
-            return 0
-        return self.direct_files.read_many_into(indices, buffer, self.max_file_bytes, lengths)
-
-    def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
-        """Yield as many of the first samples as one request can fetch, which may be none."""
-        if self.direct_files:
-            for data in self.direct_files.read_together(indices, self.max_file_bytes):
-                yield memoryview(data)
-
     def decode(self, index: int, data: Any) -> Any:
         """Return a sample. Our image sources only plan the work here, and return a Deferred array.
 
@@ -146,14 +127,10 @@ class SampleSource:
         """
         return self._position_lock.call(operator.getitem, self.dataset, index)
 
-    def prefetch_files(self, keys: Iterable[Any]) -> int:
-        """Bring the files that `path_of` names into the page cache, and count their bytes."""
-        return sum(files.pull(path) for key in keys for path in self._given_paths(key))
-
     def path(self, index: int) -> str | None:
         if self._path_of:
             with suppress(Exception):  # the path is wanted for another error, which matters more
-                return os.fsdecode(self._given_paths(index)[0])
+                return os.fsdecode(given_paths(self._path_of, index)[0])
         return self.file_table.paths[index] if self.file_table else None
 
     def name(self, index: int) -> str:
@@ -179,12 +156,6 @@ class SampleSource:
         """Within this block, another loader on the same dataset cannot `disconnect` it."""
         return self.file_table.filesystem.kept_open() if self.file_table else nullcontext()
 
-    def _given_paths(self, key: Any) -> list[str | bytes]:
-        assert self._path_of
-        if (given := self._path_of(key)) is None:
-            return []
-        return list(map(os.fspath, given if isinstance(given, list | tuple) else [given]))
-
 
 class BatchSource(SampleSource):
     """A source whose task is a whole batch. A task's index is that of the batch's first sample."""
@@ -195,8 +166,6 @@ class BatchSource(SampleSource):
 
 class SplitSource(SampleSource):
     """A dataset with `read(i)` and `decode(i, data)`."""
-
-    reads_separately = True
 
     def decode(self, index: int, data: Any) -> Any:
         return self.dataset.decode(index, bytes(data))  # a copy, as the dataset may keep it
@@ -251,6 +220,11 @@ class _ImageListSource(ImageSource):
     It does not call their `decode`, which would compute the pixels into an array of their own.
     """
 
+    def __init__(self, dataset: Any, traits: Traits, **parts: Any) -> None:
+        super().__init__(dataset, traits, **parts)
+        self.transforms = [dataset.transform]
+        self.transposes = dataset._exif_transpose
+
     @property
     def recipe(self) -> object:
         return self.dataset._recipe()
@@ -275,34 +249,26 @@ def source_for(
     dataset: Any, path_of: PathOf | None = None, loop: EventLoop | None = None
 ) -> SampleSource:
     """Return the source that fits a dataset. Any method that a subclass overrides is called."""
-    source: SampleSource
     whole = dataset._whole if isinstance(dataset, ImageSubset) else dataset  # it has the methods
-    if not _has_read_and_decode(whole):
-        source = SampleSource(dataset, path_of, loop)
-    elif _is_stock(dataset, "decode"):
-        source = _ImageListSource(dataset, path_of, loop)
-        source.transforms, source.transposes = [dataset.transform], dataset._exif_transpose
-        source.steps_call_pillow = calls_pillow(dataset.transform)
-    else:
-        source = SplitSource(dataset, path_of, loop)
-    source.is_async = source.reads_separately and inspect.iscoroutinefunction(whole.read)
-    if _is_stock(dataset, "decode"):
-        source.engine = dataset._engine
-    if _is_stock(dataset, "__len__"):  # with another length, indices may mean other files
-        source.file_table = dataset._files
-        if source.reads_separately and _is_stock(dataset, "read"):
-            source.direct_files, source.max_file_bytes = dataset._files, dataset._max_file_bytes
+    is_split = _has_read_and_decode(whole)
+    engine = dataset._engine if _is_stock(dataset, "decode") else None
+    # With another length, indices may mean other files.
+    table = dataset._files if _is_stock(dataset, "__len__") else None
+    kind, traits = SampleSource, Traits()
+    reader: Reader | None = None
+    if is_split:
+        kind = _ImageListSource if engine else SplitSource
+        if table is not None and _is_stock(dataset, "read"):
+            reader = FileReader(table, dataset._max_file_bytes)
+        elif inspect.iscoroutinefunction(whole.read):
+            reader = AsyncReader(dataset, loop or EventLoop())
+        else:
+            reader = MethodReader(dataset, loop or EventLoop())
     is_ours = type(whole).__module__.startswith(f"{__package__}.")
-    if is_ours and source.engine and source.direct_files:
-        source.runs_user_code = path_of is not None or not is_builtin(dataset.transform)
-    return source
-
-
-def _as_bytes(data: Any) -> memoryview:
-    try:
-        return memoryview(data).cast("B")
-    except TypeError:
-        raise TypeError(f"read() must return bytes, not {type(data).__name__}") from None
+    is_built_in = is_ours and engine and isinstance(reader, FileReader)
+    if is_built_in and path_of is None and is_builtin(dataset.transform):
+        traits = Traits(runs_user_code=False, calls_pillow=calls_pillow(dataset.transform))
+    return kind(dataset, traits, reader=reader, path_of=path_of, file_table=table, engine=engine)
 
 
 def _is_stock(dataset: object, name: str) -> bool:

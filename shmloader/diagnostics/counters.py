@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..imaging import engines
 from ..memory.ring import RingSize
 from ..stats import Parameters, RingStats, StageStats, Stats
 from . import advice
-from .decodes import Decodes
 from .profile import Profile
-from .timing import Timing
-from .usage import Usage
+from .usage import Tally, Usage
 
 _FEW_BATCHES = 4  # with no more than these, the first is too large a part to leave out
 
@@ -31,7 +28,7 @@ class EpochCounters:
         self.read_ring: RingSize | None = None
         self.batch_ring: RingSize | None = None
         self.copies = self.side_path_samples = 0
-        self.cache_hits = self.cache_bytes = 0
+        self._cache_hits = self.cache_bytes = 0
         self._epoch, self._given, self._storage = epoch, parameters, storage
         self._usage = self._usage_at_first_batch = Usage()
         self._images = self._batches = self._native = self._fallbacks = 0
@@ -42,21 +39,17 @@ class EpochCounters:
         self._waited = self._waited_for_first = 0.0
 
     def add(self, usage: Usage) -> None:
-        mine = self._usage
-        peaks = map(max, mine[2:4], usage[2:4])
-        times = map(operator.add, mine[4:], usage[4:])
-        self._usage = Usage(0, mine.restarts + usage.restarts, *peaks, *times)
+        self._usage = self._usage.plus(usage)
 
-    def add_decodes(self, decodes: Decodes) -> None:
-        self._native += decodes.native
-        self._fallbacks += decodes.pillow
-        self._full_decodes.update(decodes.full)
-        if decodes.pillow:
-            engines.warn_if_missing()
-
-    def add_timings(self, timings: Iterable[Timing]) -> None:
-        for timing in timings:
+    def add_tally(self, tally: Tally) -> None:
+        self._native += tally.native
+        self._fallbacks += tally.pillow
+        self._cache_hits += tally.cache_hits
+        self._full_decodes.update(tally.full_decodes)
+        for timing in tally.timings:
             (self._first_tasks if timing.is_first else self._profile).add(timing)
+        if tally.pillow:
+            engines.warn_if_missing()
 
     def decodes(self) -> tuple[int, int]:
         """Return how many images the native engine decoded, and how many Pillow decoded."""
@@ -107,7 +100,7 @@ class EpochCounters:
             bytes_read=usage.bytes_read,
             disk_bytes=usage.disk_bytes,
             read_from=advice.read_from(usage, self._storage),
-            cache_hits=self.cache_hits,
+            cache_hits=self._cache_hits,
             cache_bytes=self.cache_bytes,
             native_share=self._native / decoded if decoded else None,
             full_decodes=dict(self._full_decodes.most_common()),

@@ -10,8 +10,8 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import NamedTuple, ParamSpec, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, ParamSpec, TypeVar
 
 # These names have spaces, so that no function or class can have one of them.
 DECODING = "file decoding"
@@ -26,14 +26,7 @@ _WAITING = 10  # a task that mostly waits counts for this many times less than i
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-
-class _Untimed:
-    """A `nullcontext` that runs no Python code. Both methods ignore their arguments."""
-
-    __enter__ = __exit__ = "".format
-
-
-_UNTIMED = cast("AbstractContextManager[None]", _Untimed())
+_UNTIMED = nullcontext()
 
 
 class Timing(NamedTuple):

@@ -1,8 +1,12 @@
-"""The record of how the workers spent their time."""
+"""The records of what the workers did, and of how they spent their time."""
 
 from __future__ import annotations
 
+import operator
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from .timing import Timing
 
 
 class Usage(NamedTuple):
@@ -30,3 +34,28 @@ class Usage(NamedTuple):
     bytes_read: int = 0
     disk_bytes: int = 0
     decoders_blocked: int = 0  # nanoseconds of `decoding` that were spent waiting on something
+
+    def plus(self, later: Usage) -> Usage:
+        return Usage._make(map(operator.add, self, later))._replace(
+            period=later.period,
+            peak_read_slots=max(self.peak_read_slots, later.peak_read_slots),
+            peak_batch_slots=max(self.peak_batch_slots, later.peak_batch_slots),
+        )
+
+
+@dataclass(slots=True)
+class Tally:
+    """What was counted while some tasks were loaded."""
+
+    native: int = 0  # images that the native engine decoded
+    pillow: int = 0
+    cache_hits: int = 0
+    full_decodes: list[str] = field(default_factory=list)  # as in Decodes
+    timings: list[Timing] = field(default_factory=list)  # of the few tasks that were timed
+
+    def add(self, other: Tally) -> None:
+        self.native += other.native
+        self.pillow += other.pillow
+        self.cache_hits += other.cache_hits
+        self.full_decodes += other.full_decodes
+        self.timings += other.timings

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..batch.formats import RowFormat
-from ..datasets.images import ImageList
-from ..datasets.source import PathOf, SampleSource, source_for
+from ..datasets.readers import PathOf
+from ..datasets.source import SampleSource, source_for
 from ..errors import OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..rng.seeds import WeightedChoice
 from ..stats import Stats
 from . import splits, states
-from .cache_owner import CacheOwner
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
 from .progress import EpochTracker, Progress
@@ -38,10 +37,8 @@ class BaseLoader:
         self, dataset: Any, options: Options, path_of: PathOf | None = None, weights: Any = None
     ) -> None:
         self._dataset, self._options, self._path_of = dataset, options, path_of
-        cache = CacheOwner()
-        cache.open_shared(options, dataset)  # before the dataset lists its samples
-        if isinstance(dataset, ImageList):
-            dataset._use_policy(options.on_error)
+        self._runner = EpochRunner()
+        self._runner.prepare(dataset, options)
         source = source_for(dataset)  # it raises DatasetError if this is not a dataset
         if weights is not None:
             self._set_weights(weights)
@@ -50,7 +47,7 @@ class BaseLoader:
                 "num_samples= is the number of draws by weights=, so it needs that too. To make "
                 "all samples equally likely, pass weights=[1] * len(dataset)."
             )
-        self._runner = EpochRunner(self._parameters(source), cache)
+        self._runner.show(self._parameters(source))
         self._tracker = EpochTracker(has_other_ranks=options.world_size > 1)
         if options.shuffle == "blocks":
             _warn_if_sorted_by_class(source, self._sampler(source))
@@ -63,13 +60,11 @@ class BaseLoader:
         progress.splits = sampler.splits
         sampler.batches_left(progress.position)  # it raises now if the ranks cannot share the epoch
         source.expect_order(is_sequential=self._options.shuffle is not True)
-        if self._options.on_error == "replace":
-            source.replacements = self._weights
         pads = self._options.pad_last
         rows = sampler.batch_size if pads else min(sampler.batch_size, sampler.size)
         batch_format = RowFormat(rows, pads=pads)
         config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
-        config = config._replace(on_startup=self._on_startup)
+        config = config._replace(on_startup=self._on_startup, weights=self._weights)
         iterator = self._runner.start(config, self._parameters(source))
         self._tracker.start(progress)
         return iterator

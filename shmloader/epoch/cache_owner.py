@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import interrupts
 from ..datasets.images import ImageList
-from ..datasets.source import ImageSource, SampleSource
+from ..datasets.source import ImageSource, SampleSource, SplitSource
 from ..diagnostics.counters import EpochCounters
 from ..errors import warn
 from ..memory.cache import Cache
@@ -76,7 +76,7 @@ class CacheOwner:
             return self.open_shared(options)
         budget = int(options.cache)
         # A fork needs its own, because its parent may empty the inherited one at any moment.
-        signature = os.getpid(), source.reads_separately and _signature(source)
+        signature = os.getpid(), isinstance(source, SplitSource) and _signature(source)
         if not self._held or self._held[1] != signature:
             by_budget = min(budget // _BYTES_IN_A_BUCKET, _MOST_BUCKETS)
             buckets = 2 * source.size if isinstance(source, ImageSource) else by_budget

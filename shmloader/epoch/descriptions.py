@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..datasets.source import ImageSource, SampleSource
+from ..datasets.source import ImageSource, SampleSource, SplitSource
 from ..diagnostics.names import name_of
 from ..imaging import engines
 from ..imaging.lazy import hooks
@@ -22,7 +22,7 @@ _IMAGE, _PLANNED_FLOATS, _ARRAY, _UNKNOWN = range(4)
 def explain(source: SampleSource, options: Options) -> str:
     """Return the text of a core loader's `explain()`."""
     lines = dataset_lines(source, options)
-    if source.runs_user_code and source.engine != "pillow":
+    if source.traits.runs_user_code and source.engine != "pillow":
         lines += pillow_lines(options)
     return "\n".join([*lines, cache_line(source, options)])
 
@@ -31,7 +31,7 @@ def dataset_lines(source: SampleSource, options: Options) -> list[str]:
     """Say what decodes the files of a source from `source_for`, and how each step runs."""
     name = type(source.dataset).__name__
     if not isinstance(source, ImageSource):
-        methods = "read and decode" if source.reads_separately else "__getitem__"
+        methods = "read and decode" if isinstance(source, SplitSource) else "__getitem__"
         return [f"Dataset: {name} runs as it is, through its {methods}."]
     mode, why_not = source.dataset._mode, None
     if source.engine == "pillow":

@@ -25,8 +25,9 @@ from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
 from ..errors import DatasetError, ShmLoaderError, WorkerError, WorkersInterrupted
 from ..options import Options
-from ..pipeline.job import Launch
+from ..pipeline.job import Job, Launch
 from ..pipeline.pipeline import Pipeline
+from ..rng.seeds import WeightedChoice
 from .cache_owner import CacheOwner
 from .failures import FailureLog
 from .progress import Progress
@@ -55,6 +56,9 @@ class EpochConfig(NamedTuple):
     timeout: float = 0  # seconds to wait for a batch; 0 means no limit
     on_startup: Callable[[float], None] | None = None  # is told how long the workers took to start
     launch: Launch | None = None  # if the decoders are to start as PyTorch's workers do
+    weights: WeightedChoice | None = (
+        None  # by which the samples are drawn, and so their substitutes
+    )
 
 
 class EpochIterator(Iterator[Any]):
@@ -73,7 +77,7 @@ class EpochIterator(Iterator[Any]):
         self._aborted = self._finished = self._timed_out = False
         self._last_error: Exception | None = None  # to be raised after the last batch
         # Stateful workers start before the sampler is read, which might change the dataset.
-        self._has_stateful_workers = config.source.is_stateful and not config.inline
+        self._has_stateful_workers = config.source.traits.is_stateful and not config.inline
         if self._has_stateful_workers or (
             not config.inline and self._sampler.next_position(self._first)
         ):
@@ -208,7 +212,9 @@ class EpochIterator(Iterator[Any]):
             config = self._config._replace(sampler=sampler)
             for request in itertools.islice(sampler.requests(self._epoch), _LAYOUT_TRIES):
                 self._raise_if_aborted()
-                pipeline = self.prefetcher.seek(config, *request[:2], self.counters)
+                pipeline = self.prefetcher.seek(
+                    config, request.epoch, request.position, self.counters
+                )
                 failed = self._wait_for_batch(pipeline).failed
                 if layout := pipeline.batch_format.layout:
                     config.batch_format.layout = layout
@@ -302,15 +308,16 @@ class Prefetcher:
         if not pipeline or not pipeline.can_serve(source, options):
             self.close()
             cache = self._cache.cache_for(source, options)
+            weights = config.weights if options.on_error == "replace" else None
             if config.inline:
                 from ..pipeline.inline import InlinePipeline  # it imports the code that decodes
 
-                pipeline = InlinePipeline(source, config.batch_format, options, cache)
-                self.pipeline = pipeline
+                job = Job(source, config.batch_format, options, cache, weights, source.size)
+                pipeline = self.pipeline = InlinePipeline(job)
             else:
+                job = Job.of(source, config.batch_format, options, cache, config.launch, weights)
                 with interrupts.postponed():
-                    pipeline = Pipeline(source, config.batch_format, options, cache, config.launch)
-                    self.pipeline = pipeline
+                    pipeline = self.pipeline = Pipeline(job, config.launch)
                 pipeline.start_decoders()
         pipeline.report_to(counters)
         oldest = pipeline.pending[0] if pipeline.pending else None
@@ -320,7 +327,7 @@ class Prefetcher:
             # A user's code may depend on a shared value that the loop sets between two epochs,
             # and a cache promises to notice a file that changes then.
             looks_ahead = options.persistent_workers and not (
-                source.runs_user_code or options.has_cache
+                source.traits.runs_user_code or options.has_cache
             )
             later = sampler.requests_after(epoch) if looks_ahead else ()
             self._sampler = sampler

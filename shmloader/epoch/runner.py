@@ -10,6 +10,7 @@ from ..datasets.images import ImageList
 from ..diagnostics.counters import EpochCounters
 from ..errors import SampleError, ShmLoaderError
 from ..event_loop import EventLoop
+from ..options import Options
 from ..stats import Stats
 from .cache_owner import CacheOwner
 from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
@@ -18,11 +19,11 @@ from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
 class EpochRunner:
     """Each loader has one. It holds the persistent workers, the cache and the latest statistics."""
 
-    def __init__(self, parameters: dict[str, Any], cache: CacheOwner | None = None) -> None:
+    def __init__(self) -> None:
         self.loop = EventLoop()  # for an async `read`, whose session is tied to one loop
         self.errors: list[SampleError] = []
-        self.counters = EpochCounters(0, parameters)
-        self.cache = cache or CacheOwner()
+        self.counters = EpochCounters(0, {})
+        self.cache = CacheOwner()
         self.persistent = Prefetcher(self.cache)
         self._closes = 0
         # Not a WeakSet, whose callback is Python code and could swallow a Ctrl-C.
@@ -30,6 +31,16 @@ class EpochRunner:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_iterators": []}  # they belong to the original loader
+
+    def prepare(self, dataset: Any, options: Options) -> None:
+        """Give a dataset the loader's `cache_dir` and `on_error`, before it lists its samples."""
+        self.cache.open_shared(options, dataset)
+        if isinstance(dataset, ImageList):
+            dataset._use_policy(options.on_error)
+
+    def show(self, parameters: dict[str, Any]) -> None:
+        """Set the options that `stats()` shows before the first epoch."""
+        self.counters = EpochCounters(0, parameters)
 
     def start(self, config: EpochConfig, parameters: dict[str, Any]) -> EpochIterator:
         """Start an epoch. `parameters` are the options as `stats()` is to show them."""

@@ -17,27 +17,26 @@ _ALIGNMENT = 64
 _MOST_RANKS = 16  # that are likely to share /dev/shm
 
 
-def allocate(size: int) -> int:
-    """Return a descriptor for `size` bytes of reserved memory that only this user can read."""
-    # /dev/shm may be full, read-only or absent.
-    with suppress(OSError, ValueError), closed_on_error(_unlinked(size)) as fd:
-        system.reserve(fd, 0, size)
-        return fd
-    with closed_on_error(system.nameless_memory(size)) as fd:
-        system.reserve(fd, 0, size)
+def allocate(size: RingSize, reserved: int) -> int:
+    """Return a descriptor for a ring that only this user can read, or raise OSError.
+
+    The first `reserved` slots have memory. Reserve any other before its first use.
+    """
+
+    def reserve_in(fd: int) -> int:
+        with _closed_on_error(fd):
+            if reserved == size.slots:
+                system.reserve(fd, 0, size.nbytes)
+            else:
+                for slot in range(reserved):
+                    reserve_slot(fd, slot, size.slot_bytes)
         return fd
 
-
-def allocate_first_slot(size: RingSize) -> int:
-    """Like `allocate`, but reserve only the first slot. `reserve_slot` adds the others."""
-    with suppress(OSError, ValueError):
-        if (system.free_shared_memory() or 0) >= _MOST_RANKS * size.nbytes:  # room for later
-            with closed_on_error(_unlinked(size.nbytes)) as fd:
-                reserve_slot(fd, 0, size.slot_bytes)
-                return fd
-    with closed_on_error(system.nameless_memory(size.nbytes)) as fd:
-        reserve_slot(fd, 0, size.slot_bytes)
-        return fd
+    with suppress(OSError, ValueError):  # /dev/shm may be full, read-only or absent
+        free = system.free_shared_memory()
+        if reserved == size.slots or free is None or free >= _MOST_RANKS * size.nbytes:
+            return reserve_in(_unlinked(size.nbytes))
+    return reserve_in(system.nameless_memory(size.nbytes))
 
 
 def reserve_slot(fd: int, slot: int, slot_bytes: int) -> None:
@@ -66,10 +65,10 @@ else:  # SharedMemory would start the resource tracker
 
 
 @contextmanager
-def closed_on_error(fd: int) -> Iterator[int]:
+def _closed_on_error(fd: int) -> Iterator[None]:
     """Close the descriptor if the block raises."""
     try:
-        yield fd
+        yield
     except BaseException:
         os.close(fd)
         raise

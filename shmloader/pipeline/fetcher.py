@@ -1,4 +1,4 @@
-"""Loads one sample, with its own seed and through the cache. Both pipelines use it."""
+"""Runs the dataset's code for one task: with its own seed, the image hooks and the cache."""
 
 from __future__ import annotations
 
@@ -6,83 +6,73 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from ..batch.formats import BatchFormat
 from ..datasets.caching.lookup import caching_for
-from ..datasets.source import SampleSource
-from ..diagnostics import timing
-from ..memory.cache import Cache
-from ..options import Options
+from ..datasets.readers import Reader
 from ..rng.generators import UserGenerators
 from ..rng.reseeding import warn_if_steps_miss_reseeding
 from ..rng.seeds import sample_seeds, set_sample_seed
+from .job import Job
 
 
-def _has_lazy_images(source: SampleSource, options: Options) -> bool:
-    calls_pillow = source.runs_user_code or source.steps_call_pillow
-    return options.native and calls_pillow and source.engine != "pillow"
+def _has_lazy_images(job: Job) -> bool:
+    return job.options.native and job.source.traits.calls_pillow and job.source.engine != "pillow"
 
 
-def import_hooks(source: SampleSource, options: Options, cache: Cache | None) -> None:
+def import_hooks(job: Job) -> None:
     """Import the slow modules that a Fetcher may need, so that forks need not each import them."""
-    if cache is not None or _has_lazy_images(source, options):
+    if job.cache is not None or _has_lazy_images(job):
         from ..imaging.caching import hooks as _caching_hooks  # noqa: F401
         from ..imaging.lazy import hooks as _lazy_hooks  # noqa: F401
 
 
-class Fetcher:
-    """Seeds the generators for a task, and then runs the dataset's code for it."""
+def reader_for(job: Job) -> Reader | None:
+    """Return the source's reader, or one that asks the job's cache first."""
+    return caching_for(job.source, job.cache).reader or job.source.reader
 
-    def __init__(
-        self,
-        source: SampleSource,
-        batch_format: BatchFormat,
-        options: Options,
-        cache: Cache | None = None,
-    ) -> None:
-        self.cache_hits = 0
-        self.timer = timing.TaskTimer()
-        self._source, self._seed_of = source, sample_seeds(options.seed)
-        self._lazy = None
-        if _has_lazy_images(source, options):
+
+class Fetcher:
+    """Seeds the generators for a task, and then calls the source's `decode`."""
+
+    def __init__(self, job: Job) -> None:
+        source, options, traits = job.source, job.options, job.source.traits
+        self.seed_of = sample_seeds(options.seed)
+        self._source = source
+        self._cache_hits = 0
+        self._lazy = self._decodes = self._generators = None
+        if _has_lazy_images(job):
             from ..imaging.lazy import hooks
 
             self._lazy = hooks
-        # The format decides what a task is: one sample of the source, or a collated batch.
-        self._load = batch_format.loader(source)
-        self.caching, self._has_cache = caching_for(source, cache), cache is not None
-        self._collates, self._decodes = batch_format.collates, None
-        if cache is not None and options.native and not self.caching.keeps_samples:
+        self._caching = caching_for(source, job.cache)
+        self.uncached = self._caching.uncached
+        if job.cache is not None and options.native and not self._caching.keeps_samples:
             from ..imaging.caching.hooks import DecodeCaching
 
-            self._decodes = DecodeCaching(cache, source.dataset)
-        # Threads share a user's generators with each other and with the training loop.
-        seeds_user_code = (
-            source.runs_user_code and not options.in_threads and not source.is_stateful
-        )
-        self._generators = UserGenerators((source, batch_format)) if seeds_user_code else None
-        if source.runs_user_code and not source.is_stateful:
+            self._decodes = DecodeCaching(job.cache, source.dataset)
+        if traits.runs_user_code and not traits.is_stateful:
+            # Threads share a user's generators with each other and with the training loop.
+            self._generators = None if options.in_threads else UserGenerators(source)
             warn_if_steps_miss_reseeding(source.dataset)
 
-    def read(self, index: int) -> memoryview | None:
-        """Do a reader's work. Returns the `data` for `fetch`, or None if it needs none."""
-        return self.caching.reader.read(index) if self._source.reads_separately else None
-
-    def fetch(self, epoch: int, place: int, index: int, data: Any = None) -> Any:
-        """Return the task's value. `data` is its bytes if they were read already, or its keys."""
-        load, seed = self._load, self._seed_of(epoch, place, index)
-        if data is None or self._has_cache:
-            found = self.caching.look_up(index, data)
-            load, data = found.load or load, found.data
-            self.cache_hits += found.is_hit
+    def fetch(self, epoch: int, place: int, index: int, data: Any) -> Any:
+        """Return a task's value. With no `data`, it reads the sample if the source needs that."""
+        found = self._caching.look_up(index, data)
+        load, seed = found.load or self._source.decode, self.seed_of(epoch, place, index)
+        self._cache_hits += found.is_hit
         if not self._decodes:
-            return self._run(load, index, data, seed)
+            return self._run(load, index, found.data, seed)
         samples = 0
         try:
-            value = self._decodes.call(self._run, load, index, data, seed)
-            samples = value.samples if self._collates else 1
+            value = self._decodes.call(self._run, load, index, found.data, seed)
+            samples = value.samples if self._source.traits.loads_batches else 1
             return value
         finally:
-            self.cache_hits += self._decodes.cache.take_share(samples)
+            self._cache_hits += self._decodes.cache.take_share(samples)
+
+    def take_cache_hits(self) -> int:
+        """Return how many samples have come from the cache since the last call."""
+        hits, self._cache_hits = self._cache_hits, 0
+        return hits
 
     def _run(self, load: Callable[[int, Any], Any], index: int, data: Any, seed: int) -> Any:
         generators, lazy = self._generators, self._lazy
@@ -91,7 +81,7 @@ class Fetcher:
             # outside a loader. Reseeding it then crops an image and its mask alike.
             if generators:
                 generators.seed(seed)
-            elif not self._source.is_stateful:
+            elif not self._source.traits.is_stateful:
                 set_sample_seed(seed)
             try:
                 value = lazy.call(load, index, data) if lazy else load(index, data)
@@ -100,15 +90,14 @@ class Fetcher:
                     set_sample_seed(None)
             # A sample that made a generator or imported torch drew unseeded numbers, so redo it.
             if not (generators and generators.notice_new()):
-                if self._collates:
-                    timing.note_images(value.samples)
                 return value
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
         """Call `fetch` within this block, so that images are lazy and decodes are cached."""
+        is_exact = self._source.traits.is_exact
         with (
-            self._lazy.installed(exact=self._source.is_exact) if self._lazy else nullcontext(),
+            self._lazy.installed(exact=is_exact) if self._lazy else nullcontext(),
             self._decodes.installed() if self._decodes else nullcontext(),
         ):
             yield

@@ -4,21 +4,55 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from typing import Any
 
 from .. import system
-from ..batch.formats import BatchFormat
-from ..batch.layout import Columns, Layout
-from ..batch.records import BatchRequest, FailedSample, LoadedBatch
+from ..batch.layout import Layout
+from ..batch.records import BatchRequest, LoadedBatch
+from ..datasets.readers import ByteReader
 from ..datasets.source import SampleSource
-from ..diagnostics import decodes
 from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
-from ..errors import Failure, is_quit
-from ..memory.cache import Cache
+from ..errors import is_quit
 from ..options import Options
-from ..rng.seeds import substitutes
-from .fetcher import Fetcher
+from .fetcher import reader_for
+from .job import Job
+from .reports import BatchOutcome, Report
+from .run_loaders import Task, Worker, run_loader_for
+
+
+class _Caller(Worker):
+    """The calling thread as a worker. It also reads the samples, and loads no run natively."""
+
+    def __init__(self, job: Job) -> None:
+        self.batch_format = job.batch_format
+        self.slots = []  # each batch gets a new one, in ordinary memory
+        self.reading = self.bytes_read = 0  # for the current batch; the first is in nanoseconds
+        self._source = job.source
+        reader = reader_for(job)
+        self._reader = reader if isinstance(reader, ByteReader) else None
+
+    def begin(self, task: Task) -> Any:
+        if not self._reader:
+            return task.data
+        started = time.monotonic_ns()
+        try:
+            data = self._reader.read(task.sample)
+        finally:
+            self.reading += time.monotonic_ns() - started
+        self.bytes_read += len(data)
+        return data
+
+    def write(self, value: Any, task: Task, slot: int) -> list[object]:
+        batch_format = self.batch_format
+        if not batch_format.layout:
+            batch_format.layout = Layout.of(value, self._source.name(task.sample))
+        if not self.slots:
+            self.slots = [batch_format.layout.allocate(batch_format.rows)]
+        return batch_format.write(value, self.slots[slot], task.row)
+
+    def is_fatal(self, error: BaseException) -> bool:
+        return not isinstance(error, Exception) or is_quit(error)
 
 
 class InlinePipeline:
@@ -26,46 +60,42 @@ class InlinePipeline:
 
     startup_seconds = last_arrival = 0.0
 
-    def __init__(
-        self, source: SampleSource, batch_format: BatchFormat, options: Options, cache: Cache | None
-    ) -> None:
-        self.batch_format = batch_format
+    def __init__(self, job: Job) -> None:
+        self.batch_format = job.batch_format
         self.pending: deque[BatchRequest] = deque()
-        self._source, self._options, self._cache = source, options, cache
-        self._fetcher = Fetcher(source, batch_format, options, cache)
-        self._reading = self._bytes_read = 0
+        self._job = job
+        self._worker = _Caller(job)
+        self._loader = run_loader_for(job, self._worker)
 
     def submit(self, *requests: BatchRequest) -> None:
         self.pending += requests
 
     def get(self, seconds: float) -> LoadedBatch:
-        request = self.pending.popleft()
-        batch: LoadedBatch
-        self._reading = self._bytes_read = self._fetcher.cache_hits = 0
+        request, job, fetcher = self.pending.popleft(), self._job, self._loader.fetcher
+        worker = self._worker
+        worker.reading = worker.bytes_read = 0
         started, from_disk = time.monotonic_ns(), system.disk_bytes()
-        decodes.take()
-        with (
-            self._source.connections_kept(),
-            self._fetcher.hooks(),
-            self._fetcher.generators_restored(),
-        ):
-            if self.batch_format.collates:
-                first = int(request.indices[0])
-                with self._fetcher.timer.task(request.epoch):
-                    batch = self._fetcher.fetch(request.epoch, request.start, first, request.keys)
-            else:
-                batch = self._load_rows(request)
-        decoding = time.monotonic_ns() - started - self._reading
-        usage = Usage(reading=self._reading, decoding=decoding, bytes_read=self._bytes_read)
-        self._counters.add(usage._replace(disk_bytes=system.disk_bytes() - from_disk))
-        self._counters.add_decodes(decodes.take())
-        self._counters.add_timings(self._fetcher.timer.take())
-        self._counters.cache_hits += self._fetcher.cache_hits
-        self._counters.cache_bytes = self._cache.used if self._cache else 0
-        return batch
+        try:
+            with job.source.connections_kept(), fetcher.hooks(), fetcher.generators_restored():
+                report = self._load(request)
+            columns = worker.slots[0] if worker.slots else []
+        finally:
+            worker.slots = []
+        asked = request.indices.tolist()
+        batch = self.batch_format.assemble(columns, report.written_rows(len(asked)), copy=False)
+        usage = Usage(
+            reading=worker.reading,
+            decoding=time.monotonic_ns() - started - worker.reading,
+            bytes_read=worker.bytes_read,
+            disk_bytes=system.disk_bytes() - from_disk,
+        )
+        self._counters.add(usage)
+        self._counters.add_tally(report.tally)
+        self._counters.cache_bytes = job.cache.used if job.cache else 0
+        return report.annotate(batch, asked, fatal=job.source.traits.loads_batches)
 
     def close(self) -> None:
-        self._source.disconnect()
+        self._job.source.disconnect()
 
     def cancel(self) -> None:
         self.pending.clear()
@@ -79,44 +109,23 @@ class InlinePipeline:
     def report_to(self, counters: EpochCounters) -> None:
         self._counters = counters
 
-    def _load_rows(self, request: BatchRequest) -> LoadedBatch:
-        form, columns, objects, failed = self.batch_format, Columns(), {}, []
-        indices = []
-        for row, first in enumerate(request.indices.tolist()):
-            place = request.start + row if request.places is None else int(request.places[row])
-            failure = None
-            for index in self._candidates(request, place, first):
-                try:
-                    data = self._read(index)
-                    with self._fetcher.timer.task(request.epoch):
-                        sample = self._fetcher.fetch(request.epoch, place, index, data)
-                        form.layout = form.layout or Layout.of(sample, self._source.name(index))
-                        columns = columns or form.layout.allocate(form.rows)
-                        objects[row] = form.write(sample, columns, row)
-                    indices.append(index)
-                    break
-                except Exception as error:
-                    if is_quit(error):
-                        raise
-                    failure = failure or Failure.of(error)
-            if failure:
-                failed.append(FailedSample(first, failure, replaced=row in objects))
-        return form.assemble(columns, objects, copy=False)._replace(failed=failed, indices=indices)
-
-    def _candidates(self, request: BatchRequest, place: int, first: int) -> Iterator[int]:
-        """Yield the sample for a row, and then those that may replace it."""
-        yield first
-        if self._options.on_error == "replace":
-            among = request.spares or self._source.replacements or self._source.size
-            yield from substitutes(self._options.seed, request.epoch, place, first, among)
-
-    def _read(self, index: int) -> memoryview | None:
-        if not self._source.reads_separately:
-            return None
-        started = time.monotonic_ns()
-        try:
-            data = self._fetcher.read(index)
-        finally:
-            self._reading += time.monotonic_ns() - started
-        self._bytes_read += len(data or b"")
-        return data
+    def _load(self, request: BatchRequest) -> Report:
+        indices = request.indices.tolist()
+        places: Any = range(request.start, request.start + len(indices))
+        if request.places is not None:
+            places = request.places.tolist()
+        outcome = BatchOutcome(self._job.substitutes(request.epoch, places, request.spares))
+        tasks = [
+            Task(row, request.epoch, places[row], index, row, request.keys)
+            for row, index in enumerate(indices)
+        ]
+        while tasks:
+            # As in the feeder, the first row that loads sets the layout, even with a substitute.
+            length = len(tasks) if self.batch_format.layout else 1
+            run, tasks = tasks[:length], tasks[length:]
+            outcome.add(report := self._loader.load(run, 0))
+            for task in (task for task in run if task.row in report.failures):
+                other = outcome.replace(task.row, task.sample, report.failures[task.row])
+                if other is not None:
+                    tasks.insert(0, task._replace(sample=other))
+        return outcome.report

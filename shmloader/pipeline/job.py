@@ -5,26 +5,28 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .. import interrupts, system
 from ..batch.formats import BatchFormat, RowFormat
-from ..datasets.source import SampleSource
+from ..datasets.source import SampleSource, SplitSource
 from ..errors import WorkerError
 from ..memory.cache import Cache
 from ..memory.ring import Ring
 from ..options import Options
+from ..rng.seeds import WeightedChoice, substitutes
 from . import sizing
 from .ipc.messages import BatchRing, ReadRing
+from .reports import Substitutes
 
 
 class ProcessResources:
     """The ring mappings and threads that the workers within one process share."""
 
     def __init__(self) -> None:
-        self._rings: dict[int | None, Ring] = {}
+        self._rings: dict[type, Ring] = {}
         self._threads: list[threading.Thread] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -32,7 +34,7 @@ class ProcessResources:
 
     def map(self, message: ReadRing | BatchRing) -> Ring:
         """Map a ring and close its descriptor. Threads share one mapping, to save page faults."""
-        key = message.block if isinstance(message, ReadRing) else None
+        key = type(message)
         try:
             return self._rings.get(key) or self._rings.setdefault(
                 key, Ring(message.fd, message.slots, message.slot_bytes)
@@ -85,20 +87,28 @@ class Job:
     batch_format: BatchFormat  # it has a layout already if these workers take over mid-epoch
     options: Options
     cache: Cache | None
+    weights: WeightedChoice | None  # for substitutes; with None, all are equally likely
     size: int  # of the dataset
-    n_readers: int  # at the start
-    n_decoders: int  # at the start
-    most_decoders: int
-    collates: bool  # as in BatchFormat
-    cpus: frozenset[int]  # the workers move to these, if there are any
-    adopts_decoders: bool  # whether the consumer starts them
-    stops_at_ctrl_c: bool  # whether SIGINT raises KeyboardInterrupt in the consumer
+    # The inline pipeline has no workers, and leaves these as they are.
+    n_readers: int = 0  # at the start
+    n_decoders: int = 0  # at the start
+    most_decoders: int = 0
+    cpus: frozenset[int] = frozenset()  # the workers move to these, if there are any
+    adopts_decoders: bool = False  # whether the consumer starts them
+    stops_at_ctrl_c: bool = False  # whether SIGINT raises KeyboardInterrupt in the consumer
     resources: ProcessResources = field(default_factory=ProcessResources)
 
     @property
     def samples(self) -> int:
         """The number of samples in an epoch, on all ranks together."""
         return self.options.num_samples or self.size
+
+    def substitutes(self, epoch: int, places: Sequence[int], spares: Sequence[int]) -> Substitutes:
+        """Return what may replace the failed samples of one batch. See `BatchRequest`."""
+        options, among = self.options, spares or self.weights or self.size
+        if options.on_error != "replace" or self.source.traits.loads_batches:
+            return lambda row, failed: iter(())
+        return lambda row, failed: substitutes(options.seed, epoch, places[row], failed, among)
 
     def for_feeder(self) -> Job:
         """Return the job without the user's code that only the decoders run."""
@@ -113,27 +123,27 @@ class Job:
         options: Options,
         cache: Cache | None,
         launch: Launch | None,
+        weights: WeightedChoice | None = None,
     ) -> Job:
+        """Return the job for a pipeline with workers."""
         size = source.size
         samples = options.num_samples or size
         decoders = sizing.decoders(options, system.cpu_share(), -(-samples // options.world_size))
         in_pieces = options.shuffle == "blocks" and source.storage == "archives"
-        readers = (
-            sizing.readers(options, decoders, in_pieces=in_pieces) if source.uses_readers else 0
-        )
+        readers = sizing.readers(options, decoders, in_pieces=in_pieces) if source.reader else 0
         # More decoders help only if `__getitem__` waits for storage.
-        is_fixed = source.reads_separately or options.n_decoders
+        is_fixed = isinstance(source, SplitSource) or options.n_decoders
         most = decoders if is_fixed else sizing.most_decoders(decoders, samples)
         return cls(
             source=source,
             batch_format=batch_format,
             options=options,
             cache=cache,
+            weights=weights,
             size=size,
             n_readers=readers,
             n_decoders=decoders,
             most_decoders=most,
-            collates=batch_format.collates,
             cpus=system.cpus_before_openmp(),
             adopts_decoders=launch is not None,
             stops_at_ctrl_c=interrupts.raises_at_ctrl_c(),

@@ -12,14 +12,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .. import interrupts
-from ..batch.formats import BatchFormat, WrittenRows
-from ..batch.records import BatchRequest, FailedSample, LoadedBatch
+from ..batch.formats import WrittenRows
+from ..batch.records import BatchRequest, LoadedBatch
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
-from ..diagnostics.decodes import Decodes
 from ..diagnostics.usage import Usage
 from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit, warn
-from ..memory.cache import Cache
 from ..memory.leases import Leases
 from ..memory.ring import Ring, RingSize
 from ..options import Options
@@ -30,6 +28,7 @@ from .ipc import messages
 from .ipc.channel import wait_for
 from .ipc.messages import BatchReady, Capacity, FatalError, Release
 from .job import Job, Launch
+from .reports import Report
 from .ring_growth import RingGrowth
 
 if TYPE_CHECKING:
@@ -45,22 +44,15 @@ class Pipeline:
     They all stop at `close`, or when it is garbage-collected.
     """
 
-    def __init__(
-        self,
-        source: SampleSource,
-        batch_format: BatchFormat,
-        options: Options,
-        cache: Cache | None = None,
-        launch: Launch | None = None,
-    ) -> None:
-        self.batch_format = copy.copy(batch_format)  # it gets the layout that the workers find
+    def __init__(self, job: Job, launch: Launch | None) -> None:
+        self.batch_format = copy.copy(job.batch_format)  # it gets the layout that the workers find
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet returned by `get`
         self.startup_seconds = 0.0
         self.last_arrival = 0.0  # when `get` last learned of a finished batch, in monotonic time
         self.is_waiting = False  # while it is, an exception from a signal leaves all intact
         self.ring: Ring | None = None  # the batch ring, once the workers have made it
-        self._job = job = Job.of(source, batch_format, options, cache, launch)
-        self._steps = source.steps
+        self._job = job
+        self._steps = job.source.steps
         self._launched = time.monotonic_ns()
         self._oldest_id = 0  # of pending[0]; the other ids follow it
         self._ready: dict[int, BatchReady] = {}
@@ -160,21 +152,23 @@ class Pipeline:
             self._oldest_id += len(self.pending)
             self.pending.clear()
             self._peeked = None
-            if not self._job.source.is_stateful:  # then they are loaded, and dropped on arrival
+            if (
+                not self._job.source.traits.is_stateful
+            ):  # then they are loaded, and dropped on arrival
                 self._workers.feeder.post(messages.Cancel())
             while self._ready:
                 self._discard(self._ready.popitem()[1])
 
     def prefetch_depth(self, lookahead: int) -> int:
         """Return how many pending requests fill both rings and cover `lookahead` samples."""
-        samples = self._capacity.read_slots + (lookahead if self._job.source.uses_readers else 0)
+        samples = self._capacity.read_slots + (lookahead if self._job.source.reader else 0)
         slots = self._usual_slots(self.ring.slots) if self.ring else 1
         return slots + -(-samples // self.batch_format.rows)
 
     def can_serve(self, source: SampleSource, options: Options) -> bool:
         """Return whether these workers can be kept for an epoch with this source and options."""
         job = self._job
-        if job.source.is_stateful:
+        if job.source.traits.is_stateful:
             return True
         return (job.size, job.options, self._steps) == (source.size, options, source.steps)
 
@@ -187,37 +181,28 @@ class Pipeline:
 
     def _discard(self, ready: BatchReady) -> None:
         """Free a cancelled batch. A worker keeps what it shares with one until it is unpickled."""
-        if not self._job.source.is_stateful:
+        if not self._job.source.traits.is_stateful:
             return self._workers.feeder.post(Release(ready.slot))
         with suppress(Exception):
             self._assemble([0], ready)
 
     def _assemble(self, asked: list[int], ready: BatchReady) -> LoadedBatch:
         """Make the batch whose tasks had these indices."""
-        failures, replaced, pickled, full_decodes, timings = messages.load_report(ready.report)
-        self._counters.add_decodes(Decodes(ready.native, ready.fallbacks, full_decodes))
-        self._counters.add_timings(timings)
-        objects = {}
-        for row, data in pickled.items():
+        report = Report.loads(ready.report)
+        self._counters.add_tally(report.tally)
+        for row, pickled in report.objects.items():
             try:
-                objects[row] = pickle.loads(data)
+                report.objects[row] = pickle.loads(pickled)
             except Exception as error:
-                failures.setdefault(row, Failure.of(error))
-                replaced.pop(row, None)
-        lost = failures.keys() - replaced.keys()
-        rows = {row: objects.get(row, []) for row in range(len(asked)) if row not in lost}
-        if rows:
+                report.failures.setdefault(row, Failure.of(error))
+                report.replaced.pop(row, None)
+        if rows := report.written_rows(len(asked)):
             batch = self._lend(ready, rows)
         else:
             self._workers.feeder.post(Release(ready.slot))
             batch = LoadedBatch()
-        fatal = self.batch_format.collates  # such a task fails only by a crash, timeout or pickling
-        failed = [
-            FailedSample(asked[row], failure, row in replaced, fatal)
-            for row, failure in sorted(failures.items())
-        ]
-        indices = [replaced.get(row, asked[row]) for row in rows]
-        return batch._replace(failed=failed or batch.failed, indices=indices)
+        # A task that is a whole batch fails only by a crash, a timeout or pickling.
+        return report.annotate(batch, asked, fatal=self._job.source.traits.loads_batches)
 
     def _lend(self, ready: BatchReady, rows: WrittenRows) -> LoadedBatch:
         """Make a batch of views of the slot. The slot is leased for as long as any view lives."""
@@ -227,7 +212,6 @@ class Pipeline:
         counters, must_copy = self._counters, self._leases.exhausted
         counters.copies += must_copy
         counters.side_path_samples += sum(map(bool, rows.values()))
-        counters.cache_hits += ready.cache_hits
         counters.cache_bytes = max(counters.cache_bytes, ready.cache_bytes)
         columns = self.batch_format.columns(self._leases.lend(ready.slot))
         return self.batch_format.assemble(columns, rows, copy=must_copy)
@@ -289,7 +273,7 @@ class Pipeline:
             self.on_close.append(self._growth.close)
         self.ring = self._job.resources.map(message)
         slots = 1 if self._growth else self._usual_slots(message.slots)
-        self._leases = Leases(self.ring, slots, has_spares=self.batch_format.collates)
+        self._leases = Leases(self.ring, slots, has_spares=self._job.source.traits.loads_batches)
         self.on_close.append(self._leases.close)
         self.batch_format.layout = pickle.loads(message.layout)
         self._report_sizes()

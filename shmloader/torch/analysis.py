@@ -128,6 +128,6 @@ def _only_seeds(function: Any) -> bool:
 
 
 def _gives_one_shape(dataset: ImageList) -> bool:
-    if source_for(dataset).runs_user_code or dataset._labels.dtype.kind not in "biuf":
+    if source_for(dataset).traits.runs_user_code or dataset._labels.dtype.kind not in "biuf":
         return False
     return output_of(dataset.transform).size is not None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from ..datasets.source import PathOf, check_path_of
+from ..datasets.readers import PathOf, check_path_of
 from ..errors import OptionError
 from ..options import Options, flag
 from . import internals
@@ -36,13 +36,11 @@ class Extras(NamedTuple):
         exact: bool = False,
         device: Any = None,
         path_of: PathOf | None = None,
-        on_error: str = "raise",
-        max_errors: float = 0.05,
         **others: Any,
     ) -> Extras:
         """Check the drop-in's own keyword arguments. Raises OptionError if one is invalid."""
         check_path_of(path_of)
-        options = Options(1, False, False, 0, on_error, max_errors, **others)
+        options = Options(**others)
         exact = flag("exact", exact)
         return cls(options, exact, None if device is None else _checked_device(device), path_of)
 

@@ -20,12 +20,12 @@ from ..pipeline.job import Launch
 from ..rng.seeds import mix
 from .analysis import Analysis
 from .arguments import Arguments
-from .batches.formats import CollatedFormat, TensorRowFormat
+from .batches.formats import CollatedFormat, TensorRowFormat, UnsharedFormat
 from .keys import SparePool
 from .sampler import Entry, ExactSampler, TorchSampler, collated_entry, row_entry
 from .source import TorchSource
 from .state import EpochState, SamplerSetup, unwrapped
-from .streams import StreamFormat, StreamSampler, StreamSource
+from .streams import StreamSampler, StreamSource
 
 _BATCHES_READ_AHEAD = 16
 
@@ -63,11 +63,8 @@ def epoch_config(
                 sampler.skip(position)
                 sampler.read_to(position)  # it must draw while the generators are rewound
     launch = _launch(loader) if loader.num_workers else None
-    options, progress = (
-        _options(loader, batch_format, seed, launch),
-        Progress(state.epoch, position),
-    )
-    config = EpochConfig(sampler, source, batch_format, options, progress)
+    options = _options(loader, source, batch_format.rows, seed, launch)
+    config = EpochConfig(sampler, source, batch_format, options, Progress(state.epoch, position))
     return config._replace(inline=not launch, timeout=loader.timeout, launch=launch), keys
 
 
@@ -81,11 +78,12 @@ def _launch(loader: Arguments) -> Launch:
 def _source_and_format(
     loader: Arguments, analysis: Analysis, setup: SamplerSetup, seed: int
 ) -> tuple[SampleSource, BatchFormat]:
-    if loader.is_stream:
-        return StreamSource(loader, seed), StreamFormat(loader, never_empty=False)
     if not analysis.by_row:
-        source = TorchSource(loader, seed, analysis.native, loader.extras.path_of)
-        return source, CollatedFormat(loader, never_empty=_world_size() > 1)
+        batch_format = CollatedFormat(loader) if loader.num_workers else UnsharedFormat()
+        if loader.is_stream:
+            return StreamSource(loader, seed), batch_format
+        never_empty = _world_size() > 1
+        return TorchSource(loader, seed, analysis.native, never_empty=never_empty), batch_format
     batches = unwrapped(loader.batch_sampler)
     rows, by_row = batches.batch_size, analysis.native or source_for(loader.dataset)
     by_row.expect_order(is_sequential=type(batches.sampler) is SequentialSampler)
@@ -95,7 +93,7 @@ def _source_and_format(
 def _describer(
     loader: Arguments, source: SampleSource, batch_format: BatchFormat
 ) -> Callable[[Any, list[Any]], Entry]:
-    if not batch_format.collates:
+    if not source.traits.loads_batches:
         return functools.partial(row_entry, source.size, batch_format.rows)
     batched = loader.batch_sampler is not None
     return functools.partial(collated_entry, batched=batched, pickled=loader.num_workers > 0)
@@ -120,17 +118,17 @@ def _start_sampler(
 
 
 def _options(
-    loader: Arguments, batch_format: BatchFormat, seed: int, launch: Launch | None
+    loader: Arguments, source: SampleSource, rows: int, seed: int, launch: Launch | None
 ) -> Options:
     given: Options = loader.extras.options
     changes: dict[str, Any] = {
-        "batch_size": batch_format.rows,
+        "batch_size": rows,
         "seed": seed,
         "n_decoders": loader.num_workers or None,
         "persistent_workers": loader.persistent_workers,
         "multiprocessing_context": launch and ("fork" if launch.method == "fork" else "spawn"),
     }
-    if batch_format.collates:
+    if source.traits.loads_batches:
         # A loop holds one batch, and for a moment two. The others are those that are prefetched.
         slots = 2 + (loader.prefetch_factor or 0) * loader.num_workers
         changes["batch_slots"] = given.batch_slots or slots

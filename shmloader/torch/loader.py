@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils import data
 
-from ..datasets.source import PathOf
+from ..datasets.readers import PathOf
 from ..epoch.descriptions import loader_repr
 from ..errors import OptionError
 from ..stats import Stats
@@ -104,7 +104,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
             "path_of": path_of,
         }
         runner = TorchRunner(Extras.of(**ours))
-        runner.open_cache(dataset)  # before the sampler asks for the dataset's length
+        runner.epochs.prepare(dataset, runner.extras.options)  # the sampler asks for the length
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),

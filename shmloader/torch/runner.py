@@ -32,7 +32,8 @@ class TorchRunner:
 
     def __init__(self, extras: Extras) -> None:
         self.extras = extras
-        self.epochs = EpochRunner(vars(extras.options) | {"engine": None})
+        self.epochs = EpochRunner()
+        self.epochs.show(vars(extras.options) | {"engine": None})
         self._state = EpochState()
         self._is_loaded = False  # whether `_state` was loaded, and no batch has followed yet
         self._floats_on_device: object = None
@@ -54,13 +55,7 @@ class TorchRunner:
         if options.has_cache and not options.native:
             with suppress(NeedsPyTorch):
                 Analysis(Arguments.of(loader, self.extras)).check_cache()
-        self.open_cache(loader.dataset)
-
-    def open_cache(self, dataset: Any) -> None:
-        """Open `cache_dir`. A dataset that has not listed its samples yet may find them there."""
-        self.epochs.cache.open_shared(self.extras.options, dataset)
-        if isinstance(dataset, ImageList):
-            dataset._use_policy(self.extras.options.on_error)
+        self.epochs.prepare(loader.dataset, options)
 
     def start(self, loader: Any) -> TorchIterator:
         """Start an epoch. If it raises NeedsPyTorch, the generators are as they were."""
@@ -110,7 +105,7 @@ class TorchRunner:
             setup.set_epoch(loaded.sampler_epoch)
 
     def _start(self, given: Arguments) -> TorchIterator:
-        self.open_cache(given.dataset)
+        self.epochs.prepare(given.dataset, self.extras.options)
         analysis, setup = Analysis(given), SamplerSetup(given)
         analysis.check_cache()
         if self._is_loaded and self._state.can_resume(setup):

@@ -1,4 +1,4 @@
-"""The sampler, source and batch format for an IterableDataset.
+"""The sampler and the source for an IterableDataset.
 
 Each worker has a replica of the dataset, and batch k is asked of worker k % n. A worker whose
 replica has ended answers with no samples. The epoch ends when all have done so.
@@ -16,7 +16,6 @@ from ..batch.records import BatchRequest, LoadedBatch
 from ..epoch.sampler import BatchSampler
 from ..imaging.lazy import pending
 from .arguments import Arguments
-from .batches.formats import CollatedFormat
 from .source import TorchSource
 
 
@@ -52,7 +51,7 @@ class StreamSource(TorchSource):
     """One replica of an IterableDataset."""
 
     def __init__(self, loader: Arguments, seed: int) -> None:
-        super().__init__(loader, seed, None, None)
+        super().__init__(loader, seed, None, never_empty=False)
         self._batch_size = len(next(iter(loader.batch_sampler))) if self._batched else 1
         self._least = self._batch_size if loader.drop_last else 1
         self._samples: Iterator[Any] = iter(() if loader.num_workers else self.dataset)
@@ -65,27 +64,35 @@ class StreamSource(TorchSource):
     def start_worker(self, worker_id: int) -> None:
         super().start_worker(worker_id)
         try:
-            if self.init_error is None:
+            if self._init_error is None:
                 self._samples, self._is_new = iter(self.dataset), True
         except Exception as error:
             self._start_error = error
 
     def stop_worker(self) -> None:
         super().stop_worker()
-        self.end()  # this runs the `finally` blocks of an unfinished generator
+        self._end()  # this runs the `finally` blocks of an unfinished generator
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """Give no more samples in this epoch."""
         self._samples = iter(())
 
-    def take(self, position: int) -> list[Any]:
+    def _batch(self, index: int, given: Any) -> LoadedBatch:
+        if samples := self._take(index):
+            try:
+                return LoadedBatch(self._collate(samples), len(samples))
+            except StopIteration:  # in PyTorch, collate_fn can end a replica too
+                self._end()
+        return LoadedBatch()
+
+    def _take(self, position: int) -> list[Any]:
         """Return the samples of this replica's next batch, or none if it has ended."""
         is_new, error = self._is_new, self._start_error
         self._is_new, self._start_error = False, None
         if error:
             raise error
         if position < self._num_workers and not is_new:  # it is its first turn in a later epoch
-            self.end()  # in case the next line raises
+            self._end()  # in case the next line raises
             self._samples = iter(self.dataset)
         samples: list[Any] = []
         try:
@@ -93,17 +100,5 @@ class StreamSource(TorchSource):
                 samples.append(next(self._samples))
                 pending.settle()
         except StopIteration:
-            self.end()
+            self._end()
         return samples if len(samples) >= self._least else []
-
-
-class StreamFormat(CollatedFormat):
-    """A collated batch whose samples the source chooses."""
-
-    def _batch(self, source: Any, index: int, data: Any) -> LoadedBatch:
-        if samples := source.take(index):
-            try:
-                return LoadedBatch(self._collate(source, samples), len(samples))
-            except StopIteration:  # in PyTorch, collate_fn can end a replica too
-                source.end()
-        return LoadedBatch()

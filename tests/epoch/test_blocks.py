@@ -30,6 +30,12 @@ from shmloader.epoch.order import OrderSampler
 from shmloader.pipeline.feeder import read_ahead
 
 
+class Task(NamedTuple):
+    task_id: int
+    row: int
+    index: int
+
+
 @given(st.integers(0, 400), st.integers(1, 40), st.integers(1, 30), st.booleans(), st.integers())
 def test_each_sample_comes_once_and_never_far_from_its_turn(size, rows, block, drop_last, seed):
     stored = np.arange(size)[::-1]
@@ -159,11 +165,6 @@ def test_storage_that_is_sorted_by_class_draws_a_warning():
 def test_deflated_files_count_at_their_full_size_from_the_start_of_their_read(
     tmp_path, monkeypatch
 ):
-    class Task(NamedTuple):
-        task_id: int
-        row: int
-        index: int
-
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for number in range(80):
             archive.writestr(f"{number:02}.bmp", bytes(1 << 20))
@@ -187,21 +188,23 @@ def test_long_names_in_a_tar_do_not_change_the_length_of_a_block(tmp_path, forma
     assert shuffle.startswith(f"blocks of {(64 << 20) // 20_512} ")
 
 
-@pytest.mark.slow
-def test_large_files_fill_the_buffer_only_to_its_limit(tmp_path):
-    run_script(
-        """
-        import shmloader.pipeline.feeder.read_ahead
-        shmloader.pipeline.feeder.read_ahead.MOST_HELD = 1_000_000
-        class Large(Numbers):
-            def read(self, i):
-                Path(sys.argv[1], str(i)).touch()
-                return super().read(i).ljust(10_000)
-        loader = DataLoader(Large(3000), 8, "blocks", read_slots=4, n_readers=2)
-        first = next(batches := iter(loader))
-        time.sleep(0.5)
-        assert len(os.listdir(sys.argv[1])) < 250
-        assert labels([first, *batches]) == labels(SequentialLoader(Numbers(3000), 8, "blocks"))
-        """,
-        tmp_path,
-    )
+def test_large_files_fill_the_buffer_only_to_its_limit(monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_HELD", 1_000_000)
+    ahead, tasks = read_ahead.ReadAhead(None), [Task(n, n, n) for n in range(3000)]
+    ahead.add(tasks, 0, range(2999, -1, -1), 3000)  # what is due first is stored last
+    read = []
+    while run := ahead.take_reads(10, tasks[0]):
+        read += run
+        for task in run:
+            ahead.hold(task, memoryview(bytes(10_000)))
+    assert read == tasks[:-101:-1] + tasks[:16]  # beyond the limit, only those that are due soon
+
+
+def test_a_full_buffer_changes_no_batch(monkeypatch):
+    class Large(Numbers):
+        def read(self, i):
+            return super().read(i).ljust(10_000)
+
+    monkeypatch.setattr(read_ahead, "MOST_HELD", 1_000_000)
+    loader = DataLoader(Large(1200), 8, "blocks", read_slots=4, n_decoders=2, backend="thread")
+    assert labels(loader) == labels(SequentialLoader(Numbers(1200), 8, "blocks"))

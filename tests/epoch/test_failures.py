@@ -167,7 +167,7 @@ def test_persistent_workers_survive_a_raised_error_and_keep_the_next_epochs_to_t
 @quiet
 @pytest.mark.slow
 def test_a_first_read_that_is_reported_after_a_substitute_has_loaded(monkeypatch):
-    """The substitute has caused the read ring to be made by then, and later reads have used it."""
+    """The first read has no room in the ring, so its bytes are stored only when it is reported."""
     report = Readers._report
 
     def late_report(readers, run):

@@ -9,7 +9,7 @@ from support import Numbers, Threaded, is_shared
 
 from shmloader import DataLoader, system
 from shmloader.diagnostics.usage import Usage
-from shmloader.memory.ring import Ring, RingSize, allocate_first_slot, reserve_slot
+from shmloader.memory.ring import Ring, RingSize, allocate, reserve_slot
 from shmloader.pipeline.ipc.messages import BatchRing
 from shmloader.pipeline.ring_growth import RingGrowth
 
@@ -76,7 +76,7 @@ def test_only_batches_that_are_often_late_call_for_the_last_slot(period, waited,
 def test_a_new_slot_takes_only_its_own_memory_and_leaves_the_others_intact(monkeypatch, room):
     monkeypatch.setattr(system, "free_shared_memory", lambda: room)
     size = RingSize(4, 5 * MIB + (64 << 10))  # so the slots do not start at huge pages
-    with open(allocate_first_slot(size), "rb") as file:
+    with open(allocate(size, reserved=1), "rb") as file:
         slots = [np.frombuffer(slot, np.uint8) for slot in Ring(file.fileno(), *size).all_slots()]
         for number in (1, 2):
             slots[number - 1][:] = number

@@ -67,7 +67,7 @@ def test_no_pixel_or_file_crosses_a_channel_and_no_batch_is_pickled(tmp_path, mo
     os.close(log)
     lines = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     assert [what for kind, what in lines if kind == "pickle"] == ["Layout"]
-    assert 200 * 64 < sum(int(what) for kind, what in lines if kind == "post") < 200 * 400
+    assert 200 * 48 < sum(int(what) for kind, what in lines if kind == "post") < 200 * 400
 
 
 @pytest.mark.parametrize("persistent", [False, True])

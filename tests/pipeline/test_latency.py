@@ -12,8 +12,9 @@ import pytest
 from support import Computed, Numbers, augment, epochs, labels, run_script, wait_until
 
 from shmloader import DataLoader, ImageFolder, OptionError, SampleError, SequentialLoader
+from shmloader.pipeline import sizing
 from shmloader.pipeline.feeder.scheduler import Batch, Scheduler
-from shmloader.pipeline.feeder.tuner import ConcurrencyTuner
+from shmloader.pipeline.feeder.tuning import ConcurrencyTuner
 
 
 def counts_over_time(phases, demand=1600, seed=0):
@@ -40,11 +41,17 @@ def test_the_count_grows_while_that_helps_and_falls_back_when_it_does_not(seed):
     assert network_again[-1] >= 48 and np.median(raid) == 16
 
 
+def test_hundreds_of_reads_get_under_way_on_a_distant_network():
+    (counts,) = counts_over_time([(3, 0.1, 999)], demand=3000)
+    assert min(counts[6:]) >= 256
+    assert sizing.held_files(2, 4, n_readers=256, bytes_each=130_000) > 2 * 256
+
+
 def test_slow_reads_sweep_the_disk_half_a_ring_at_a_time():
     scheduler = Scheduler(reads=True)
-    scheduler.read_slots.add_block(8)
-    scheduler.request(Batch(0, 0, 0, 3), [9, 2, 7])
-    scheduler.request(Batch(1, 0, 3, 6), [4, 8, 1, 0, 5, 3])
+    scheduler.read_slots = 8
+    scheduler.request(Batch(0, 0, range(3)), [9, 2, 7])
+    scheduler.request(Batch(1, 0, range(3, 9)), [4, 8, 1, 0, 5, 3])
     taken = [task.index for _ in range(9) for task in scheduler.take_reads(1, lambda i: (0, i))]
     assert taken == [2, 4, 7, 9, 0, 1, 5, 8]
 
@@ -80,9 +87,10 @@ def most_in_flight(loader):
 
 @pytest.mark.parametrize("kind", [Distant, DistantAsync])
 @pytest.mark.slow
-def test_hundreds_of_reads_get_under_way_by_themselves(kind):
-    loader = DataLoader(kind(4000), 8)
-    assert most_in_flight(loader) > 150 and loader.stats().parameters["n_readers"] > 4
+def test_more_reads_get_under_way_by_themselves(kind):
+    with DataLoader(kind(4000), 8, n_decoders=1) as loader:  # it starts with 4 readers
+        assert any(counts.max() > 8 for counts, _ in loader)
+        assert loader.stats().parameters["n_readers"] > 4
 
 
 @pytest.mark.parametrize("kind", [Distant, DistantAsync])

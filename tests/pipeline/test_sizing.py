@@ -1,5 +1,7 @@
 """Rings and numbers of workers fit the whole dataset and the host, whatever sample comes first."""
 
+import errno
+import os
 import random
 
 import numpy as np
@@ -7,8 +9,11 @@ import pytest
 from support import Numbers, Threaded, run_script
 
 from shmloader import DataLoader, system
+from shmloader.options import Options
 from shmloader.pipeline import sizing
+from shmloader.pipeline.feeder.read_ring import ReadRing
 from shmloader.pipeline.feeder.readers import Readers
+from shmloader.pipeline.feeder.tuning import FileSizes, RunSizer
 
 MIB = 1 << 20
 
@@ -34,22 +39,45 @@ def load(kind, lengths, log, **options):
     return loader.stats().read_ring, len(log.read_text())
 
 
-def test_one_huge_first_file_leaves_the_read_ring_small(tmp_path):
-    ring, _ = load(DataLoader, [20 * MIB] + [100] * 40, tmp_path / "log")
-    assert ring.slots * ring.slot_bytes <= 40 * MIB
+@pytest.fixture
+def reserved(monkeypatch):
+    """The ends of the parts of the read ring that got memory, in the thread backend."""
+    ends, init = [], ReadRing.__init__
+
+    def recording(ring, memory, reserve):
+        init(ring, memory, lambda start, size: (reserve(start, size), ends.append(start + size)))
+
+    monkeypatch.setattr(ReadRing, "__init__", recording)
+    return ends
+
+
+def test_one_huge_first_file_leaves_the_read_ring_small(tmp_path, reserved):
+    load(Threaded, [20 * MIB] + [100] * 40, tmp_path / "log")
+    assert 20 * MIB < max(reserved) <= 48 * MIB
 
 
 @pytest.mark.parametrize("kind", [DataLoader, Threaded])
 @pytest.mark.parametrize("options", [{}, {"read_slots": 1}, {"sample_timeout": 60}])
-@pytest.mark.slow
-def test_read_slots_grow_when_most_files_do_not_fit(tmp_path, kind, options):
+def test_files_that_are_far_larger_than_the_first_are_read_once(tmp_path, kind, options):
     ring, reads = load(kind, [9] + [600_000] * 99, tmp_path / "log", **options)
-    assert ring.slot_bytes >= 600_000 and reads < 130
+    assert ring.slot_bytes >= 500_000 and reads == 100
 
 
-def test_a_few_large_files_do_not_make_the_slots_grow(tmp_path):
-    ring, _ = load(DataLoader, ([9] * 19 + [MIB]) * 10, tmp_path / "log")
-    assert ring.slot_bytes < MIB
+def test_a_few_large_files_do_not_make_the_ring_large(tmp_path, reserved):
+    _, reads = load(Threaded, ([9] * 19 + [MIB]) * 10, tmp_path / "log")
+    assert max(reserved) < 32 * MIB and reads == 200
+
+
+@pytest.mark.parametrize("room", [0, MIB])
+def test_decoders_read_the_files_for_which_the_ring_gets_no_memory(tmp_path, monkeypatch, room):
+    def refusing(fd, start, size, reserve=system.reserve):
+        if os.fstat(fd).st_size > 64 * MIB and start + size > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        reserve(fd, start, size)
+
+    monkeypatch.setattr(system, "reserve", refusing)
+    _, reads = load(Threaded, [200_000] * 30 + [2 * MIB], tmp_path / "log")
+    assert 31 < reads <= 62
 
 
 class Varied(Numbers):
@@ -71,7 +99,7 @@ def quick_reads(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "thread"}, {"sample_timeout": 60}])
-def test_slots_shrink_to_the_mean_file_and_larger_files_still_load(quick_reads, options):
+def test_the_ring_follows_the_mean_file_and_larger_files_still_load(quick_reads, options):
     lengths = random.Random(0).choices([0, 9_000, 20_000, 70_000], [1, 4, 4, 1], k=1500)
     options = options | {"n_decoders": 2, "n_readers": 4, "multiprocessing_context": "fork"}
     if "backend" in options:
@@ -82,43 +110,35 @@ def test_slots_shrink_to_the_mean_file_and_larger_files_still_load(quick_reads, 
     assert loader.stats().bytes_read == sum(lengths)
 
 
-@pytest.mark.parametrize(("batch_size", "options"), [(4, {}), (64, {"read_slots": 200})])
-def test_short_runs_and_a_given_ring_keep_slots_for_whole_files(quick_reads, batch_size, options):
-    loader = Threaded(Varied([20_000] * 1000), batch_size, n_decoders=2, **options)
-    assert np.concatenate(list(loader)).all()
-    assert loader.stats().read_ring.slot_bytes == MIB // 2
-
-
-@pytest.mark.parametrize(("cached_below", "longest"), [(99, 64), (0, 32)])
-def test_only_the_quickest_reads_come_in_runs_of_64(
-    quick_reads, monkeypatch, cached_below, longest
-):
+def test_quick_reads_come_in_long_runs(quick_reads, monkeypatch):
     lengths, submit = [], Readers.submit
 
     def recording(readers, runs):
         lengths.extend(map(len, runs))
         submit(readers, runs)
 
-    monkeypatch.setattr("shmloader.pipeline.feeder.read_stage._CACHED", cached_below)
     monkeypatch.setattr(Readers, "submit", recording)
     assert np.concatenate(list(Threaded(Varied([20_000] * 1500), 64, n_decoders=2))).all()
-    assert max(lengths) == longest and sum(lengths) == 1500
+    assert max(lengths) == 32 and sum(lengths) == 1500
 
 
-def test_fitted_slots_grow_again_for_later_files_that_are_larger(quick_reads):
-    loader = Threaded(Varied([5_000] * 1500 + [90_000] * 1500), 64, n_decoders=2)
+def test_fewer_files_are_held_when_later_files_are_larger(quick_reads, reserved):
+    loader = Threaded(Varied([5_000] * 1500 + [200_000] * 1500), 64, n_decoders=2)
     assert np.concatenate(list(loader)).all()
-    assert 90_000 <= loader.stats().read_ring.slot_bytes < MIB // 2
+    assert 150_000 <= loader.stats().read_ring.slot_bytes < MIB // 2
+    assert loader.stats().read_ring.slots < 150 and max(reserved) < 100 * MIB
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_files_whose_mean_keeps_changing_replace_few_rings(seed):
-    rng, sizer, slot_bytes, rings = random.Random(seed), sizing.SlotSizer(), MIB // 2, 0
-    for _ in range(1000):
-        sizer.record(1000, 1000 * rng.choice([10_000, 300_000]))
-        if fitted := sizer.fitted_slot(slot_bytes, 32, 10**6):
-            slot_bytes, rings = fitted, rings + 1
-    assert 1 <= rings <= 7
+@pytest.mark.parametrize("files", [1, 4, 32])
+def test_most_runs_of_photographs_fit_an_extent_that_is_not_much_larger(files):
+    rng, sizes, rooms, totals = random.Random(files), FileSizes(), [], []
+    for _ in range(3000 // files):
+        run = [int(rng.lognormvariate(11.5, 0.6)) for _ in range(files)]
+        rooms.append(sizes.room_for(files))
+        totals.append(sum(run))
+        sizes.record(run)
+    assert np.mean(np.array(totals) > rooms) < 0.1
+    assert sum(rooms) < (1.2 + 3.6 / files) * sum(totals)
 
 
 @pytest.mark.slow
@@ -139,21 +159,16 @@ def test_workers_are_added_only_while_descriptors_are_left(method):
     assert out == "30\n"
 
 
-def test_rings_grow_for_long_runs_only_with_enough_samples_and_memory(monkeypatch):
-    options = DataLoader([1], 64)._options
-
+def test_the_batch_ring_grows_for_long_runs_only_with_enough_samples_and_memory(monkeypatch):
     def slots(samples, memory):
         monkeypatch.setattr(system, "available_memory", lambda: memory)
-        read = sizing.read_ring(options, 16, 16, samples, MIB // 2)
-        return read.slots, sizing.batch_ring(options, 16, samples, 32 * MIB).slots
+        return sizing.batch_ring(Options(batch_size=64), 16, samples, 32 * MIB).slots
 
-    assert slots(10**6, 1 << 40) == (768, 10)
-    assert slots(100, 1 << 40) == (272, 3)
-    assert slots(10**6, 1 << 30) == (272, 4)
+    assert [slots(10**6, 1 << 40), slots(100, 1 << 40), slots(10**6, 1 << 30)] == [10, 3, 4]
 
 
 def test_one_late_file_after_long_runs_does_not_make_reads_count_as_slow():
-    sizer = sizing.RunSizer(0.002)
+    sizer = RunSizer(0.002)
     for _ in range(9):
         sizer.record(32, 32 * 0.00003)
     sizer.record(1, 0.004)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...imaging.jpeg import EntryPoints
 from ...memory.cache import Cache, key_of
 from ...memory.disk_cache import BLOCK
+from ..readers import ByteReader, FileReader
 from ..source import ImageSource, SampleSource
 from .reader import CachingReader
 from .records import PixelRecords
@@ -31,11 +32,11 @@ class SampleCaching:
     """The interface between a source and a cache. This base class keeps no samples."""
 
     keeps_samples = False
-    added_bytes = 0  # that `reader` puts before each file
 
     def __init__(self, source: SampleSource) -> None:
         self._source = source
-        self.reader: SampleSource | CachingReader = source  # what the reader threads call
+        # What the reader threads call, if the source decodes bytes.
+        self.reader = source.reader if isinstance(source.reader, ByteReader) else None
 
     def look_up(self, index: int, data: Any) -> Lookup:
         """`data` is what `reader` returned, or None if the sample has not been read."""
@@ -49,7 +50,7 @@ class SampleCaching:
         return data, _NO_ENTRY_POINTS
 
     def _read(self, index: int, data: Any) -> Any:
-        return self.reader.read(index) if data is None and self._source.reads_separately else data
+        return self.reader.read(index) if data is None and self.reader else data
 
 
 class _ByFile(SampleCaching):
@@ -62,9 +63,9 @@ class _ByFile(SampleCaching):
         self._reserved = 0  # the bytes that pixels must leave for remote files
         if isinstance(source, ImageSource):
             self._records, self.keeps_samples = PixelRecords(source, cache, self._has_room), True
-        if source.direct_files:
+        if isinstance(source.reader, FileReader):
             recipe = self._records.recipe if self._records else None
-            self.reader, self.added_bytes = CachingReader(source, cache, recipe), CachingReader.HEAD
+            self.reader = CachingReader(source.reader, cache, recipe)
 
     def look_up(self, index: int, data: Any) -> Lookup:
         key, data = None, self._read(index, data)
@@ -100,6 +101,6 @@ class _ByFile(SampleCaching):
 
 
 def caching_for(source: SampleSource, cache: Cache | None) -> SampleCaching:
-    if cache is None or not source.reads_separately:
+    if cache is None or not isinstance(source.reader, ByteReader):
         return SampleCaching(source)
     return _ByFile(source, cache)

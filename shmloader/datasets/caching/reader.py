@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import itertools
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 
 from ...memory.cache import Cache, key_of
 from ...storage.files import check_size
-from ..source import SampleSource
+from ..readers import ByteReader, FileReader
 
 
-class CachingReader:
-    """Has the read methods of a source, but puts the key of a sample's pixels before its bytes.
+class CachingReader(ByteReader):
+    """Reads as a FileReader does, but puts the key of a sample's pixels before its bytes.
 
     The key comes from the file's identity. Only the reader can know which file the bytes are from,
     because a folder may be replaced before they reach a decoder. A key of zero means that there is
     no identity. The key alone, with no bytes, means that the cache has the pixels.
+
+    It never reads many files in one call: an identity is checked just before and after each read.
     """
 
-    HEAD = 16
+    HEAD = added_bytes = 16
 
     def __init__(
-        self, source: SampleSource, cache: Cache, recipe: Callable[[int], str] | None
+        self, files: FileReader, cache: Cache, recipe: Callable[[int], str] | None
     ) -> None:
         """`recipe` says what else decides a sample's pixels. With None, pixels are not cached."""
-        assert source.direct_files
-        self._source, self._table = source, source.direct_files
+        self._files, self._table = files, files.table
         self._cache, self._recipe = cache, recipe
-        self.is_remote = source.storage == "URLs"
+        self.is_remote = files.table.kind == "URLs"
 
     def unpack(self, data: memoryview) -> tuple[int | None, memoryview]:
         """Split the result of a read into the key, if there is one, and the file's bytes."""
@@ -39,23 +39,18 @@ class CachingReader:
         identity = self._identity(index)
         if (cached := self._cached(index, identity, always)) is not None:
             return cached
-        return self._packed(index, identity, self._source.read(index))
+        return self._packed(index, identity, self._files.read(index))
 
     def read_into(self, index: int, buffer: memoryview) -> int | memoryview:
         identity = self._identity(index)
         if (cached := self._cached(index, identity)) is not None:
             return cached
-        result = self._source.read_into(index, buffer[self.HEAD :])
+        result = self._files.read_into(index, buffer[self.HEAD :])
         if not isinstance(result, int):
             return self._packed(index, identity, result)
         if self.HEAD + result <= len(buffer):
             buffer[: self.HEAD] = self._head(index, self._confirmed(index, identity))
         return self.HEAD + result
-
-    def read_many_into(
-        self, indices: Sequence[int], buffer: memoryview, lengths: array[int]
-    ) -> int:
-        return 0  # each file's identity must be checked just before and after its read
 
     def read_together(self, indices: Sequence[int]) -> Iterator[memoryview]:
         if self._table.mean_bytes is None:  # separate files, each of which needs its own request
@@ -64,7 +59,7 @@ class CachingReader:
         cached = {index: self._cached(index, identities[index]) for index in indices}
         for is_missing, group in itertools.groupby(indices, lambda index: cached[index] is None):
             run = list(group)
-            files = self._source.read_together(run) if is_missing else iter(())
+            files = self._files.read_together(run) if is_missing else iter(())
             for index in run:
                 if (data := cached[index]) is not None:
                     yield data
@@ -93,7 +88,7 @@ class CachingReader:
         if not always and (key := self._key(index, identity)) and key in self._cache:
             return memoryview(key.to_bytes(self.HEAD, "little"))
         if self.is_remote and (data := self._cache.get(key_of("remote", identity))) is not None:
-            check_size(len(data), self._source.max_file_bytes)
+            check_size(len(data), self._files.max_file_bytes)
             return memoryview(self._head(index, identity) + data)
         return None
 

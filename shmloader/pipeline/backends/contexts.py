@@ -45,7 +45,7 @@ class ContextWorkers(ProcessWorkers):
         self.context = launch.method
         # At exit, multiprocessing sends SIGTERM and waits. Decoders that ignore it must stop first.
         self._at_exit = multiprocessing.util.Finalize(None, interrupts.finish, exitpriority=0)
-        if job.source.is_stateful:
+        if job.source.traits.is_stateful:
             self._at_exit.cancel()
 
     @property
@@ -53,7 +53,7 @@ class ContextWorkers(ProcessWorkers):
         return [self._decoders[worker_id] for worker_id in sorted(self._decoders)]
 
     def start_decoders(self, job: Job, worker_ids: range) -> None:
-        import_hooks(job.source, job.options, job.cache)
+        import_hooks(job)
         for worker_id in worker_ids:
             link, their_link = socket.socketpair()
             with link, their_link:
@@ -68,7 +68,7 @@ class ContextWorkers(ProcessWorkers):
             decoder: BaseProcess = self._launch.context.Process(target=_main, args=arguments)
             decoder.daemon = True
             decoder.start()
-            if not job.source.is_stateful:  # it ignores SIGTERM
+            if not job.source.traits.is_stateful:  # it ignores SIGTERM
                 kill = functools.partial(type(decoder).kill, weakref.proxy(decoder))
                 decoder.terminate = kill  # type: ignore[method-assign]
             return decoder
@@ -77,7 +77,7 @@ class ContextWorkers(ProcessWorkers):
         try:
             return start(job)
         except (pickle.PicklingError, AttributeError):
-            if job.source.is_exact:
+            if job.source.traits.is_exact:
                 raise
         return start(ByValue(job))  # it has a lambda or a local class
 
@@ -124,11 +124,11 @@ def _main(
 def _decode(job: Job, worker_id: int, link: Channel) -> None:
     system.use_cpus(job.cpus)
     system.keep_freed_memory()
-    if job.source.has_own_file_positions:
+    if job.source.traits.has_own_file_positions:
         system.unshare_read_positions()
-    if not job.source.is_stateful:
+    if not job.source.traits.is_stateful:
         worker_setup.ignore_signals(worker_setup.consumer_signals())
-        if job.source.runs_user_code:
+        if job.source.traits.runs_user_code:
             worker_setup.use_one_thread()
     status_table, feeder = _connect(job, link)
     # End-of-file on these two means that this process is gone, so it must come no sooner or later.

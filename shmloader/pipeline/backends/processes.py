@@ -64,7 +64,7 @@ class ProcessWorkers(WorkerGroup):
         from ..fetcher import import_hooks
         from . import supervisor
 
-        import_hooks(job.source, job.options, job.cache)
+        import_hooks(job)
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what is buffered
             with suppress(AttributeError, ValueError, OSError):
                 stream.flush()

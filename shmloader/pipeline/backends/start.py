@@ -32,7 +32,9 @@ def _pickle_unless_forking(job: Job) -> PickledJob | None:
     context = job.options.multiprocessing_context
     if context == "fork":
         return None
-    prefers_fork = job.source.runs_user_code or user_plugins() or job.source.protocols.needs_fork
+    prefers_fork = (
+        job.source.traits.runs_user_code or user_plugins() or job.source.protocols.needs_fork
+    )
     if context == "spawn" or not system.LINUX or not prefers_fork:
         return dump_job(job)
     from .threads import may_hold_locks

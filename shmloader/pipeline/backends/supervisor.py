@@ -141,10 +141,10 @@ class _Supervisor:
         multiprocessing.current_process().daemon = False  # a daemon may have no children
         system.adopt_orphans()
         if not job.adopts_decoders:
-            if job.source.runs_user_code:  # the built-in datasets call no numerical library
+            if job.source.traits.runs_user_code:  # the built-in datasets call no numerical library
                 worker_setup.use_one_thread()
                 system.keep_freed_memory()
-            import_hooks(job.source, job.options, job.cache)
+            import_hooks(job)
         gc.freeze()
 
     def _serve(self, to_feeder: Channel) -> None:
@@ -175,7 +175,7 @@ class _Supervisor:
 
         Decoders that cannot be replaced take the signal themselves, and a script may ignore it.
         """
-        if self._job.source.is_stateful:
+        if self._job.source.traits.is_stateful:
             return bool(_interrupts) and not self._adopted.fds
         return bool(_interrupts) and self._job.stops_at_ctrl_c
 

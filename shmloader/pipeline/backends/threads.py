@@ -46,7 +46,7 @@ class ThreadWorkers(WorkerGroup):
                 undo.pop_all()
         except OSError as error:
             raise WorkerError(f"Cannot start the workers: {error}") from error
-        if job.source.runs_user_code:
+        if job.source.traits.runs_user_code:
             _supervisors_of_user_code.add(self._thread)
 
     def exit_code(self) -> int | None:

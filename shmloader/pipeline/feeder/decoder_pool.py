@@ -14,29 +14,14 @@ from dataclasses import dataclass, field
 
 from ... import system
 from ...errors import Failure, WorkerError, describe_exit
-from .. import sizing
 from ..ipc import messages
 from ..ipc.channel import Channel
-from ..ipc.messages import (
-    NO_SLOT,
-    TASK,
-    BatchRing,
-    DecoderExited,
-    FatalError,
-    FoundLayout,
-    KillDecoder,
-    Message,
-    ReadRing,
-    Run,
-    RunDone,
-    StartDecoder,
-    TaskData,
-)
 from ..ipc.poller import ChannelPoller
 from ..ipc.status_table import STARTING, WorkerStatusTable
 from ..job import Job
+from ..reports import Report
 from .scheduler import Scheduler, Task
-from .tuner import ConcurrencyTuner
+from .tuning import ConcurrencyTuner, RunSizer
 
 RUNS_PER_DECODER = 2  # one in progress and one queued, so a decoder never waits for the feeder
 
@@ -72,7 +57,7 @@ class DecoderPool:
         status_table: WorkerStatusTable,
         poller: ChannelPoller,
         supervisor: Channel,
-        on_layout: Callable[[FoundLayout], None],
+        on_layout: Callable[[messages.FoundLayout], None],
         warn: Callable[[str], None],
     ) -> None:
         self._scheduler = scheduler
@@ -80,10 +65,10 @@ class DecoderPool:
         self._poller = poller
         self._supervisor = supervisor
         self._on_layout, self._warn = on_layout, warn
-        self._take_turns = job.source.is_stateful
+        self._take_turns = job.source.traits.is_stateful
         self._has_own_processes = not job.options.in_threads
-        self._run_sizer = sizing.RunSizer(0.05)
-        self._rings: list[ReadRing | BatchRing] = []
+        self._run_sizer = RunSizer(0.05)
+        self._rings: list[messages.ReadRing | messages.BatchRing] = []
         self._idle_deaths = self._restarts = 0
         self._external_kills: deque[float] = deque(maxlen=_MOST_EXTERNAL_KILLS)  # their times
         self.count = self._cpus = job.n_decoders  # only the first `count` decoders get work
@@ -124,7 +109,7 @@ class DecoderPool:
         restarts, self._restarts = self._restarts, 0
         return restarts
 
-    def announce(self, ring: ReadRing | BatchRing) -> None:
+    def announce(self, ring: messages.ReadRing | messages.BatchRing) -> None:
         """Send a ring to all present and future decoders. The pool will close its descriptor."""
         self._rings.append(ring)
         for decoder in self._decoders:
@@ -134,7 +119,7 @@ class DecoderPool:
         """Send runs of at most `longest` tasks to the decoders, to the idle ones first."""
         if self._take_turns:
             while task := self._scheduler.take_in_turn():
-                self._send_run(self._decoders[task.batch.start % self.count], [task])
+                self._send_run(self._decoders[task.batch.places[0] % self.count], [task])
             return
         scheduler, depths = self._scheduler, self._depths
         while scheduler.decodable and (depth := min(depths[: self.count])) < RUNS_PER_DECODER:
@@ -161,11 +146,14 @@ class DecoderPool:
     def _send_run(self, decoder: _Decoder, run: list[Task]) -> None:
         decoder.runs.append(run)
         self._depths[decoder.worker_id] += 1
-        keys = run[0].batch.keys
-        for task in run:
-            if data := task.spill or keys:
-                self._poller.post(decoder.channel, TaskData(task.task_id, bytes(data)))
-        self._poller.post(decoder.channel, _pack(run))
+        batch = run[0].batch
+        tasks = [
+            messages.TASK.pack(t.task_id, batch.places[t.row], t.index, t.row, t.offset, t.length)
+            for t in run
+        ]
+        self._poller.post(
+            decoder.channel, messages.Run(batch.epoch, batch.slot, b"".join(tasks), batch.keys)
+        )
 
     def in_progress(self) -> Iterator[tuple[Task, float]]:
         """Yield each task that is being decoded, with its start time."""
@@ -185,7 +173,7 @@ class DecoderPool:
         """
         decoder = next(decoder for decoder in self._decoders if decoder.task(task.task_id))
         decoder.kill_reason = task, failure
-        self._poller.post(self._supervisor, KillDecoder(decoder.worker_id))
+        self._poller.post(self._supervisor, messages.KillDecoder(decoder.worker_id))
 
     def _current(self, decoder: _Decoder) -> tuple[Task, float] | None:
         """Return the decoder's current task and its start time, or None between tasks."""
@@ -195,7 +183,7 @@ class DecoderPool:
     def _start(self, worker_id: int) -> _Decoder:
         ours, theirs = Channel.pair()
         self._status_table.clear(worker_id)
-        self._poller.post(self._supervisor, StartDecoder(theirs.fileno(), worker_id))
+        self._poller.post(self._supervisor, messages.StartDecoder(theirs.fileno(), worker_id))
         theirs.close()
         decoder = _Decoder(worker_id, ours)
         self._poller.watch(ours, functools.partial(self._receive_from_decoder, decoder))
@@ -208,13 +196,13 @@ class DecoderPool:
             received = decoder.channel.receive(wait=False)
         except EOFError:  # the supervisor makes sure that it is dead, and sends the exit code
             self._poller.forget(decoder.channel)
-            self._poller.post(self._supervisor, KillDecoder(decoder.worker_id))
+            self._poller.post(self._supervisor, messages.KillDecoder(decoder.worker_id))
             return
         for message in received:
             self._handle(decoder, message)
 
-    def _handle(self, decoder: _Decoder, message: Message) -> None:
-        if isinstance(message, RunDone):
+    def _handle(self, decoder: _Decoder, message: messages.Message) -> None:
+        if isinstance(message, messages.RunDone):
             run = decoder.runs.popleft()
             self._depths[decoder.worker_id] -= 1
             self._idle_deaths = 0
@@ -222,38 +210,32 @@ class DecoderPool:
             if run[0].crashes:
                 self._external_kills += [time.monotonic()] * run[0].crashes
             self._record_run(run, message)
-            report = messages.load_report(message.report) if message.report else None
-            self._scheduler.was_decoded(run, report)
+            self._scheduler.was_decoded(run, Report.loads(message.report))
         elif isinstance(message, messages.Started):
             decoder.has_started = True
-        elif isinstance(message, FoundLayout):
+        elif isinstance(message, messages.FoundLayout):
             self._on_layout(message)
         elif isinstance(message, messages.Notice):
             self._warn(message.text.decode())
-        elif isinstance(message, FatalError):
+        elif isinstance(message, messages.FatalError):
             raise pickle.loads(message.error)
 
-    def _record_run(self, run: list[Task], done: RunDone) -> None:
+    def _record_run(self, run: list[Task], done: messages.RunDone) -> None:
         """Add a finished run to the statistics and to the estimates used for tuning."""
-        nanoseconds, cpu, blocked, disk_bytes, native, fallbacks, cache_hits, _ = done
-        batch = run[0].batch
-        batch.native += native
-        batch.fallbacks += fallbacks
-        batch.cache_hits += cache_hits
         if self._has_own_processes:  # threads are included in the feeder's own disk count
-            self.disk_bytes += disk_bytes
-        self.blocked += blocked
+            self.disk_bytes += done.disk_bytes
+        self.blocked += done.blocked
         # Waiting for a CPU does not count. On a busy machine, short runs would only add work.
-        self._run_sizer.record(len(run), (cpu + blocked) / 1e9)
+        self._run_sizer.record(len(run), (done.cpu + done.blocked) / 1e9)
         if self._is_tuned:
-            seconds = nanoseconds / 1e9
+            seconds = done.nanoseconds / 1e9
             self._tuner.record(time.monotonic() - seconds, len(run), seconds)
-            self._recent_cpu = 0.9 * self._recent_cpu + cpu + 1
-            self._recent_blocked = 0.9 * self._recent_blocked + blocked
+            self._recent_cpu = 0.9 * self._recent_cpu + done.cpu + 1
+            self._recent_blocked = 0.9 * self._recent_blocked + done.blocked
 
     def _receive_from_supervisor(self) -> None:
         for message in self._supervisor.receive(wait=False):
-            if isinstance(message, DecoderExited):
+            if isinstance(message, messages.DecoderExited):
                 self._replace(self._decoders[message.worker_id], message.exit_code)
 
     def _replace(self, decoder: _Decoder, exit_code: int) -> None:
@@ -320,14 +302,3 @@ def _lost_worker(decoder: _Decoder, exit_code: int) -> str:
         f"DataLoader worker {decoder.worker_id} {fate}. A new worker could not continue where it "
         "was, because the dataset is an IterableDataset or the loader has exact=True."
     )
-
-
-def _pack(run: list[Task]) -> Run:
-    batch, pack = run[0].batch, TASK.pack
-    epoch, places, slot = batch.epoch, batch.places, batch.slot
-    tasks = [
-        pack(t.task_id, epoch, places[t.row], t.index, slot, t.row, block, t.offset, t.length)
-        for t in run
-        for block in [t.extent.block if t.extent else NO_SLOT]
-    ]
-    return Run(b"".join(tasks))

@@ -13,13 +13,13 @@ from contextlib import ExitStack, closing, suppress
 
 from ... import system
 from ...errors import ShmLoaderError, WorkerError
-from ...rng.seeds import substitutes
 from .. import sizing
 from ..ipc import messages
 from ..ipc.channel import Channel
 from ..ipc.poller import ChannelPoller
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
+from ..reports import BatchOutcome
 from .decoder_pool import DecoderPool
 from .meter import Meter
 from .read_stage import ReadStage
@@ -66,7 +66,7 @@ class _Feeder:
         self._poller = cleanup.enter_context(closing(ChannelPoller()))
         cleanup.callback(vars(self).clear)  # its parts refer back to it, so break the cycles
         self._post_to_consumer = functools.partial(self._poller.post, consumer)
-        self._scheduler = scheduler = Scheduler(reads=job.source.uses_readers)
+        self._scheduler = scheduler = Scheduler(reads=job.source.reader is not None)
         self._decoders = decoders = DecoderPool(
             job,
             scheduler,
@@ -93,17 +93,15 @@ class _Feeder:
         self._decoders.start()
         self._read_stage.readers.resize(self._job.n_readers)
         self._post_to_consumer(messages.Started(time.monotonic_ns()))
-        if self._job.collates:
+        if self._job.source.traits.loads_batches:
             self._open_sparse_ring()
         while True:
             self._watchdog.check()
             self._read_stage.pass_on_what_is_read()
-            has_reported = self._report_batches()
+            self._report_batches()
             self._decoders.hand_out(self._longest_run)
             self._adapt()
             self._poller.flush()
-            if has_reported:  # it may be slow, so the batches are sent first
-                self._resize_read_ring()
             has_room = self._decoders.has_room
             self._read_stage.hand_out(self._longest_run, decoders_have_room=has_room)
             self._meter.observe()
@@ -125,44 +123,26 @@ class _Feeder:
                 self._meter.restart(message.period)
 
     def _request(self, request: messages.Request) -> None:
-        job, (indices, spares, rest) = self._job, request.unpack()
-        batch = Batch(request.batch_id, request.epoch, request.start, len(indices))
-        if job.options.shuffle == "blocks" and rest:
-            batch.places = memoryview(rest).cast("q")[len(indices) :]
-        if job.collates:  # its batch is one task, so it replaces samples itself
-            batch.keys = rest
-        elif job.options.on_error == "replace":
-            among = spares or job.source.replacements or job.size
-            batch.substitutes = functools.partial(
-                substitutes, job.options.seed, batch.epoch, among=among
-            )
-        unread = self._scheduler.request(batch, indices)
-        self._read_stage.request(request, unread)
+        indices, spares = messages.integers(request.indices), messages.integers(request.spares)
+        places = messages.integers(request.places)
+        places = places or range(request.start, request.start + len(indices))
+        outcome = BatchOutcome(self._job.substitutes(request.epoch, places, spares))
+        batch = Batch(request.batch_id, request.epoch, places, outcome, request.keys)
+        self._read_stage.request(request, self._scheduler.request(batch, indices))
 
-    def _report_batches(self) -> bool:
-        """Send any finished batches after the statistics that cover them, and say if it did."""
+    def _report_batches(self) -> None:
+        """Send any finished batches, after the statistics that cover them."""
         if finished := self._scheduler.take_finished():
             self._post_to_consumer(self._meter.take())
         for batch in finished:
-            cache_bytes = self._job.cache.used if self._job.cache else 0
-            counts = batch.native, batch.fallbacks, batch.cache_hits, cache_bytes
-            report = messages.dump_report(batch.report)
-            self._post_to_consumer(messages.BatchReady(batch.batch_id, batch.slot, *counts, report))
-        return bool(finished)
-
-    def _resize_read_ring(self) -> None:
-        ring = self._read_stage.ring
-        self._read_stage.resize_ring(sizing.longest_run(self._batch_rows, self._decoders.count))
-        if self._read_stage.ring is not ring:
-            self._adapt()
-            self._poller.flush()
+            cached, report = self._job.cache.used if self._job.cache else 0, batch.outcome.report
+            ready = messages.BatchReady(batch.batch_id, batch.slot, cached, report.dumps())
+            self._post_to_consumer(ready)
 
     def _fit_runs(self) -> None:
         """Choose the longest run that leaves enough slots for every decoder."""
-        read_stage, decoders = self._read_stage, self._decoders.count
-        longest = sizing.longest_run(self._batch_rows, decoders)
-        if slots := read_stage.ring.slots:
-            longest = min(longest, sizing.longest_run(slots, decoders, fitted=read_stage.is_fitted))
+        read_slots = self._read_stage.size.slots
+        longest = sizing.longest_run(self._batch_rows, read_slots, self._decoders.count)
         self._longest_run = sizing.even_run(longest, self._job.batch_format.rows)
 
     def _adapt(self) -> None:
@@ -173,7 +153,7 @@ class _Feeder:
             read_stage.adapt(
                 decoders_starve=bool(decoders.idle) and scheduler.a_batch_slot_awaits_reads
             )
-        capacity = read_stage.readers.count, decoders.count, *read_stage.ring
+        capacity = read_stage.readers.count, decoders.count, *read_stage.size
         if capacity != self._capacity:
             self._capacity = messages.Capacity(*capacity)
             self._post_to_consumer(self._capacity)
@@ -183,11 +163,10 @@ class _Feeder:
         """Allocate the batch ring for the layout that a decoder found."""
         job = self._job
         size = sizing.batch_ring(job.options, job.n_decoders, job.samples, found.batch_bytes)
-        available, growing = system.available_memory(), sizing.grows(job.options, size)
-        fd = sizing.allocate_ring(
-            "batch", size, available, "batch_slots or batch_size", growing=growing
-        )
-        self._open(messages.BatchRing(fd, *size, found.layout), 1 if growing else size.slots)
+        sizing.check_fits("batch", size, "batch_slots or batch_size")
+        slots = 1 if sizing.grows(job.options, size) else size.slots
+        fd = sizing.allocate_ring("batch", size, "batch_slots or batch_size", reserved=slots)
+        self._open(messages.BatchRing(fd, *size, found.layout), slots)
 
     def _open_sparse_ring(self) -> None:
         """Allocate a ring for batches of any size. Only the written part of a slot uses memory."""

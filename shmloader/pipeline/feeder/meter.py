@@ -19,7 +19,7 @@ class Meter:
         self._scheduler = scheduler
         self._read_stage = read_stage
         self._decoders = decoders
-        self._levels: tuple[int, ...] = (0,) * 10
+        self._levels = Usage()  # how many workers or slots are in each state just now
         self.restart(0)
 
     def restart(self, period: int) -> None:
@@ -27,40 +27,48 @@ class Meter:
         self._period = period
         self._since = time.monotonic_ns()
         self._totals = [0] * len(self._levels)
-        self._peaks = self._levels[-2:]
+        self._peak_read_slots, self._peak_batch_slots = self._scheduler.slots_in_use
         self._counted = self._counters()
 
     def observe(self) -> None:
-        """Record the state that holds until the next call. The levels are in Usage's order."""
+        """Record the state that holds until the next call."""
         scheduler, readers, decoders = self._scheduler, self._read_stage.readers, self._decoders
         idle_readers, idle_decoders = readers.idle, decoders.idle
         blocked_readers = idle_readers if scheduler.has_unread else 0
         starved = bool(idle_decoders) and scheduler.a_batch_slot_awaits_reads
         blocked_decoders = idle_decoders if scheduler.lacks_a_batch_slot and not starved else 0
         read_slots, batch_slots = scheduler.slots_in_use
-        levels = (
-            1,
-            readers.count - idle_readers,
-            idle_readers - blocked_readers,
-            blocked_readers,
-            decoders.count - idle_decoders,
-            idle_decoders - blocked_decoders,
-            blocked_decoders,
-            idle_decoders if starved and idle_readers < readers.count else 0,
-            read_slots,
-            batch_slots,
+        levels = Usage(
+            elapsed=1,
+            reading=readers.count - idle_readers,
+            readers_getting=idle_readers - blocked_readers,
+            readers_putting=blocked_readers,
+            decoding=decoders.count - idle_decoders,
+            decoders_getting=idle_decoders - blocked_decoders,
+            decoders_putting=blocked_decoders,
+            decoders_starved=idle_decoders if starved and idle_readers < readers.count else 0,
+            read_slots=read_slots,
+            batch_slots=batch_slots,
         )
         if levels != self._levels:
             self._advance()
             self._levels = levels
-            self._peaks = max(self._peaks[0], read_slots), max(self._peaks[1], batch_slots)
+            self._peak_read_slots = max(self._peak_read_slots, read_slots)
+            self._peak_batch_slots = max(self._peak_batch_slots, batch_slots)
 
     def take(self) -> Usage:
         """Return the usage since the last `take` or `restart`."""
         self._advance()
-        counts = map(operator.sub, self._counters(), self._counted)
-        restarts = self._decoders.take_restarts()
-        usage = Usage(self._period, restarts, *self._peaks, *self._totals, *counts)
+        bytes_read, disk_bytes, blocked = map(operator.sub, self._counters(), self._counted)
+        usage = Usage._make(self._totals)._replace(
+            period=self._period,
+            restarts=self._decoders.take_restarts(),
+            peak_read_slots=self._peak_read_slots,
+            peak_batch_slots=self._peak_batch_slots,
+            bytes_read=bytes_read,
+            disk_bytes=disk_bytes,
+            decoders_blocked=blocked,
+        )
         self.restart(self._period)
         return usage
 

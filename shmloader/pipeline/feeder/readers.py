@@ -16,13 +16,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ... import system
-from ...datasets.caching.lookup import SampleCaching
+from ...datasets.readers import AsyncReader, ByteReader, MethodReader, PrefetchReader, Reader
 from ...errors import Failure
-from ...memory.ring import Ring
 from ..backends.worker_group import EXIT_CHECK, GRACE
 from ..job import Job
-from .read_slots import Extent
-from .scheduler import NOT_STORED, Task
+from .scheduler import Task
 
 if TYPE_CHECKING:
     import asyncio
@@ -41,7 +39,6 @@ class ReadRun:
 
     tasks: list[Task]
     results: list[Result] = field(default_factory=list)
-    stored: int = 0  # the number of tasks whose bytes are in the ring
     submitted: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     seconds: float = 0.0  # of reading, without any wait for a thread or the event loop
@@ -53,12 +50,35 @@ class ReadRun:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+def store(task: Task, result: Result) -> Result:
+    """Give a result its place in the task's extent and return its length, if there is room.
+
+    Otherwise return `result`. An int must come from a read into that room.
+    """
+    if task.extent is None or isinstance(result, Failure):
+        return result
+    offset, room = task.extent.room()
+    length = result if isinstance(result, int) else len(result)
+    if length > len(room):
+        return result
+    if isinstance(result, memoryview):
+        room[:length] = result
+    task.offset, task.length = offset, length
+    task.extent.filled += length
+    return length
+
+
 class Readers:
     """Runs reads in the background, and wakes the feeder through a pipe when they finish."""
 
-    def __init__(self, job: Job, caching: SampleCaching) -> None:
-        self.blocks: list[Ring] = []  # of the read ring
-        self._source, self._reader = job.source, caching.reader
+    def __init__(self, job: Job, reader: Reader | None) -> None:
+        self._reader = reader
+        self._async = reader if isinstance(reader, AsyncReader) else None
+        self._reads_ahead = job.options.shuffle == "blocks"
+        prefetches_for_user = (
+            isinstance(reader, PrefetchReader) and job.source.traits.runs_user_code
+        )
+        self._runs_user_code = isinstance(reader, MethodReader) or prefetches_for_user
         self._resources = job.resources
         self._may_give_up = job.options.sample_timeout is not None
         self._under_way: set[ReadRun] = set()
@@ -84,7 +104,7 @@ class Readers:
 
     def resize(self, count: int) -> None:
         """Set the number of reads at once. Threads that are no longer needed stay, and sleep."""
-        while self._threads < count and not self._source.is_async:
+        while self._threads < count and not self._async:
             self._start_thread()
             self._threads += 1
         self.count = count
@@ -93,11 +113,11 @@ class Readers:
         """Start a run for each group of tasks."""
         runs = list(map(ReadRun, groups))
         self._under_way.update(runs)
-        if not self._source.is_async:
+        if not self._async:
             for run in runs:
                 self._queue.put(run)
         elif runs:
-            self._source.loop.call(functools.partial(self._start_coroutines, runs))
+            self._async.loop.call(functools.partial(self._start_coroutines, runs))
 
     def request_wakeup(self) -> None:
         """Wake the feeder when a run is finished.
@@ -140,8 +160,8 @@ class Readers:
         run.results.append(failure)
         run.tasks, rest = run.tasks[: len(run.results)], run.tasks[len(run.results) :]
         self._report(run)
-        if run.coroutine:
-            self._source.loop.call(run.coroutine.cancel)
+        if self._async and run.coroutine:
+            self._async.loop.call(run.coroutine.cancel)
         else:
             self._start_thread()
         if rest:
@@ -156,15 +176,14 @@ class Readers:
             self._closed = True
             os.close(self._wakeup_read_fd)
             os.close(self._wakeup_write_fd)
-        self.blocks = []
         for _ in range(self._threads):
             self._queue.put(None)
-        if self._source.runs_user_code and not self._source.direct_files:
+        if self._runs_user_code:
             deadline = time.monotonic() + _READ_GRACE
             while any(run.current for run in self._under_way) and time.monotonic() < deadline:
                 time.sleep(_READ_CHECK)
-        if self._source.is_async and self._under_way:
-            self._source.loop.call(self._cancel_coroutines)
+        if self._async and self._under_way:
+            self._async.loop.call(self._cancel_coroutines)
 
     def _start_thread(self) -> None:
         is_extra = self.count > 0  # it is not one of the first readers
@@ -183,8 +202,6 @@ class Readers:
         """Get the result of each task. Returns False if the reader must stop."""
         while rest := run.tasks[len(run.results) :]:
             if done := self._read_many(run, rest):
-                if done == len(rest) or rest[done].extent is not rest[0].extent:
-                    continue
                 rest = rest[done : done + 1]  # only the file at which it stopped is read alone
             results = self._read(rest)
             for task in rest:
@@ -195,29 +212,25 @@ class Readers:
 
     def _read_many(self, run: ReadRun, tasks: list[Task]) -> int:
         """Read the first of these tasks into their extent in one call, and return their number."""
-        if self._may_give_up or not (extent := tasks[0].extent):
+        reader, extent = self._reader, tasks[0].extent
+        if self._may_give_up or not (extent and isinstance(reader, ByteReader)):
             return 0
-        offset, room = self._room(extent)
-        if room is None:
-            return 0
-        if tasks[-1].extent is not extent:  # each task of a sweep has its own
-            tasks = tasks[:1]
+        offset, room = extent.room()
         started, lengths = time.monotonic(), _UNREAD * len(tasks)
         run.current, run.together = (tasks[0], started), (tasks, lengths)
         try:
-            indices = [task.index for task in tasks]
-            done = self._reader.read_many_into(indices, room, lengths)
+            done = reader.read_many_into([task.index for task in tasks], room, lengths)
         except Exception:  # the bad sample raises it again when it is read alone
             done = 0
         run.current = run.together = None
-        run.results += (found := lengths[:done].tolist())
+        found = lengths[:done].tolist()
+        run.results += found
         if sum(found) > len(room):  # the last file was longer than its size said
             found.pop()
         for task, length in zip(tasks, found, strict=False):
             task.offset, task.length = offset, length
             offset += length
         extent.filled += sum(found)
-        run.stored += len(found)
         run.seconds += time.monotonic() - started
         return done
 
@@ -233,11 +246,12 @@ class Readers:
                 run.coroutine.cancel()
 
     async def _read_async(self, run: ReadRun) -> None:
+        assert self._async
         for task in () if self._closed else run.tasks:
             run.current = task, time.monotonic()
             result: Result
             try:
-                result = await self._source.read_async(task.index)
+                result = await self._async.read_async(task.index)
             except BaseException as error:
                 result = Failure.of(error)
             if not self._record(run, result):
@@ -247,7 +261,7 @@ class Readers:
     def _read(self, tasks: list[Task]) -> Iterator[Result]:
         """Yield the result for each task. Neighbouring files are read together if possible."""
         done = 0
-        if not tasks[0].extent:  # these are read ahead, in storage order
+        if self._reads_ahead and isinstance(self._reader, ByteReader):  # so they are neighbours
             with suppress(Exception):  # the bad sample raises it again below, when it is read alone
                 for data in self._reader.read_together([task.index for task in tasks]):
                     done += 1
@@ -258,13 +272,15 @@ class Readers:
 
     def _read_one(self, task: Task) -> Result:
         try:
-            if not self._source.reads_separately:
+            if isinstance(reader := self._reader, PrefetchReader):
                 keys = pickle.loads(task.batch.keys)[0] if task.batch.keys else [task.index]
-                return self._source.prefetch_files(keys)
-            # A read that may time out must not write to the slot, which is reused after a timeout.
-            if self._may_give_up or (room := self._room(task.extent)[1]) is None:
-                return self._reader.read(task.index)
-            return self._reader.read_into(task.index, room)
+                return reader.prefetch(keys)
+            assert reader
+            # A read that may time out must not write to the ring, which is reused after a timeout.
+            if self._may_give_up or not task.extent:
+                return reader.read(task.index)
+            _, room = task.extent.room()
+            return reader.read_into(task.index, room)
         except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 
@@ -276,37 +292,10 @@ class Readers:
                 return False
             assert run.current
             task, started = run.current
-            run.results.append(self.store(task, result))
-            run.stored += task.offset != NOT_STORED
+            run.results.append(store(task, result))
             run.seconds += time.monotonic() - started
             run.current = None
         return True
-
-    def store(self, task: Task, result: Result) -> Result:
-        """Give a result its place in the task's extent and return its length, if there is room.
-
-        Otherwise return `result`. An int must come from a read into that room.
-        """
-        offset, room = self._room(extent := task.extent)
-        if extent is None or room is None or isinstance(result, Failure):
-            return result
-        if (length := result if isinstance(result, int) else len(result)) > len(room):
-            return result
-        if isinstance(result, memoryview):
-            room[:length] = result
-        task.offset, task.length = offset, length
-        extent.filled += length
-        return length
-
-    def _room(self, extent: Extent | None) -> tuple[int, memoryview | None]:
-        """Return the unused end of an extent, if it has memory yet, and its offset in the block."""
-        blocks = self.blocks  # `close` may replace it
-        if not extent or extent.block >= len(blocks):
-            return NOT_STORED, None
-        ring = blocks[extent.block]
-        start = extent.first * ring.slot_bytes
-        stop, offset = start + extent.slots * ring.slot_bytes, start + extent.filled
-        return offset, ring.view(offset, stop)
 
     def _report(self, run: ReadRun) -> None:
         """Queue a finished run for `collect`."""

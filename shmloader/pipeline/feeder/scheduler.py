@@ -3,8 +3,8 @@
 Both kinds of slot are given out strictly in the order of the requests. So the oldest batch never
 waits for a slot that a later one holds, and the pipeline cannot deadlock at any ring size.
 
-Each ring is sized from the first sample that reaches it. Until then it has only slot 0, and one
-sample is under way at a time.
+A read slot is the right to hold one file, from its read until it is decoded. Both numbers of slots
+depend on the first sample. Until that has come, there is one of each.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ import heapq
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import Failure
-from ..ipc.messages import NO_SLOT, RowReport
-from .read_slots import Extent, ReadSlots
+from ..ipc.messages import NO_SLOT, NOT_STORED
+from ..reports import BatchOutcome, Report
+from .read_ring import Extent
 
-NOT_STORED = -1
 _LONGEST_SWEEP = 128  # samples; it is limited because a batch may wait for all of them
 
 
@@ -30,22 +30,13 @@ class Batch:
 
     batch_id: int
     epoch: int
-    start: int
-    unfinished: int  # a number of tasks
-    unread: int = 0  # a number of tasks
+    places: Sequence[int]  # in the epoch, of each row's sample
+    outcome: BatchOutcome = field(default_factory=BatchOutcome)
     keys: bytes = b""  # if it is one task
-    # Takes a failed sample's place in the epoch and its index. Yields the samples to try instead.
-    substitutes: Callable[[int, int], Iterator[int]] = lambda place, failed: iter(())
-    native: int = 0
-    fallbacks: int = 0
-    cache_hits: int = 0
+    unfinished: int = 0  # a number of tasks
+    unread: int = 0  # a number of tasks
     slot: int = NO_SLOT
     cancelled: bool = False
-    report: RowReport = field(default_factory=RowReport.empty)
-    places: Sequence[int] = field(init=False)  # in the epoch, of each row's sample
-
-    def __post_init__(self) -> None:
-        self.places = range(self.start, self.start + self.unfinished)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,13 +47,12 @@ class Task:
     batch: Batch
     row: int
     index: int
-    extent: Extent | None = None  # its run's read slots; with none, the decoder reads the sample
-    offset: int = NOT_STORED  # of its bytes, in the extent's block
+    has_read_slot: bool = False
+    extent: Extent | None = None  # the part of the read ring that is meant for its bytes
+    offset: int = NOT_STORED  # of its bytes in the ring; with none, the decoder reads the sample
     length: int = 0
-    spill: memoryview | None = None  # its bytes, if the extent has no room for them
     redone: bool = False
     crashes: int = 0
-    substitutes: Iterator[int] | None = None  # once its own sample has failed
 
 
 _TASK_ID = operator.attrgetter("task_id")
@@ -77,13 +67,18 @@ def _may_share_a_run(one: Task, other: Task) -> bool:
     return one.batch is other.batch and not (one.redone or other.redone)
 
 
+def _share_an_epoch(one: Task, other: Task) -> bool:
+    return one.batch.epoch == other.batch.epoch
+
+
 class Scheduler:
     """Tracks each task from its request until its batch is finished, and owns the free slots."""
 
     def __init__(self, *, reads: bool) -> None:
         self._reads = reads  # whether a task goes to a reader before it goes to a decoder
         self.has_batch_ring = False
-        self.read_slots = ReadSlots()
+        self.read_slots = 1  # it may be changed at any time
+        self._files_held = 0
         self._batch_slots = 1  # the size of the ring
         self._task_ids = self._taken_in_turn = 0
         self._before_ring: OrderedDict[int, None] = OrderedDict()  # the unfinished tasks' ids
@@ -106,13 +101,6 @@ class Scheduler:
         self._free_batch_slots[:0] = range(batch_slots - 1, 0, -1)
         self._assign_batch_slots()
 
-    def retire_read_slots(self) -> None:
-        """Stop giving out the present read slots."""
-        self._free_read_slots_of(self._claimed)
-        self._unread.extendleft(sorted(self._claimed, key=_TASK_ID, reverse=True))
-        self._claimed.clear()
-        self.read_slots.retire()
-
     # Requests from the consumer
 
     def request(self, batch: Batch, indices: Sequence[int]) -> list[Task]:
@@ -128,7 +116,7 @@ class Scheduler:
         self._task_ids = ids.stop
         self.unfinished += len(tasks)
         self._unread += unread
-        batch.unread = len(unread)
+        batch.unfinished, batch.unread = len(tasks), len(unread)
         self._slotless.append(batch)
         self._assign_batch_slots()
         return unread
@@ -170,8 +158,8 @@ class Scheduler:
 
         Waiting is safe, because earlier tasks then hold slots, and will free them.
         """
-        step = max(1, min(length, self.read_slots.total // 2))
-        return bool(self._claimed) or self.read_slots.has_extent(min(step, len(self._unread)), step)
+        wanted = min(length, self.read_slots // 2, len(self._unread))
+        return bool(self._claimed) or self.read_slots - self._files_held >= wanted
 
     def take_reads(
         self, most: int, location: Callable[[int], tuple[int, int]] | None = None
@@ -182,8 +170,10 @@ class Scheduler:
         """
         if not self._claimed:
             if not location:
-                return self._claim(most)
-            self._claimed += sorted(self._claim_sweep(), key=lambda task: location(task.index))
+                return self._claim(most, _may_share_a_run)
+            # The decoders need the other half of the slots in the meantime.
+            sweep = self._claim(min(max(1, self.read_slots // 2), _LONGEST_SWEEP), _share_an_epoch)
+            self._claimed += sorted(sweep, key=lambda task: location(task.index))
         run: list[Task] = []
         while self._claimed and len(run) < most:
             if run and not _may_share_a_run(run[0], self._claimed[0]):
@@ -191,36 +181,20 @@ class Scheduler:
             run.append(self._claimed.popleft())
         return run
 
-    def _claim(self, most: int) -> list[Task]:
-        """Give one extent to the next unread tasks of one batch, and return them."""
-        if not ((unread := self._unread) and self.read_slots.free):
-            return []
-        count, batch = min(most, len(unread)), unread[0].batch
-        while unread[count - 1].batch is not batch:
-            count -= 1
-        extent = self.read_slots.claim(count, step=most)
-        assert extent
-        tasks = [unread.popleft() for _ in range(extent.slots)]
-        for task in tasks:
-            task.extent = extent
+    def _claim(self, most: int, belong_together: Callable[[Task, Task], bool]) -> list[Task]:
+        """Give a read slot each to the next unread tasks that belong together, and return them."""
+        unread, most = self._unread, min(most, self.read_slots - self._files_held)
+        tasks: list[Task] = []
+        while unread and len(tasks) < most and (not tasks or belong_together(tasks[0], unread[0])):
+            unread[0].has_read_slot = True
+            tasks.append(unread.popleft())
+        self._files_held += len(tasks)
         return tasks
 
-    def _claim_sweep(self) -> list[Task]:
-        """Give a slot each to the next unread tasks of one epoch, and return them."""
-        # The decoders need the other half of the ring in the meantime.
-        most = min(max(1, self.read_slots.total // 2), _LONGEST_SWEEP, self.read_slots.free)
-        sweep = self._claim(1)
-        while len(sweep) < most and (task := self.next_unread):
-            if task.batch.epoch != sweep[0].batch.epoch:
-                break
-            sweep += self._claim(1)
-        return sweep
-
-    def was_read(self, run: list[Task], *, keeps_slots: bool = True) -> None:
-        """Make a run ready to decode. Without its slots, the decoder reads the samples itself."""
+    def was_read(self, run: list[Task]) -> None:
+        """Make a run ready to decode. A task whose bytes are not in the ring needs no read slot."""
         run[0].batch.unread -= len(run)
-        if not keeps_slots:
-            self._free_read_slots_of(run)
+        self._free_read_slots_of([task for task in run if task.offset == NOT_STORED])
         self._make_decodable(sorted(run, key=_TASK_ID))
 
     def read_failed(self, task: Task, failure: Failure) -> None:
@@ -254,21 +228,17 @@ class Scheduler:
         self._taken_in_turn += 1
         return run[0]
 
-    def was_decoded(self, run: list[Task], report: RowReport | None) -> None:
-        """Finish or fail each task of a run, according to the decoder's report, if it sent one."""
-        total = run[0].batch.report
-        if report:
-            total.full_decodes.extend(report.full_decodes)
-            total.timings.extend(report.timings)
-            for number, objects in report.pickled_objects.items():
-                total.pickled_objects[run[number].row] = objects
-            for number, failure in report.failures.items():
-                self._fail(run[number], failure)
-            run = [task for number, task in enumerate(run) if number not in report.failures]
-        if total.failures:
-            total.replaced.update((task.row, task.index) for task in run if task.substitutes)
-        if run:
-            self._finish(run)
+    def was_decoded(self, run: list[Task], report: Report) -> None:
+        """Finish or fail each task of a run, according to the decoder's report."""
+        run[0].batch.outcome.add(report)
+        done = []
+        for task in run:
+            if task.row in report.failures:
+                self._fail(task, report.failures[task.row])
+            else:
+                done.append(task)
+        if done:
+            self._finish(done)
 
     def was_lost(self, task: Task, failure: Failure | None) -> None:
         """Handle a task whose decoder died. With no `failure`, it is retried from its slot."""
@@ -300,8 +270,7 @@ class Scheduler:
     @property
     def slots_in_use(self) -> tuple[int, int]:
         """The numbers of read slots and batch slots in use."""
-        read = self.read_slots
-        return read.total - read.free, self._batch_slots - len(self._free_batch_slots)
+        return self._files_held, self._batch_slots - len(self._free_batch_slots)
 
     # Changes of a task's state
 
@@ -314,11 +283,8 @@ class Scheduler:
 
     def _fail(self, task: Task, failure: Failure) -> None:
         """Record a failure, and then try a substitute sample or finish the task."""
-        batch = task.batch
-        if not task.substitutes:  # a bad substitute is reported when its own turn comes
-            batch.report.failures[task.row] = failure
-            task.substitutes = batch.substitutes(batch.places[task.row], task.index)
-        if (index := next(task.substitutes, None)) is None:
+        index = task.batch.outcome.replace(task.row, task.index, failure)
+        if index is None:
             self._finish([task])
             return
         # The decoder reads the substitute itself, because later batches may hold every read slot.
@@ -338,11 +304,10 @@ class Scheduler:
 
     def _free_read_slots_of(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            if extent := task.extent:
-                task.extent, task.offset, task.spill = None, NOT_STORED, None
-                extent.users -= 1
-                if not extent.users:
-                    self.read_slots.release(extent)
+            self._files_held -= task.has_read_slot
+            if task.extent:
+                task.extent.leave()
+            task.has_read_slot, task.extent, task.offset = False, None, NOT_STORED
 
     def _hand_over(self, batch: Batch) -> None:
         """Queue a complete batch for the consumer, or free its slot if it was cancelled."""

@@ -34,7 +34,7 @@ class Watchdog:
         self._limit = self._timeout or NOTICE_AFTER
         self.interval = min(max(self._limit / 10, 0.005), 0.25)
         self._stages: dict[str, Stage] = {"reading": readers, "decoding": decoders}
-        if job.source.is_stateful and not self._timeout:
+        if job.source.traits.is_stateful and not self._timeout:
             self._stages = {}  # a stream may well be slow, and its worker cannot be given up
         self._starting = decoders.starting
         self._warn: Callable[[str], None] | None = warn  # it is used once

@@ -28,19 +28,19 @@ _RETRY_DELAY = 0.001  # seconds; poll() would not wait, because plain bytes stil
 
 
 class _Codec(NamedTuple):
-    """How one kind of message is encoded: integers, then bytes if it has a tail."""
+    """How one kind of message is encoded: its integers, the lengths of its bytes, and those."""
 
     number: int
     kind: Any
-    record: struct.Struct
-    has_tail: bool
+    integers: int
+    record: struct.Struct  # of the integers and the lengths
     has_fd: bool
 
 
 def _codec(number: int, kind: Any) -> _Codec:
     types = list(typing.get_type_hints(kind).values())
-    record = struct.Struct(f"={types.count(int)}q")
-    return _Codec(number, kind, record, bytes in types, kind._fields[:1] == ("fd",))
+    record = struct.Struct(f"={len(types)}q")
+    return _Codec(number, kind, types.count(int), record, kind._fields[:1] == ("fd",))
 
 
 _CODECS = [_codec(number, kind) for number, kind in enumerate(typing.get_args(Message))]
@@ -84,14 +84,14 @@ class Channel:
 
     def post(self, message: Message) -> None:
         """Queue a message for `flush`. The caller must still close any descriptor in it."""
-        number, _, record, has_tail, has_fd = _CODEC_OF[type(message)]
+        codec = _CODEC_OF[type(message)]
         values: Any = message
-        numbers, tail = (values[:-1], values[-1]) if has_tail else (values, b"")
-        if has_fd or not self._outbox:
-            self._outbox.append((bytearray(), os.dup(numbers[0]) if has_fd else None))
-        pending = self._outbox[-1][0]
-        pending += _HEADER.pack(number, record.size + len(tail)) + record.pack(*numbers)
-        pending += tail
+        numbers, parts = values[: codec.integers], values[codec.integers :]
+        if codec.has_fd or not self._outbox:
+            self._outbox.append((bytearray(), os.dup(values.fd) if codec.has_fd else None))
+        body = b"".join([codec.record.pack(*numbers, *map(len, parts)), *parts])
+        pending, _ = self._outbox[-1]
+        pending += _HEADER.pack(codec.number, len(body)) + body
 
     def flush(self, *, wait: bool = True) -> None:
         """Send the queued messages. If the peer is dead, only `receive` reports that."""
@@ -170,14 +170,16 @@ class Channel:
             body = start + _HEADER.size
             if len(inbox) < body + size:
                 break
-            (_, kind, record, has_tail, has_fd), start = _CODECS[number], body + size
-            values = record.unpack_from(inbox, body)
-            if has_fd:
-                values = self._fds.popleft(), *values[1:]
-            if has_tail:
-                tail = body + record.size
-                values += (bytes(memoryview(inbox)[tail:start]) if tail < start else b"",)
-            messages.append(tuple.__new__(kind, values))
+            codec = _CODECS[number]
+            values = list(codec.record.unpack_from(inbox, body))
+            start = body + codec.record.size
+            for place in range(codec.integers, len(values)):
+                length = values[place]
+                values[place] = bytes(inbox[start : start + length])
+                start += length
+            if codec.has_fd:
+                values[0] = self._fds.popleft()
+            messages.append(codec.kind._make(values))
         del inbox[:start]
         return messages
 

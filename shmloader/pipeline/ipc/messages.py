@@ -1,49 +1,50 @@
 """The messages between the consumer and the workers.
 
-A message is a fixed record of integers. It may end in one `bytes` field, which holds more fixed
+A message is a fixed record of integers. It may end in `bytes` fields, which hold more fixed
 records or, where speed does not matter, a pickle. A field named `fd` carries a file descriptor.
 """
 
 from __future__ import annotations
 
 import array
-import json
 import pickle
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...batch.records import BatchRequest
-from ...diagnostics.timing import Timing
 from ...diagnostics.usage import Usage
-from ...errors import Failure
 
 NO_SLOT = -1
+NOT_STORED = -1  # the offset of a file that is not in the read ring
 
 
 class Request(NamedTuple):
-    """Consumer to feeder: load this batch."""
+    """Consumer to feeder: load this batch. See `BatchRequest`. Its arrays are int64."""
 
     batch_id: int
     epoch: int
     start: int
-    size: int
-    settled: int  # as in BatchRequest
-    spares: int  # their number
-    rows: bytes  # int64 each: `size` indices, the spares, and then any keys, or turns and places
+    settled: int
+    indices: bytes
+    spares: bytes
+    turns: bytes
+    places: bytes
+    keys: bytes
 
     @classmethod
     def of(cls, batch_id: int, request: BatchRequest) -> Request:
-        epoch, _, start, indices, turns, settled, keys, spares, places = request
-        rest = keys if turns is None or places is None else turns.tobytes() + places.tobytes()
-        rows = indices.tobytes() + array.array("q", spares).tobytes() + rest
-        return cls(batch_id, epoch, start, len(indices), settled, len(spares), rows)
-
-    def unpack(self) -> tuple[Sequence[int], Sequence[int], bytes]:
-        """Return the indices, the spares, and either the keys or the turns and places."""
-        end = 8 * (self.size + self.spares)
-        numbers = memoryview(self.rows)[:end].cast("q")
-        return numbers[: self.size], numbers[self.size :], self.rows[end:]
+        return cls(
+            batch_id=batch_id,
+            epoch=request.epoch,
+            start=request.start,
+            settled=request.settled,
+            indices=request.indices.tobytes(),
+            spares=array.array("q", request.spares).tobytes(),
+            turns=b"" if request.turns is None else request.turns.tobytes(),
+            places=b"" if request.places is None else request.places.tobytes(),
+            keys=request.keys,
+        )
 
 
 class Release(NamedTuple):
@@ -76,34 +77,16 @@ class BatchReady(NamedTuple):
 
     batch_id: int
     slot: int
-    native: int  # images that the native engine decoded
-    fallbacks: int
-    cache_hits: int
     cache_bytes: int
-    report: bytes  # empty, or a pickled RowReport
-
-
-class RowReport(NamedTuple):
-    """The results of a batch or a run that are not stored in its slot, by row."""
-
-    failures: dict[int, Failure]
-    replaced: dict[int, int]  # failed rows that hold another sample, with its index
-    pickled_objects: dict[int, bytes]  # a sample's strings, and all else that is not an array
-    full_decodes: list[str]  # as in Decodes
-    timings: list[Timing]  # of the few tasks that were timed
-
-    @classmethod
-    def empty(cls) -> RowReport:
-        return cls({}, {}, {}, [], [])
+    report: bytes  # from `Report.dumps`
 
 
 class ReadRing(NamedTuple):
-    """Feeder to decoders: map this block of the read ring. The blocks are numbered from 0."""
+    """Feeder to decoders: map the read ring."""
 
     fd: int
     slots: int
     slot_bytes: int
-    block: int
 
 
 class BatchRing(NamedTuple):
@@ -118,18 +101,14 @@ class BatchRing(NamedTuple):
 class Run(NamedTuple):
     """Feeder to a decoder: load these samples."""
 
+    epoch: int
+    slot: int
     tasks: bytes  # TASK each
+    keys: bytes  # if the batch is one task
 
 
-class TaskData(NamedTuple):
-    """Feeder to a decoder, ahead of a Run: a task's keys, or bytes that the read ring lacks."""
-
-    task_id: int
-    data: bytes
-
-
-# task_id, epoch, place, index, batch slot, row, and the block, offset and length in the read ring
-TASK = struct.Struct("=9q")
+# The fields of a task: its id, place, index and row, and its offset and length in the read ring.
+TASK = struct.Struct("=6q")
 
 
 class FoundLayout(NamedTuple):
@@ -146,10 +125,7 @@ class RunDone(NamedTuple):
     cpu: int  # of those nanoseconds
     blocked: int  # of those nanoseconds
     disk_bytes: int
-    native: int  # images that the native engine decoded
-    fallbacks: int
-    cache_hits: int
-    report: bytes  # from `dump_report`; its rows count from the start of the run
+    report: bytes  # from `Report.dumps`
 
 
 class StartDecoder(NamedTuple):
@@ -231,7 +207,6 @@ Message = (
     | ReadRing
     | BatchRing
     | Run
-    | TaskData
     | FoundLayout
     | RunDone
     | StartDecoder
@@ -247,6 +222,10 @@ Message = (
 )
 
 
+def integers(packed: bytes) -> Sequence[int]:
+    return memoryview(packed).cast("q")
+
+
 def dumps(value: object) -> bytes:
     """Pickle a value. Plain pickle is tried first, because cloudpickle may copy a class."""
     try:
@@ -255,16 +234,3 @@ def dumps(value: object) -> bytes:
         import cloudpickle  # slow to import
 
         return bytes(cloudpickle.dumps(value))
-
-
-def dump_report(report: RowReport) -> bytes:
-    """An empty report becomes no bytes. One with only timings, as in an ordinary batch, is JSON."""
-    if report.failures or report.replaced or report.pickled_objects or report.full_decodes:
-        return pickle.dumps(report)
-    return json.dumps(report.timings).encode() if report.timings else b""
-
-
-def load_report(packed: bytes) -> RowReport:
-    if packed.startswith(b"["):
-        return RowReport.empty()._replace(timings=list(map(Timing._make, json.loads(packed))))
-    return pickle.loads(packed) if packed else RowReport.empty()

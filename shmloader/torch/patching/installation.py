@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils import data
 
 from ... import startup
-from ...datasets.source import PathOf
+from ...datasets.readers import PathOf
 from ...errors import OptionError
 from ...imaging.lazy import hooks
 from ...imaging.lazy.patches import Function, Patch, is_from

@@ -13,8 +13,10 @@ from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset
 
 from ...datasets.file_tables import LooseFiles
+from ...datasets.images import MAX_FILE_BYTES
 from ...datasets.index import LazyList
-from ...datasets.source import ImageSource
+from ...datasets.readers import FileReader
+from ...datasets.source import ImageSource, Traits
 from ...diagnostics import decodes, timing
 from ...imaging import engines, native, pillow
 from ...imaging.lazy import pillow_hooks, torchvision_hooks
@@ -87,17 +89,17 @@ class FolderSource(ImageSource):
     Raises NotNative for any other dataset.
     """
 
-    engine = "native"
     recipe = "torchvision's loader"
 
     def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
+        self.dataset = dataset
         self.folders = list({id(folder): folder for folder in folders_in(dataset)}.values())
         engines.warn_if_missing()
         if not engines.HAS_KERNELS:
             raise NotNative("the native engine is not built")
-        self.file_table = LooseFiles(FileSystem(None), LazyList(len(dataset), self.path))
-        self.direct_files = self.file_table
+        table = LooseFiles(FileSystem(None), LazyList(len(dataset), self.path))
+        self._files = FileReader(table, MAX_FILE_BYTES)
+        super().__init__(dataset, Traits(), reader=self._files, file_table=table, engine="native")
         self.translations = [Translation(folder.transform) for folder in self.folders]
         self.transforms = [translation.steps() for translation in self.translations]
 
@@ -112,7 +114,7 @@ class FolderSource(ImageSource):
     def sample(self, index: Any) -> tuple[Any, Any]:
         """Return what `dataset[index]` returns."""
         with engines.using(self.engine):
-            image = self.open_image(index, self.read(index))
+            image = self.open_image(index, self._files.read(index))
             result = torchvision_value(self.transform_of(index)._apply(image))
         change, label = locate(self.dataset, index)[0].target_transform, self.label(index)
         return result, label if change is None else change(label)

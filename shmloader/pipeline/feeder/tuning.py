@@ -1,7 +1,6 @@
-"""Finds how many workers should wait for storage at once. It does no I/O and reads no clock.
+"""Learns how long samples take, how large files are, and how many workers should wait at once.
 
-While more workers are wanted, it multiplies their number. The throughput is `count / latency`. If
-the latency rises as much as the count, as on a disk with one head, the step is undone.
+Nothing here does I/O or reads a clock.
 """
 
 from __future__ import annotations
@@ -12,9 +11,65 @@ _GAIN = 1.2  # more workers must multiply the throughput by at least this
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0  # seconds to wait after a step is undone
 _IDLE_SECONDS = 0.5  # the count is halved after it has been too high for this long
 
+_MARGIN = 1.15  # an extent is this many times as large as its files are expected to be
+_LEAST_ROOM = 4096  # bytes for each file
+_USUAL_LENGTH, _LONGEST_COUNTED = 2 << 20, 32 << 20
+_REMEMBERED_FILES = 256
+
+
+class RunSizer:
+    """Learns how long a sample takes, to make runs that last about `target` seconds.
+
+    Long runs need fewer messages. Short runs share the work evenly and free their slots sooner.
+    """
+
+    def __init__(self, target: float) -> None:
+        self._target = target
+        self.seconds_each = target
+        self._samples = 2.0  # that the average stands for
+
+    def record(self, samples: int, seconds: float) -> None:
+        """Update the moving average with a finished run. A longer run counts for more."""
+        self._samples = self._samples / 2 + samples
+        self.seconds_each += (seconds - samples * self.seconds_each) / self._samples
+
+    def run_length(self, most: int) -> int:
+        return max(1, min(most, int(self._target / max(self.seconds_each, 1e-7))))
+
+
+class FileSizes:
+    """Learns from the recent files how much room the next ones need."""
+
+    def __init__(self) -> None:
+        self._mean = self._largest = 0.0
+        self._files = 0  # that the mean stands for
+
+    def record(self, lengths: list[int]) -> None:
+        """Add the files of a run. One that is far above the mean counts only in part."""
+        count = len(lengths)
+        most = min(max(_USUAL_LENGTH, 4 * self._mean), _LONGEST_COUNTED)
+        self._files = min(self._files, _REMEMBERED_FILES) + count
+        self._mean += (min(sum(lengths), count * most) - count * self._mean) / self._files
+        earlier = self._largest * (1 - count / (count + _REMEMBERED_FILES))
+        self._largest = min(max(earlier, *lengths), most)
+
+    @property
+    def usual_room(self) -> int:
+        """The bytes for each file of a long run."""
+        return max(_LEAST_ROOM, int(_MARGIN * self._mean))
+
+    def room_for(self, files: int) -> int:
+        """Return the bytes for a run. One file may be large, which matters in a short run."""
+        large = _MARGIN * min(self._largest, 4 * self._mean)
+        return (files - 1) * self.usual_room + max(self.usual_room, int(large))
+
 
 class ConcurrencyTuner:
-    """Adjusts `count` between `least` and `most`, by at most one step in each window of time."""
+    """Adjusts `count` between `least` and `most`, by at most one step in each window of time.
+
+    While more workers are wanted, it multiplies their number. The throughput is `count / latency`.
+    If the latency rises as much as the count, as on a disk with one head, the step is undone.
+    """
 
     def __init__(self, least: int, most: int, now: float) -> None:
         self.count = self._least = least
