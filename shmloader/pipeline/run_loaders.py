@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +15,9 @@ from ..batch.layout import Columns
 from ..batch.records import Deferred
 from ..datasets.source import ImageSource
 from ..diagnostics import decodes, timing
-from ..errors import Failure
+from ..errors import Failure, warn
 from ..imaging import engines
+from ..imaging.pillow import Data
 from ..imaging.runs import jpegs
 from .fetcher import Fetcher
 from .job import Job
@@ -80,29 +82,22 @@ class RunLoader:
         return report
 
     def _fill(self, tasks: list[Task], slot: int, report: Report) -> None:
+        worker, fetch = self._worker, self.fetcher.fetch
         for task in tasks:
-            self._attempt(self._load_task, task, slot, report)
+            try:
+                data = worker.begin(task)
+                with self._timer.task(task.epoch):
+                    value = worker.call(fetch, task.epoch, task.place, task.sample, data)
+                    if objects := worker.write(value, task, slot):
+                        report.objects[task.row] = objects
+            except BaseException as error:
+                self._fail(task, error, report)
+            data = value = None  # free them before the next load
 
-    def _attempt(
-        self, work: Callable[[Task, int], Any], task: Task, slot: int, report: Report
-    ) -> None:
-        """Call `work` to fill a task's row, and report its objects or its error."""
-        try:
-            objects = work(task, slot)
-        except BaseException as error:
-            if self._worker.is_fatal(error):
-                raise
-            report.failures[task.row] = Failure.of(error)
-        else:
-            if objects:
-                report.objects[task.row] = objects
-
-    def _load_task(self, task: Task, slot: int) -> Any:
-        worker = self._worker
-        data = worker.begin(task)
-        with self._timer.task(task.epoch):
-            value = worker.call(self.fetcher.fetch, task.epoch, task.place, task.sample, data)
-            return worker.write(value, task, slot)
+    def _fail(self, task: Task, error: BaseException, report: Report) -> None:
+        if self._worker.is_fatal(error):
+            raise error
+        report.failures[task.row] = Failure.of(error)
 
 
 class CollatedLoader(RunLoader):
@@ -137,18 +132,36 @@ class NativeLoader(RunLoader):
         self._program = source.program if in_threads else functools.cache(source.program)
 
     def _fill(self, tasks: list[Task], slot: int, report: Report) -> None:
-        done: set[int] = set()
-        if self._worker.slots:
+        if not self._worker.slots:
+            super()._fill(tasks, slot, report)
+            return
+        try:
             with self._timer.task(tasks[0].epoch):
-                for task in self._load_images(tasks, self._worker.slots[slot][0]):
-                    self._attempt(self._write_label, task, slot, report)
-                    done.add(task.row)
-                decodes.note_native(len(done))
-                timing.note_images(len(done))
+                loaded = self._load_images(tasks, self._worker.slots[slot][0])
+                decodes.note_native(len(loaded))
+                timing.note_images(len(loaded))
+        except Exception as error:
+            # A damaged sample or a step with a bad value fails alone too. Any other fault is ours.
+            super()._fill(tasks, slot, report)
+            if not report.failures:
+                warn(f"Images load more slowly, because a native run has failed: {error!r}")
+            return
+        self._write_labels(loaded, slot, report)
+        done = {task.row for task, _ in loaded}
         super()._fill([task for task in tasks if task.row not in done], slot, report)
 
-    def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[Task]:
-        """Return the tasks whose images are now in their rows. Their `data` holds the label."""
+    def _write_labels(self, loaded: list[tuple[Task, Data]], slot: int, report: Report) -> None:
+        image = _Written(self._worker.slots[slot][0])
+        for task, label in loaded:
+            try:
+                sample = image, self._source.label(task.sample, label)
+                if objects := self._worker.write(sample, task, slot):
+                    report.objects[task.row] = objects
+            except BaseException as error:
+                self._fail(task, error, report)
+
+    def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[tuple[Task, Data]]:
+        """Return the tasks whose images are now in their rows, each with its label's bytes."""
         program = self._program()
         size = program and jpegs.size_of(program, images)
         if not (program and size):
@@ -158,24 +171,14 @@ class NativeLoader(RunLoader):
             if task.data is None or not (uncached := fetcher.uncached(task.sample, task.data)):
                 continue
             data, entry_points = uncached
-            try:
-                file, label = self._source.split(task.sample, data)
-            except Exception:  # the sample is damaged, which is reported when it is loaded alone
-                continue
+            file, label = self._source.split(task.sample, data)
             seed = fetcher.seed_of(task.epoch, task.place, task.sample)
             samples.append((file, seed, task.task_id, images[task.row], entry_points))
-            tried.append(task._replace(data=label))
+            tried.append((task, label))
         if not samples:
             return []
-        try:
-            loaded = jpegs.load(samples, program, size, self._status, self._source.transposes)
-        except MemoryError:  # one sample at a time may still fit
-            return []
-        return [task for task, pixels in zip(tried, loaded, strict=True) if pixels]
-
-    def _write_label(self, task: Task, slot: int) -> Any:
-        image = _Written(self._worker.slots[slot][0])
-        return self._worker.write((image, self._source.label(task.sample, task.data)), task, slot)
+        loaded = jpegs.load(samples, program, size, self._status, self._source.transposes)
+        return list(itertools.compress(tried, loaded))
 
 
 def run_loader_for(job: Job, worker: Worker) -> RunLoader:

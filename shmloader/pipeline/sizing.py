@@ -23,7 +23,7 @@ _LARGE_BATCH = 8 * _MIB
 _SPARSE_SLOT_BYTES, _SPARE_SLOTS = 1024 * _MIB, 4
 
 # These allow each decoder two runs of 32 photographs, and longer runs of tiny files.
-_HELD_BYTES_PER_DECODER, _HELD_FILES_PER_DECODER, _HELD_TINY_FILES = 10 * _MIB, 64, 512
+_HELD_BYTES_PER_DECODER, _HELD_FILES_PER_DECODER, _HELD_TINY_FILES = 9 * _MIB, 64, 512
 _HELD_BYTES_FOR_READERS = 512 * _MIB  # for all those that are added while storage is slow
 _PIECE_BYTES = 4 * _MIB
 _PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of

@@ -119,7 +119,7 @@ def test_quick_reads_come_in_long_runs(quick_reads, monkeypatch):
 
     monkeypatch.setattr(Readers, "submit", recording)
     assert np.concatenate(list(Threaded(Varied([20_000] * 1500), 64, n_decoders=2))).all()
-    assert max(lengths) == 32 and sum(lengths) == 1500
+    assert max(lengths) == 64 and sum(lengths) == 1500
 
 
 def test_fewer_files_are_held_when_later_files_are_larger(quick_reads, reserved):
@@ -129,16 +129,13 @@ def test_fewer_files_are_held_when_later_files_are_larger(quick_reads, reserved)
     assert loader.stats().read_ring.slots < 150 and max(reserved) < 100 * MIB
 
 
-@pytest.mark.parametrize("files", [1, 4, 32])
-def test_most_runs_of_photographs_fit_an_extent_that_is_not_much_larger(files):
-    rng, sizes, rooms, totals = random.Random(files), FileSizes(), [], []
-    for _ in range(3000 // files):
-        run = [int(rng.lognormvariate(11.5, 0.6)) for _ in range(files)]
-        rooms.append(sizes.room_for(files))
-        totals.append(sum(run))
-        sizes.record(run)
-    assert np.mean(np.array(totals) > rooms) < 0.1
-    assert sum(rooms) < (1.2 + 3.6 / files) * sum(totals)
+def test_the_room_for_a_photograph_is_a_little_above_the_mean_and_seldom_changes():
+    rng, sizes, chosen = random.Random(0), FileSizes(), []
+    for _ in range(1000):
+        sizes.record([int(rng.lognormvariate(11.5, 0.6)) for _ in range(32)])
+        chosen.append(sizes.bytes_each)
+    assert 1.1 < np.median(chosen) / np.exp(11.5 + 0.6**2 / 2) < 1.4
+    assert np.count_nonzero(np.diff(chosen)) < 20
 
 
 @pytest.mark.slow

@@ -84,7 +84,8 @@ class _Feeder:
         self._watchdog = Watchdog(job, read_stage.readers, decoders, self._warn)
         self._meter = Meter(scheduler, read_stage, decoders)
         self._capacity = messages.Capacity(job.n_readers, job.n_decoders, 0, 0)
-        self._batch_rows, self._longest_run = 0, 1
+        self._batch_rows = 4 * job.batch_format.rows  # a guess, until the batch ring exists
+        self._longest_run = 1
         self._poller.watch(consumer, self._receive_from_consumer)
         self._poller.watch(read_stage.readers, read_stage.readers.clear_wakeup)
 

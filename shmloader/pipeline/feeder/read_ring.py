@@ -58,7 +58,7 @@ class ReadRing:
 
     def claim(self, nbytes: int, users: int) -> Extent | None:
         """Take the lowest free extent for this many bytes. Returns None if there is no room."""
-        slots, states = nbytes // SLOT_BYTES + 1, self._states
+        slots, states = max(1, -(-nbytes // SLOT_BYTES)), self._states
         first = states.find(_FREE * slots)
         if first < 0:
             first = states.rfind(_TAKEN) + 1

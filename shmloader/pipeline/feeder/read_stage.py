@@ -22,7 +22,8 @@ from .scheduler import Scheduler, Task
 from .tuning import ConcurrencyTuner, FileSizes, RunSizer
 
 _SLOW = 0.0005  # seconds; a quicker read has not waited long for storage
-_LONGEST_QUICK_RUN = 32  # files; they are read one by one, and the decoders may wait for them all
+_COPIED_IF_SLOW = 1 << 20  # bytes
+_LONGEST_QUICK_RUN = 64  # files; they are read one by one, and the decoders may wait for them all
 
 
 class ReadStage:
@@ -93,7 +94,7 @@ class ReadStage:
             length = sizing.even_run(length, self._job.batch_format.rows)
         idle = self.readers.idle
         runs: list[list[Task]] = []
-        while len(runs) < idle and (run := self._next_run(length, decoders_have_room)):
+        while len(runs) < idle and (run := self._next_run(length, longest, decoders_have_room)):
             runs.append(run)
         if runs:
             self.readers.submit(runs)
@@ -118,7 +119,7 @@ class ReadStage:
     def _is_slow(self) -> bool:
         return self._run_sizer.seconds_each > _SLOW
 
-    def _next_run(self, length: int, is_urgent: bool) -> list[Task]:
+    def _next_run(self, length: int, longest: int, is_urgent: bool) -> list[Task]:
         """Return the next tasks for one reader, or an empty list if there are none."""
         scheduler = self._scheduler
         if self._ahead:
@@ -127,12 +128,17 @@ class ReadStage:
         if self._is_slow and scheduler.has_batch_ring:
             location = self._table.location if self._table else lambda index: (0, index)
             run = scheduler.take_reads(length, location)
-        elif is_urgent or scheduler.can_fill_a_read(length):
+        elif scheduler.can_fill_a_read(length):
             run = scheduler.take_reads(length)
+        elif is_urgent and scheduler.can_fill_a_read(longest):
+            run = scheduler.take_reads(longest)
         else:
             return []
-        if run and self._ring and self.size.slots:  # until a file has been read, no size is known
-            extent = self._ring.claim(self._file_sizes.room_for(len(run)), users=len(run))
+        # A slow read has few files, whose size is hard to foresee. Small ones are cheap to copy, so
+        # each gets an extent after its read. The first file does too.
+        least = _COPIED_IF_SLOW if self._is_slow else 0
+        if run and self._ring and self.size.slot_bytes > least:
+            extent = self._ring.claim(len(run) * self.size.slot_bytes, users=len(run))
             for task in run:
                 task.extent = extent
         return run
@@ -147,9 +153,8 @@ class ReadStage:
                 self._limit_files(0)
         elif lengths:
             self._file_sizes.record(lengths)
-            each, planned = self._file_sizes.usual_room, self.size.slot_bytes
-            if not 0.8 * planned <= each <= 1.25 * planned:
-                self._limit_files(each)
+            if self._file_sizes.bytes_each != self.size.slot_bytes:
+                self._limit_files(self._file_sizes.bytes_each)
 
     def _limit_files(self, bytes_each: int) -> None:
         job = self._job
@@ -160,7 +165,7 @@ class ReadStage:
         else:
             files = sizing.held_files(job.n_decoders, job.n_readers, self.readers.count, bytes_each)
             if self._ring:
-                files = max(1, min(files, self._ring.nbytes // self._file_sizes.room_for(1)))
+                files = max(1, min(files, self._ring.nbytes // bytes_each))
             size = RingSize(files, bytes_each)
         self.size, self._scheduler.read_slots = size, size.slots
 

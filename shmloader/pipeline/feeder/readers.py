@@ -25,8 +25,8 @@ from .scheduler import Task
 if TYPE_CHECKING:
     import asyncio
 
-# The result of one read. An int is the sample's length: the bytes are at the task's offset, or were
-# not read if it has none. A memoryview holds bytes that are not in the ring.
+# The result of one read. An int is the sample's length: its bytes are in the ring, or have been
+# prefetched. A memoryview holds bytes that are not in the ring.
 Result = int | memoryview | Failure
 
 _UNREAD = array("q", [-1])
@@ -224,15 +224,15 @@ class Readers:
             done = 0
         run.current = run.together = None
         found = lengths[:done].tolist()
-        run.results += found
         if sum(found) > len(room):  # the last file was longer than its size said
             found.pop()
+        run.results += found
         for task, length in zip(tasks, found, strict=False):
             task.offset, task.length = offset, length
             offset += length
         extent.filled += sum(found)
         run.seconds += time.monotonic() - started
-        return done
+        return len(found)
 
     def _start_coroutines(self, runs: list[ReadRun]) -> None:
         import asyncio
@@ -280,7 +280,9 @@ class Readers:
             if self._may_give_up or not task.extent:
                 return reader.read(task.index)
             _, room = task.extent.room()
-            return reader.read_into(task.index, room)
+            result = reader.read_into(task.index, room)
+            is_too_large = isinstance(result, int) and result > len(room)
+            return reader.read(task.index) if is_too_large else result
         except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 

@@ -5,14 +5,16 @@ Nothing here does I/O or reads a clock.
 
 from __future__ import annotations
 
+from ...memory.ring import whole_pages
+
 _SHORTEST_WINDOW, _FEWEST_SAMPLES = 0.02, 8
 _WANTED, _STRONGLY_WANTED = 0.05, 0.75  # shares of a window in which more workers were wanted
 _GAIN = 1.2  # more workers must multiply the throughput by at least this
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0  # seconds to wait after a step is undone
 _IDLE_SECONDS = 0.5  # the count is halved after it has been too high for this long
 
-_MARGIN = 1.15  # an extent is this many times as large as its files are expected to be
-_LEAST_ROOM = 4096  # bytes for each file
+# A file's room is this many times the mean file. Outside the range, it is chosen again.
+_MARGIN, _TIGHTEST, _LOOSEST = 1.2, 1.1, 1.4
 _USUAL_LENGTH, _LONGEST_COUNTED = 2 << 20, 32 << 20
 _REMEMBERED_FILES = 256
 
@@ -41,7 +43,9 @@ class FileSizes:
     """Learns from the recent files how much room the next ones need."""
 
     def __init__(self) -> None:
-        self._mean = self._largest = 0.0
+        # It seldom changes, so that an extent that becomes free fits the next run.
+        self.bytes_each = 0
+        self._mean = 0.0
         self._files = 0  # that the mean stands for
 
     def record(self, lengths: list[int]) -> None:
@@ -50,18 +54,8 @@ class FileSizes:
         most = min(max(_USUAL_LENGTH, 4 * self._mean), _LONGEST_COUNTED)
         self._files = min(self._files, _REMEMBERED_FILES) + count
         self._mean += (min(sum(lengths), count * most) - count * self._mean) / self._files
-        earlier = self._largest * (1 - count / (count + _REMEMBERED_FILES))
-        self._largest = min(max(earlier, *lengths), most)
-
-    @property
-    def usual_room(self) -> int:
-        """The bytes for each file of a long run."""
-        return max(_LEAST_ROOM, int(_MARGIN * self._mean))
-
-    def room_for(self, files: int) -> int:
-        """Return the bytes for a run. One file may be large, which matters in a short run."""
-        large = _MARGIN * min(self._largest, 4 * self._mean)
-        return (files - 1) * self.usual_room + max(self.usual_room, int(large))
+        if not _TIGHTEST * self._mean < self.bytes_each <= _LOOSEST * self._mean:
+            self.bytes_each = whole_pages(int(_MARGIN * self._mean))
 
 
 class ConcurrencyTuner:
