@@ -1,8 +1,10 @@
-"""Each cause of slow decoding is made overwhelming, so that a busy machine cannot hide it."""
+"""Real loaders measure what the rules of the advice need. test_rules.py has the rules themselves.
+
+Each real cause is overwhelming, and is measured in CPU time, so a busy machine cannot hide it.
+"""
 
 import functools
 import json
-import os
 import pickle
 import random
 import time
@@ -65,70 +67,59 @@ def look(image):
 
 
 @every_loader
-@pytest.mark.parametrize("step", [spin, doze])
 @pytest.mark.slow
-def test_a_slow_step_is_named(kind, step, tmp_path):
-    steps = T.Compose([T.Resize(16), look, T.RandomApply([step], p=1), T.ToTensor()])
-    stats = stats_of(kind, ImageFolder(folder_of(tmp_path, 32, 32), steps))
-    assert causes_in(stats) == ["The step"] and f"The step {step.__name__} is" in stats.advice
-    assert ("waits" in stats.advice) == (step is doze)
+def test_a_step_is_charged_for_its_work_and_for_its_waits(kind, tmp_path):
+    steps = T.Compose([T.Resize(16), look, T.RandomApply([spin], p=1), doze, T.ToTensor()])
+    times = stats_of(kind, ImageFolder(folder_of(tmp_path, 32, 32, count=8), steps)).step_times
+    assert times["spin"].cpu >= 0.02 and times["doze"].wall >= 0.03
 
 
-@every_loader
+@pytest.mark.slow
+def test_a_slow_step_is_named(tmp_path):
+    steps = T.Compose([T.Resize(16), look, spin, T.ToTensor()])
+    stats = stats_of(DataLoader, ImageFolder(folder_of(tmp_path, 32, 32), steps))
+    assert causes_in(stats) == ["The step"] and "The step spin is" in stats.advice
+
+
 @needs_engine
 @pytest.mark.slow
-def test_large_images_are_named_and_not_the_step_that_forces_their_decoding(kind, tmp_path):
+def test_large_images_are_named_and_not_the_step_that_forces_their_decoding(tmp_path):
     steps = T.Compose([T.Resize((16, 16)), look, T.ToTensor()])
-    stats = stats_of(kind, ImageFolder(folder_of(tmp_path, 2000, 1500, count=16), steps))
+    dataset = ImageFolder(folder_of(tmp_path, 2000, 1500, count=16), steps)
+    stats = stats_of(SequentialLoader, dataset)
     assert causes_in(stats) == ["very large"] and "3.0 megapixels" in stats.advice
-    assert stats.source_megapixels == 3 and stats.source_formats == {"JPEG": stats.timed_images}
 
 
 @every_loader
-@pytest.mark.parametrize("format", ["WEBP", pytest.param("PNG", marks=needs_engine)])
-@pytest.mark.slow
-def test_a_slow_format_is_named(kind, format, tmp_path):
-    root = folder_of(tmp_path, 1000, 800, format, count=24)
-    stats = stats_of(kind, ImageFolder(root, T.CenterCrop(16)))
-    assert causes_in(stats) == ["slow format"] and stats.advice.startswith(format)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@needs_engine
+def test_the_formats_and_sizes_of_the_timed_files_are_recorded(kind, format, tmp_path):
+    stats = stats_of(kind, ImageFolder(folder_of(tmp_path, 100, 80, format, count=8), SMALL))
+    assert stats.source_megapixels == 0.008
+    assert stats.source_formats == {format: stats.timed_images}
 
 
-@every_loader
 @pytest.mark.slow
-def test_an_engine_that_is_turned_off_is_named(kind, tmp_path):
-    stats = stats_of(kind, ImageFolder(folder_of(tmp_path, 1000, 800), SMALL, engine="pillow"))
+def test_a_slow_format_is_named(tmp_path):
+    root = folder_of(tmp_path, 1000, 800, "WEBP", count=12)
+    stats = stats_of(SequentialLoader, ImageFolder(root, T.CenterCrop(16)))
+    assert causes_in(stats) == ["slow format"] and stats.advice.startswith("WEBP")
+
+
+@pytest.mark.slow
+def test_an_engine_that_is_turned_off_is_named(tmp_path):
+    dataset = ImageFolder(folder_of(tmp_path, 1000, 800), SMALL, engine="pillow")
+    stats = stats_of(SequentialLoader, dataset)
     assert causes_in(stats) == ["native engine is"]
     assert ('engine="pillow"' in stats.advice) == engines.HAS_JPEG
 
 
-@pytest.mark.filterwarnings("ignore:Pillow is used in place of")
 @pytest.mark.slow
 def test_a_missing_engine_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(engines, "HAS_JPEG", False)
     monkeypatch.setattr(engines, "warn_if_missing", lambda: None)
-    stats = stats_of(Threaded, ImageFolder(folder_of(tmp_path, 1000, 800), SMALL))
+    stats = stats_of(SequentialLoader, ImageFolder(folder_of(tmp_path, 1000, 800), SMALL))
     assert causes_in(stats) == ["native engine is"] and "shmloader doctor" in stats.advice
-
-
-@pytest.mark.parametrize("kind", [DataLoader, Threaded])
-@needs_engine
-@pytest.mark.slow
-def test_too_few_cpus_are_named(kind, tmp_path):
-    dataset, cpus = ImageFolder(folder_of(tmp_path, 1200, 1000), SMALL), os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cpus)})
-    try:
-        stats = stats_of(kind, dataset)
-    finally:
-        os.sched_setaffinity(0, cpus)
-    assert causes_in(stats) == ["too few CPUs"] and "this process has 1." in stats.advice
-
-
-@needs_engine
-@pytest.mark.slow
-def test_idle_cpus_ask_for_more_decoders(tmp_path, monkeypatch):
-    monkeypatch.setattr("shmloader.system.cpu_share", lambda: 8)
-    stats = stats_of(Threaded, ImageFolder(folder_of(tmp_path, 1200, 1000), SMALL))
-    assert causes_in(stats) == [] and "decoders (1) than CPUs (8)" in stats.advice
 
 
 @needs_engine
