@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from leaks import become_owner, left_since, resources
 from support import awkward_folder, photo
 
+from shmloader import system
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,11 +23,19 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the tests talk to loopback only
+    # Idle threads of OpenMP and OpenBLAS would spin, and take the CPUs from the other tests.
+    os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
     multiprocessing.set_start_method("fork", force=True)  # tests of other methods run in scripts
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     become_owner()
     global STDERR
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Each test process imports PyTorch and starts workers of its own, so 8 are enough."""
+    return min(system.cpu_share(), 8)
 
 
 def pytest_runtest_setup(item):

@@ -2,11 +2,11 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import tarfile
 import textwrap
-import threading  # noqa: F401 (scripts take it from here)
 import time
 import uuid
 import zipfile
@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import pytest
 from leaks import descriptors as descriptors
 from leaks import resources as resources
 from leaks import workers as workers
@@ -26,9 +25,17 @@ from shmloader import transforms as T
 
 REPO = Path(__file__).parent.parent
 SHARED = REPO.parent / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real images")
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def __getattr__(name):
+    """Make `needs_shared` on demand. Hundreds of scripts import this file, and need no pytest."""
+    if name != "needs_shared":
+        raise AttributeError(name)
+    import pytest
+
+    return pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real images")
 
 
 def Threaded(*arguments, **options):
@@ -119,6 +126,11 @@ def labels(batches):
     return [label for batch in batches for label in batch[1].tolist()]
 
 
+def count_warnings(caught, pattern):
+    """`pytest.warns` also records what depends on the machine, such as a warning about `fork`."""
+    return sum(bool(re.search(pattern, str(warning.message))) for warning in caught)
+
+
 def mapping_of(array):
     """The file behind the array's memory, as the kernel lists it, and its permissions."""
     for line in Path("/proc/self/maps").read_text().splitlines():
@@ -155,8 +167,12 @@ def marked_processes(mark):
     return found
 
 
-PRELUDE = """
-import os, signal, sys, time, warnings
+# With Python's own threshold, the collector takes a fifth of the time of `import torch`.
+FEWER_COLLECTIONS = "import gc; gc.set_threshold(50_000)"
+
+PRELUDE = f"""
+{FEWER_COLLECTIONS}
+import os, signal, sys, threading, time, warnings
 from pathlib import Path
 warnings.filterwarnings("ignore", "Starting the workers took")
 warnings.filterwarnings("ignore", "Pillow is used in place of")
@@ -170,14 +186,20 @@ mark_shared_memory()
 """
 
 
-@contextmanager
 def script(source, *arguments, prefix=()):
+    """A running script, which has the names of this file and of shmloader."""
+    command = [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(source), *arguments]
+    return program(*command, PYTHONPATH=os.pathsep.join([str(REPO), str(REPO / "tests")]))
+
+
+@contextmanager
+def program(*command, cwd=None, **environment):
     """A running program, in a group of its own. None of its processes may outlive it."""
     mark = uuid.uuid4().hex
-    path = os.pathsep.join([str(REPO), str(REPO / "tests")])
     with subprocess.Popen(
-        [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(source), *map(str, arguments)],
-        env=os.environ | {"TEST_MARK": mark, "PYTHONPATH": path},
+        list(map(str, command)),
+        env=os.environ | {"TEST_MARK": mark, "PYTHONPATH": str(REPO)} | environment,
+        cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -201,6 +223,8 @@ def run_script(source, *arguments, prefix=()):
 
 
 def with_shm(options):
+    import pytest
+
     mount = f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:

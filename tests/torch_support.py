@@ -1,6 +1,9 @@
 """Importing this skips a test module where PyTorch is missing, except in CI."""
 
+import multiprocessing
+import multiprocessing.util
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,17 +15,17 @@ import torch
 
 from shmloader.torch import DataLoader as Ours
 
-__all__ = ["Ours", "Theirs", "assert_same", "both_give", "is_ours", "torch"]
+__all__ = ["Ours", "Theirs", "assert_same", "both_give", "is_ours", "needs", "torch"]
 
 
-def Theirs(dataset, num_workers=0, **options):
-    """PyTorch's loader. Its workers would leave a thread and a socket in this process for good.
+Theirs = torch.utils.data.DataLoader
 
-    So it runs without them, which gives the same batches and makes the same draws from the seed.
-    """
-    for name in ("prefetch_factor", "multiprocessing_context", "timeout"):
-        options.pop(name, None)
-    return torch.utils.data.DataLoader(dataset, **options)
+
+def needs(*packages):
+    """Skip the test if one is missing. Unlike `importorskip`, this spends no time on an import."""
+    for package in packages:
+        if not find_spec(package):
+            pytest.skip(f"needs {package}")
 
 
 def is_ours(iterator):
@@ -44,17 +47,41 @@ def assert_same(ours, theirs, tolerance=0):
         assert ours == theirs
 
 
+def passes_in_a_fork(check):
+    """Run `check` in a child. PyTorch's workers leave a thread, a socket and a signal handler."""
+
+    def run():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        multiprocessing.util.get_temp_dir()  # one for all workers, which this child removes
+        check()
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    child.join()
+    status = child.exitcode
+    child.close()
+    assert status == 0, "The check failed in a child process. Its traceback is in stderr."
+
+
 def both_give(dataset, make_options=dict, tolerance=0, epochs=2, draws=False, **options):
-    """Checks ours against PyTorch's under one seed, and returns ours.
+    """Checks ours against PyTorch's under one seed, with the same workers, and returns ours.
 
     `draws`: the samples draw from torch's generator, which in PyTorch's workers would be a copy.
     """
-    results = []
-    for kind in (Theirs, Ours):
+
+    def run(kind):
         torch.manual_seed(3)
         loader = kind(dataset, **options, **make_options())
         batches = [batch for _ in range(epochs) for batch in loader]
-        results.append([batches, draws or torch.rand(1)])
+        return loader, [batches, draws or torch.rand(1)]
+
+    def compare():
+        assert_same(seen, run(Theirs)[1], tolerance)
+
+    loader, seen = run(Ours)
     loader.close()
-    assert_same(results[1], results[0], tolerance)
+    if options.get("num_workers"):
+        passes_in_a_fork(compare)
+    else:
+        compare()
     return loader

@@ -104,7 +104,7 @@ SAMPLES = {
     "ordered dict": lambda i: collections.OrderedDict(b=i, a=np.ones((2, 2), np.float16)),
     "bfloat16 and complex": lambda i: (
         torch.ones(3000).bfloat16() * i,
-        torch.tensor([1j * i]).conj(),
+        torch.tensor([1j * i]),
     ),
     "zero-length labels": lambda i: (torch.ones(2), np.zeros((0, 4), np.float32), torch.zeros(0)),
     "multi-crop": lambda i: ([torch.ones(3, n, n) * i for n in (32, 32, 12)], i),
@@ -118,6 +118,14 @@ SAMPLES = {
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_structures_and_dtypes_are_pytorchs(sample, batch_size):
     both_give(Computed(10, SAMPLES[sample]), batch_size=batch_size, num_workers=2, epochs=1)
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_conjugate_view_keeps_its_values(batch_size):
+    """PyTorch's own workers cannot collate it, or lose its sign."""
+    dataset = Computed(8, lambda i: torch.tensor([1j * i]).conj())
+    expected = list(data.DataLoader(dataset, batch_size))
+    assert_same(list(Ours(dataset, batch_size, num_workers=2)), expected)
 
 
 def test_ragged_samples_and_a_collate_fn_that_returns_anything():

@@ -10,7 +10,7 @@ from launching import launch, printed
 from lazy_support import is_lazy
 from PIL import Image
 from support import REPO, Computed
-from torch_support import Ours, is_ours, torch
+from torch_support import Ours, is_ours, needs, torch
 
 from shmloader.imaging.lazy import hooks
 from shmloader.torch import install, uninstall
@@ -43,7 +43,7 @@ def show(batches):
 
 @pytest.mark.slow
 def test_frameworks_with_iterators_of_their_own_gain_and_are_reported(tmp_path, folder):
-    pytest.importorskip("torchdata")
+    needs("torchdata")
     source = f"""{PHOTOS}
 from torch.utils.data import dataloader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -124,7 +124,7 @@ def test_only_one_module_has_torchs_private_names():
 
 @pytest.mark.slow
 def test_uninstall_undoes_everything(tmp_path, folder):
-    pytest.importorskip("accelerate")
+    needs("accelerate")
     source = f"""{PHOTOS}
 import accelerate.data_loader, torchvision
 from PIL import ImageFile

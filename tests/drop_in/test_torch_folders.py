@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support import MEAN, SHARED, STD, augment, needs_shared, photo
+from support import MEAN, SHARED, STD, augment, mapping_of, needs_shared, photo
 from torch_support import Ours, assert_same, both_give, torch
 
 import shmloader
@@ -246,7 +246,8 @@ def test_the_batch_that_is_on_its_way_is_not_counted_as_delivered(folder, device
 @pytest.mark.gpu
 def test_pinned_batches_are_pytorchs_own_memory(folder):
     images, _ = next(iter(Ours(stock(folder, *usual()), 4, num_workers=1, pin_memory=True)))
-    assert images.is_pinned() and images.untyped_storage().resizable()
+    file, _ = mapping_of(images.numpy())
+    assert images.is_pinned() and not file.startswith(("/dev/shm/", "/memfd:shmloader"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs there to be no GPU")

@@ -5,7 +5,7 @@ import pickle
 import warnings
 
 import pytest
-from support import Computed, workers
+from support import Computed, count_warnings, workers
 from torch_support import Ours, assert_same, is_ours, torch
 
 from shmloader import OptionError
@@ -135,7 +135,7 @@ def test_a_loader_that_we_cannot_serve_runs_on_pytorchs_with_one_warning(make, r
     loader = make()
     with pytest.warns(UserWarning, match=f"PyTorch's own workers.*{reason}") as caught:
         assert [[int(batch) for batch in loader] for _ in range(2)] == [[0, 1, 2]] * 2
-    assert len(caught) == 1
+    assert count_warnings(caught, "PyTorch's own workers") == 1
 
 
 @pytest.mark.parametrize("options", [dict(num_workers=2), dict(cache="lots"), dict(on_error="no")])

@@ -1,51 +1,33 @@
 """Unedited programs under `shmloader run`, and the ranks that they start."""
 
 import re
-import socket
-from importlib.util import find_spec
+import sys
 from pathlib import Path
 
 import pytest
-from support import script
-from torch_support import assert_same, torch
+from launching import CPU_RANKS, RUN, two_ranks
+from support import program
+from torch_support import assert_same, needs, torch
 
 pytestmark = pytest.mark.slow
 
-RUN = ["-m", "shmloader", "run"]
-_LAUNCHER = """
-os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-os.environ.update(HF_HUB_OFFLINE="1")
-# With tests/ on the path, transformers would take tests/datasets for the library of that name.
-os.environ["PYTHONPATH"] = str(REPO)
-os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-"""
-
 
 def python(*arguments):
-    with script(_LAUNCHER, *arguments) as process:
+    with program(sys.executable, *arguments, **CPU_RANKS, HF_HUB_OFFLINE="1") as process:
         out, err = process.communicate(timeout=110)
     assert process.returncode == 0, err
     return out, err
 
 
-def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return ["-m", "torch.distributed.run", *options]
-
-
 @pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
 def train(request, folder, tmp_path_factory):
     """A function that runs the loops, and returns each rank's weights and what they printed."""
-    for package in ("accelerate", "lightning", "timm", "transformers"):
-        if not find_spec(package):
-            pytest.skip(f"needs {package}")
+    needs("accelerate", "lightning", "timm", "transformers")
 
     def train(*launcher):
         out, ranks = tmp_path_factory.mktemp("weights"), request.param
         loops = Path(__file__).with_name("framework_loops.py")
-        _, err = python(*(torchrun() if ranks > 1 else []), *launcher, loops, folder, out)
+        _, err = python(*(two_ranks() if ranks > 1 else []), *launcher, loops, folder, out)
         return [torch.load(out / f"{rank}.pt") for rank in range(ranks)], err
 
     return train

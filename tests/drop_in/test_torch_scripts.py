@@ -3,13 +3,12 @@
 import gc
 import itertools
 import json
-import sys
 import zipfile
 
 import numpy as np
 import pytest
 from support import Computed, run_script, workers
-from torch_support import Ours, assert_same, torch
+from torch_support import Ours, assert_same, needs, torch
 
 from shmloader import DatasetError
 
@@ -185,6 +184,7 @@ def test_other_samplers_never_make_a_state_raise():
 
 
 def test_lightning_fits_and_resumes(tmp_path):
+    needs("lightning")
     run_script(
         """
         import logging
@@ -225,8 +225,8 @@ def test_lightning_fits_and_resumes(tmp_path):
     )
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a dependency has no free-threaded wheel")
 def test_an_accelerate_loop_with_the_loader_kept_out_of_prepare():
+    needs("accelerate")
     run_script("""
         from accelerate import Accelerator
         from torch_support import Ours, torch

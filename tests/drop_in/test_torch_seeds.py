@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 import pytest
-from support import Computed, noise, run_script
-from torch_support import Ours, both_give, torch
+from support import Computed, count_warnings, noise, run_script
+from torch_support import Ours, both_give, needs, torch
 
 from shmloader import OptionError
 from shmloader import transforms as T
@@ -28,7 +28,7 @@ def test_initial_seed_fits_an_int64():
 def test_a_fixed_seed_in_worker_init_fn_draws_one_warning(init):
     with pytest.warns(UserWarning, match="worker_init_fn sets has no effect") as said:
         list(Ours(range(8), num_workers=2, worker_init_fn=init))
-    assert len(said) == 1
+    assert count_warnings(said, "worker_init_fn") == 1
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,7 @@ def test_loading_the_state_of_a_stream_says_that_it_starts_again():
 
 @pytest.mark.slow
 def test_lightnings_worker_seeds_and_predict_keep_the_cache(folder):
+    needs("lightning")
     run_script(
         """
         import logging, lightning

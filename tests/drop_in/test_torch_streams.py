@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from support import run_script, wait_until
+from support import count_warnings, run_script, wait_until
 from torch_support import Ours, torch
 
 from shmloader import OptionError
@@ -74,7 +74,7 @@ def test_a_stream_that_is_longer_than_it_said_gets_pytorchs_warning(num_workers)
     assert len(loader) == 3 and loader.stats().images == count == 4 * (num_workers or 1)
     with pytest.warns(UserWarning, match="Length of IterableDataset .* reported to be 3") as given:
         assert sum(1 for _ in loader) == count
-    assert len(given) == count - 3
+    assert count_warnings(given, "Length of") == count - 3
     with pytest.raises(TypeError):
         len(Ours(Generated(list)))
 

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-from support import REPO, Computed, augment, run_script, workers
+from support import REPO, Computed, augment, count_warnings, run_script, workers
 from torch_support import Ours, assert_same, torch
 
 from shmloader import ImageFolder, SampleError, ShmLoaderError
@@ -55,7 +55,9 @@ class MockCuda:
                 synchronize=lambda device: None,
                 cudart=lambda: self,
             ),
-            torch.Tensor: dict(pin_memory=lambda t: self.pin(t), is_pinned=lambda t: False, to=to),
+            torch.Tensor: dict(
+                pin_memory=lambda t, *_: self.pin(t), is_pinned=lambda t: False, to=to
+            ),
         }.items():
             for name, replacement in replacements.items():
                 monkeypatch.setattr(owner, name, replacement)
@@ -248,7 +250,9 @@ def test_a_copy_that_never_ends_holds_up_neither_close_nor_the_exit():
         torch.accelerator.is_available = lambda: True
         torch.accelerator.current_accelerator = lambda: torch.device("cuda")
         torch.accelerator.current_device_index = torch.accelerator.set_device_index = lambda *_: 0
-        class Stuck(list):
+        class Stuck:
+            def __init__(self, samples):
+                pass
             def pin_memory(self):
                 os.kill(os.getpid(), signal.SIGINT)
                 threading.Event().wait()
@@ -290,7 +294,8 @@ def test_a_refused_page_lock_gives_one_warning_and_pinned_copies(cuda, folder):
     loader = Ours(dataset := images_of(folder), 4, num_workers=1, device="cuda")
     with pytest.warns(UserWarning, match=f"refused to page-lock.*{REFUSED}") as caught:
         assert_same([list(loader), list(loader)], [list(Ours(dataset, 4))] * 2)
-    assert (len(caught), cuda.attempts, len(cuda.pinned)) == (1, 1, 2 * 6 * 2)
+    assert count_warnings(caught, "page-lock") == 1
+    assert (cuda.attempts, len(cuda.pinned)) == (1, 2 * 6 * 2)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
