@@ -7,8 +7,16 @@ SCRIPTS_PYTHON ?= $(SCRIPTS_VENV)/bin/python
 RUN := $(VENV)/bin/python
 PYTHONS ?= 3.10 3.13 3.14t oldest
 TEST_EXTRA ?= test-core
+JOBS ?= auto
+PYTEST = -m pytest --numprocesses $(JOBS) --dist worksteal --durations 15
 NO_TORCH := --ignore-glob='*/test_torch*'
 BUILD_INPUTS := setup.py setup.cfg pyproject.toml $(wildcard shmloader/*/csrc/*)
+
+# UV=path installs with uv, which is several times faster but does not read pip's settings.
+install = $(if $(UV),$(UV) pip install --python $1 --reinstall-package shmloader,$1 -m pip install) --quiet
+
+# The tests start thousands of processes. Each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Passed through the environment, so that any path stays one word.
 override DATA := $(value DATA)
@@ -25,11 +33,11 @@ demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=pat
 help: ## List these targets
 	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-18s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-test: $(VENV)/.installed-test ## Run all tests; this installs PyTorch (ARGS= goes to pytest)
-	$(RUN) -m pytest $(ARGS)
+test: $(VENV)/.installed-test ## Run all tests; this installs PyTorch (ARGS= goes to pytest, JOBS=0 uses one process)
+	$(RUN) $(PYTEST) $(ARGS)
 
 test-fast: $(VENV)/.installed-test-core ## Run the quick tests, without PyTorch, in under a minute
-	$(RUN) -m pytest $(NO_TORCH) -m 'not slow' $(ARGS)
+	$(RUN) $(PYTEST) $(NO_TORCH) -m 'not slow' $(ARGS)
 
 test-gpu: $(VENV)/.installed-test ## Run the CUDA tests and a short transfer benchmark; fails without a GPU
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
@@ -43,7 +51,7 @@ test-arm: .venv-arm/.installed ## Test the NEON kernels and the rest of the nati
 test-pythons: $(PYTHONS:%=test-python-%) ## Run the tests on other Python versions, and on the oldest dependencies
 
 test-python-%: .venv-%/.installed-$(TEST_EXTRA)
-	.venv-$*/bin/python -m pytest $(if $(filter test-core,$(TEST_EXTRA)),$(NO_TORCH)) $(ARGS)
+	.venv-$*/bin/python $(PYTEST) $(if $(filter test-core,$(TEST_EXTRA)),$(NO_TORCH)) $(ARGS)
 
 test-installs: dist ## Try each way to install the package
 	$(RUN) -m tools.installs $(DATA_OPTION)
@@ -121,12 +129,17 @@ $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(RUN)
-	$(RUN) -m pip install --quiet --editable .
+	$(call install,$(RUN)) --editable .
 	touch $@
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(RUN)
-	$(RUN) -m pip install --quiet --editable ".[$*]"
+	$(call install,$(RUN)) --editable ".[$*]"
 	touch $@ $(VENV)/.installed
+
+# One install for all that CI runs here, because each install compiles the C code.
+$(VENV)/.installed-ci: $(BUILD_INPUTS) | $(RUN)
+	$(call install,$(RUN)) --editable ".[test,lint,dist]"
+	touch $@ $(addprefix $(VENV)/.installed,-test -lint -dist) $(VENV)/.installed
 
 .venv-arm/.installed: setup.cfg tools/arm_python.sh
 	rm -rf $(@D)
@@ -145,11 +158,11 @@ OLDEST += boto3==1.34.106 # or pip tries 600 releases to find one that fits the 
 	python=$$(tools/provide.sh python$(VERSION) $(PACKAGE)) && "$$python" -m venv .venv-$*
 
 .venv-%/.installed: $(BUILD_INPUTS) | .venv-%/bin/python
-	$(@D)/bin/python -m pip install --quiet --editable .
+	$(call install,$(@D)/bin/python) --editable .
 	touch $@
 
 .venv-%/.installed-$(TEST_EXTRA): $(BUILD_INPUTS) | .venv-%/bin/python
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(TEST_EXTRA)]" \
+	$(call install,$(@D)/bin/python) --editable ".[$(TEST_EXTRA)]" \
 		$(if $(filter oldest,$*),--constraint <(printf '%s\n' $(OLDEST)))
 	touch $@ $(@D)/.installed
 

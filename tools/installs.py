@@ -86,7 +86,8 @@ def try_out(install: Install, data: Path, folder: Path) -> tuple[dict[str, Any],
     """What the probe found, and what doctor says."""
     run(folder, sys.executable, "-m", "venv", "venv")
     # With a cache, pip would reuse a wheel that it built under other conditions.
-    run(folder, "venv/bin/pip", "install", "--no-cache-dir", install.source, **install.environment)
+    options = "--no-cache-dir", "--no-compile"
+    run(folder, "venv/bin/pip", "install", *options, install.source, **install.environment)
     found = json.loads(run(folder, "venv/bin/python", "-c", PROBE, data))
     return found, run(folder, "venv/bin/shmloader", "doctor")
 
