@@ -169,13 +169,14 @@ def source(start, structure, leaving, workers, persistent, is_stream, effects):
                 return 20
 
             def __iter__(self):
+                name = worker()  # new versions of torch have forgotten it by the `finally`
                 try:
                     for i in range(20):
-                        if worker() in ("main", i // 2 % {max(1, workers)}):
+                        if name in ("main", i // 2 % {max(1, workers)}):
                             yield self[i]
                 finally:
-                    if worker() != "main":
-                        note(f"closed {{worker()}}")
+                    if name != "main":
+                        note(f"closed {{name}}")
 
             def __getitem__(self, i):
                 if self.epoch.value and i > {last} and {bool(failed and workers)}:
