@@ -10,19 +10,19 @@ from support import Numbers, run_script
 
 from shmloader import DataLoader
 
-# The loader's own way to make shared memory, with the removal of the name left out.
+# A loader that does not remove the names of its rings.
 KEEP_NAMES = """
 from multiprocessing import shared_memory
-from shmloader.memory import ring
 
 shared_memory.SharedMemory.unlink = lambda self: None
 if sys.version_info < (3, 13):
     from types import SimpleNamespace
-    create = ring.posix_ipc.SharedMemory
+    import posix_ipc
+    create = posix_ipc.SharedMemory
     def keeping(*arguments, **options):
         return SimpleNamespace(fd=create(*arguments, **options).fd, unlink=lambda: None)
-    ring.posix_ipc.SharedMemory = keeping
-ring.allocate(4096)
+    posix_ipc.SharedMemory = keeping
+list(Threaded(Numbers(4), 2))
 """
 
 
@@ -41,8 +41,10 @@ def test_a_loader_that_is_still_open_is_found(backend, kinds):
 def test_a_name_that_a_script_leaves_in_dev_shm_is_found():
     before = resources()
     run_script(KEEP_NAMES)
-    [name] = left_since(before)["shared memory"]
-    Path("/dev/shm", name).unlink()
+    names = left_since(before).get("shared memory", ())
+    for name in names:
+        Path("/dev/shm", name).unlink()
+    assert names
 
 
 def test_another_programs_file_in_dev_shm_is_not_ours():
