@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from .datasets.readers import PathOf
 from .datasets.source import SplitSource, source_for
-from .epoch.base_loader import BaseLoader
-from .epoch.torch_arguments import refuses_torch_arguments
+from .epoch.base_loader import BaseLoader, refuses_torch_arguments
 from .errors import OptionError, warn
 from .options import Options
 from .rng.reseeding import warn_if_threads_share_reseeding
@@ -104,30 +103,7 @@ class DataLoader(BaseLoader):
         backend: str = "process",
         native: bool = True,
     ) -> None:
-        options = Options(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            seed=seed,
-            on_error=on_error,
-            max_errors=max_errors,
-            sample_timeout=sample_timeout,
-            n_readers=n_readers,
-            n_decoders=n_decoders,
-            read_slots=read_slots,
-            batch_slots=batch_slots,
-            persistent_workers=persistent_workers,
-            multiprocessing_context=multiprocessing_context,
-            cache=cache,
-            cache_dir=cache_dir,
-            rank=rank,
-            world_size=world_size,
-            backend=backend,
-            native=native,
-            num_samples=num_samples,
-            with_indices=with_indices,
-            pad_last=pad_last,
-        )
+        options = Options.among(locals())
         super().__init__(dataset, options, path_of, weights)
         source = source_for(dataset, path_of)
         if options.cache and not options.native and not isinstance(source, SplitSource):

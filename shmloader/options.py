@@ -6,9 +6,10 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
+from typing import Any
 
 from .errors import OptionError
 
@@ -42,6 +43,12 @@ class Options:
     num_samples: int | None = None
     with_indices: bool = False
     pad_last: bool = False
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Options:
+        """Return the options among the arguments of a loader, which have the same names."""
+        names = (arguments.keys() & cls.__dataclass_fields__.keys()) - {"weights"}
+        return cls(**{name: arguments[name] for name in names})
 
     @property
     def in_threads(self) -> bool:

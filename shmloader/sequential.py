@@ -6,8 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .epoch.base_loader import BaseLoader
-from .epoch.torch_arguments import refuses_torch_arguments
+from .epoch.base_loader import BaseLoader, refuses_torch_arguments
 from .options import Options
 
 
@@ -57,18 +56,5 @@ class SequentialLoader(BaseLoader):
         world_size: int = 1,
         native: bool = True,
     ) -> None:
-        options = Options(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            seed=seed,
-            on_error=on_error,
-            max_errors=max_errors,
-            rank=rank,
-            world_size=world_size,
-            native=native,
-            num_samples=num_samples,
-            with_indices=with_indices,
-            pad_last=pad_last,
-        )
+        options = Options.among(locals())
         super().__init__(dataset, options, weights=weights)

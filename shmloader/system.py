@@ -10,7 +10,6 @@ import errno
 import fcntl
 import math
 import mmap
-import operator
 import os
 import re
 import resource
@@ -261,8 +260,8 @@ def has_gil() -> bool:
     return sys.version_info < (3, 13) or sys._is_gil_enabled()
 
 
-class WorkClock:
-    """Measures a piece of work in the thread that made it. Close it after use."""
+class BlockedClock:
+    """Measures the time in which the thread that made it neither runs nor waits for a CPU."""
 
     def __init__(self) -> None:
         self._fd: int | None = None
@@ -270,20 +269,10 @@ class WorkClock:
             with suppress(OSError):
                 self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-    def restart(self) -> None:
-        self._started = self._now()
-
-    def elapsed(self) -> tuple[int, int, int, int]:
-        """Return the wall, CPU and blocked nanoseconds since `restart`, and the bytes from disk.
-
-        A thread is blocked while it neither runs nor waits for a CPU.
-        """
-        wall, cpu, queued, from_disk = map(operator.sub, self._now(), self._started)
-        return wall, cpu, max(0, wall - cpu - queued), from_disk
-
-    def _now(self) -> tuple[int, int, int, int]:
+    def nanoseconds(self) -> int:
+        """Return the clock's value. Only the difference between two values has a meaning."""
         queued = 0 if self._fd is None else int(os.pread(self._fd, 100, 0).split()[1])
-        return time.monotonic_ns(), time.thread_time_ns(), queued, disk_bytes()
+        return time.monotonic_ns() - time.thread_time_ns() - queued
 
     def close(self) -> None:
         if self._fd is not None:
@@ -346,6 +335,7 @@ def reserve(fd: int, start: int, size: int) -> None:
 def use_huge_pages(fd: int, start: int, size: int) -> None:
     """Try to give an unused part of a file in memory huge pages, which are quick to make and free.
 
+    With `map_pages`, that saves about 65 ms of CPU time for each slot of 38 MB.
     MADV_COLLAPSE (Linux 6.1) needs no privilege or setting. It does need one small page within each
     huge page, and a mapping whose address is aligned to a huge page.
     """

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import system
+from ..imaging import engines
 from ..stats import Stats
-from . import causes
 from .profile import Profile
+from .timing import OTHER, PLAN
 from .usage import Usage
 
 _KEEPS_UP = 0.1  # a loop that waits less than this share of its time is the slowest stage
@@ -16,6 +17,11 @@ _STARVED = 0.25  # decoders that wait for reads this much of the time have outru
 _STRAY_BYTES = 1 << 20  # a cold start reads this much of the libraries
 
 _PACK = 'make one file of them with `shmloader pack`, and pass shuffle="blocks"'
+
+_MOST = 0.5  # of the CPU time
+_NOTICEABLE = 0.5  # milliseconds for each image; a step that only adds to the plan takes far less
+_SLOW_PLAN = 5.0  # milliseconds; that is several times what a usual crop and resize take
+_NATIVE_FORMATS = {"JPEG", "PNG"}
 
 
 def verdict(
@@ -39,7 +45,7 @@ def verdict(
             "consumer": 1e9 * (steady - waited),
         }
         slowest, text = max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
-        cause = causes.cause(stats, profile) if slowest == "decode" else None
+        cause = _cause(stats, profile) if slowest == "decode" else None
         return slowest, f"{cause} {text}" if cause else text
     if waited < _KEEPS_UP * steady:
         return "consumer", "The loader keeps up: only a faster training step will help."
@@ -58,13 +64,13 @@ def verdict(
 
 def _decode_advice(stats: Stats, usage: Usage, profile: Profile) -> str:
     lacks_slots = usage.decoders_putting > usage.decoding / 2
-    if not lacks_slots and (cause := causes.cause(stats, profile)):
+    if not lacks_slots and (cause := _cause(stats, profile)):
         return cause
     if stats.copies > stats.batches / 2:
         return "Most batches are copies because many are held: keep fewer, or raise batch_slots."
     if lacks_slots:
         return "The decoders often have no free slot to write to: raise batch_slots."
-    return causes.too_few_cpus(stats, profile)
+    return _too_few_cpus(stats, profile)
 
 
 def read_from(usage: Usage, storage: str | None) -> str | None:
@@ -96,7 +102,7 @@ def _storage_advice(
             remedies.append(_PACK)
         else:
             remedies.append('pass shuffle="blocks" if the classes are mixed, as in a pack')
-    if reads_separately and not causes.has_cache(given):
+    if reads_separately and not _has_cache(given):
         remedies.append("pass cache= so that later epochs read less")
     remedies.append("use faster storage")
     where = {
@@ -105,3 +111,124 @@ def _storage_advice(
         "page cache": "which come from the page cache or a FUSE mount, not a local disk",
     }.get(origin or "", "which come from the page cache or a network, not a local disk")
     return f"The decoders wait for reads, {where}. To help: {'; or '.join(remedies)}."
+
+
+def _cause(stats: Stats, profile: Profile) -> str | None:
+    """Return the advice for a slow step, engine, file or dataset, or None if none stands out.
+
+    Each rule returns its advice, or None if it does not apply.
+    """
+    rules = _slow_step, _missing_engine, _large_images, _slow_resize, _slow_format, _own_code
+    return next(filter(None, (rule(stats, profile) for rule in rules)), None)
+
+
+def _too_few_cpus(stats: Stats, profile: Profile) -> str:
+    """Return the advice for decoders whose work has no part that stands out."""
+    cpus, decoders = system.cpu_share(), stats.decoders.workers
+    if decoders < cpus:
+        text = (
+            f"There are fewer decoders ({decoders}) than CPUs ({cpus}): raise n_decoders, or "
+            "num_workers in the drop-in."
+        )
+    else:
+        text = f"There are too few CPUs: this process has {cpus}. Give it more{_or_cache(stats)}."
+    if milliseconds := profile.milliseconds(profile.cpu.total()):
+        text += f" Each CPU can load about {1000 / milliseconds:.0f} images/s."
+    return text
+
+
+def _slow_step(stats: Stats, profile: Profile) -> str | None:
+    if not (steps := profile.steps):
+        return None
+    step = max(steps, key=profile.cpu.__getitem__)
+    cpu = profile.cpu[step]
+    together = profile.share(sum(profile.cpu[each] for each in steps))
+    if together > _MOST and profile.milliseconds(cpu) > _NOTICEABLE:
+        return (
+            f"The step {step} is slow: it takes {profile.share(cpu):.0%} of the CPU time, "
+            f"{profile.milliseconds(cpu):.1f} ms for each image. Make it cheaper, crop or resize "
+            "before it, or run it on the GPU."
+        )
+    step = max(steps, key=profile.led.__getitem__)
+    milliseconds = profile.milliseconds(profile.wall[step])
+    if profile.led[step] > profile.images / 2 and milliseconds > _NOTICEABLE:
+        return (
+            f"The step {step} is slow: it takes {milliseconds:.1f} ms for each image, and waits "
+            "for much of that time. Remove the wait, or use more decoders than CPUs."
+        )
+    return None
+
+
+def _missing_engine(stats: Stats, profile: Profile) -> str | None:
+    formats = profile.decoding.most_common(1)
+    if formats and formats[0][0] not in _NATIVE_FORMATS:
+        return None  # Pillow would decode these files anyway
+    is_off = stats.parameters["engine"] == "pillow"
+    if not engines.HAS_JPEG and (is_off or stats.pillow_fallbacks > stats.images / 2):
+        return (
+            "The native engine is missing, so Pillow decodes the files: `shmloader doctor` says "
+            "how to build it."
+        )
+    if is_off:
+        return 'The native engine is not in use: remove engine="pillow" from the dataset.'
+    return None
+
+
+def _large_images(stats: Stats, profile: Profile) -> str | None:
+    if (share := profile.share(profile.large_cpu)) <= _MOST:
+        return None
+    megapixels = profile.large_pixels / profile.large_files / 1e6
+    remedy = _or_cache(stats, "start the transform with Resize and pass cache=")
+    return (
+        f"The source images are very large: decoding and resizing files of about {megapixels:.1f} "
+        f"megapixels takes {share:.0%} of the CPU time. Store smaller copies{remedy}."
+    )
+
+
+def _slow_resize(stats: Stats, profile: Profile) -> str | None:
+    """A resize is postponed, even in a user's step, so its time is not that of any one step."""
+    share, milliseconds = profile.share(profile.cpu[PLAN]), profile.milliseconds(profile.cpu[PLAN])
+    if share <= _MOST or milliseconds <= _SLOW_PLAN:
+        return None
+    return (
+        f"Resizing is slow: it takes {share:.0%} of the CPU time, {milliseconds:.1f} ms for each "
+        "image. Start from smaller images, make no large ones on the way, and resize only once."
+    )
+
+
+def _slow_format(stats: Stats, profile: Profile) -> str | None:
+    for format, cpu in profile.decoding.most_common(1):
+        if format != "JPEG" and profile.share(cpu) > _MOST:
+            return (
+                f"{format} is a slow format: decoding it takes {profile.share(cpu):.0%} of the CPU "
+                f"time. Store the images as JPEG{_or_cache(stats)}."
+            )
+    if stats.pillow_fallbacks > stats.images / 2 and not _is_own_code_slow(stats, profile):
+        return (
+            "Pillow decoded most files, because the native engine does not handle their format. "
+            f"Store the images as JPEG in RGB{_or_cache(stats)}."
+        )
+    return None
+
+
+def _own_code(stats: Stats, profile: Profile) -> str | None:
+    if not _is_own_code_slow(stats, profile):
+        return None
+    method = "The dataset's decode" if stats.read_ring else "__getitem__"
+    if not stats.decoders.workers:
+        return "The dataset's own code is the slow part: make it cheaper."
+    return f"{method} is the slow part: raise n_decoders if it waits, or make it cheaper."
+
+
+def _is_own_code_slow(stats: Stats, profile: Profile) -> bool:
+    leads = profile.share(profile.cpu[OTHER]) > _MOST or profile.led[OTHER] >= profile.images / 2
+    return leads and not stats.parameters["engine"]
+
+
+def _has_cache(parameters: Mapping[str, Any]) -> bool:
+    return bool(parameters.get("cache") or parameters.get("cache_dir"))
+
+
+def _or_cache(stats: Stats, remedy: str = "pass cache= so that later epochs decode less") -> str:
+    lacks_one = "cache" in stats.parameters and not _has_cache(stats.parameters)
+    return f", or {remedy}" if lacks_one else ""

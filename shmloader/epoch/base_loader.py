@@ -3,26 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from ..batch.formats import RowFormat
 from ..datasets.readers import PathOf
 from ..datasets.source import SampleSource, source_for
-from ..errors import OptionError, SampleError, warn
+from ..errors import ArgumentError, OptionError, SampleError, warn
 from ..options import Options, whole_number
 from ..rng.seeds import WeightedChoice
 from ..stats import Stats
 from . import splits, states
 from .iterator import EpochConfig
 from .order import OrderSampler, block_length
-from .progress import EpochTracker, Progress
 from .runner import EpochRunner
+from .sampler import EpochTracker, Progress
 from .weights import weighted_choice
 
+_Arguments = ParamSpec("_Arguments")
+
+# What to use instead of PyTorch's arguments.
+_ADVICE = {
+    "num_workers": (
+        "DataLoader starts one decoder for each CPU, and n_decoders= sets another number. "
+        "SequentialLoader has no workers."
+    ),
+    "sampler": (
+        "Use shuffle= for a random order, weights= and num_samples= for a weighted one, rank= and "
+        "world_size= for distributed training, and dataset.subset() for a part of the images."
+    ),
+    "batch_sampler": "batch_size=, shuffle=, drop_last= and weights= decide the batches.",
+    "collate_fn": "Arrays and numbers are stacked, and other objects are put in lists.",
+    "pin_memory": "Batches are NumPy arrays in shared memory, which is not pinned.",
+    "pin_memory_device": "Batches are NumPy arrays in shared memory, which is not pinned.",
+    "prefetch_factor": "DataLoader's batch_slots= sets how many batches are loaded ahead.",
+    "worker_init_fn": "Each sample is seeded from seed=, so workers need no seeding.",
+    "generator": "seed= decides the order and the augmentation.",
+    "timeout": "DataLoader's sample_timeout= limits the seconds that one sample may take.",
+    "in_order": "Batches always arrive in order.",
+}
+
 _Self = TypeVar("_Self", bound="BaseLoader")
+
+
+def refuses_torch_arguments(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Have an `__init__` explain PyTorch's arguments. Its signature in `help()` stays the same."""
+
+    @functools.wraps(init)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if given := [name for name in kwargs if name in _ADVICE]:
+            lines = (
+                f"{name}= is an argument of PyTorch's loader, not of this one. {_ADVICE[name]}\n"
+                for name in given
+            )
+            raise ArgumentError(
+                f"{''.join(lines)}To keep PyTorch's arguments, use shmloader.torch.DataLoader."
+            )
+        init(*args, **kwargs)
+
+    return checked
 
 
 class BaseLoader:
@@ -62,9 +104,16 @@ class BaseLoader:
         source.expect_order(is_sequential=self._options.shuffle is not True)
         pads = self._options.pad_last
         rows = sampler.batch_size if pads else min(sampler.batch_size, sampler.size)
-        batch_format = RowFormat(rows, pads=pads)
-        config = EpochConfig(sampler, source, batch_format, self._options, progress, self._inline)
-        config = config._replace(on_startup=self._on_startup, weights=self._weights)
+        config = EpochConfig(
+            sampler=sampler,
+            source=source,
+            batch_format=RowFormat(rows, pads=pads),
+            options=self._options,
+            progress=progress,
+            inline=self._inline,
+            on_startup=self._on_startup,
+            weights=self._weights,
+        )
         iterator = self._runner.start(config, self._parameters(source))
         self._tracker.start(progress)
         return iterator

@@ -30,8 +30,7 @@ from ..pipeline.pipeline import Pipeline
 from ..rng.seeds import WeightedChoice
 from .cache_owner import CacheOwner
 from .failures import FailureLog
-from .progress import Progress
-from .sampler import BatchSampler
+from .sampler import BatchSampler, Progress
 
 if TYPE_CHECKING:
     from ..pipeline.inline import InlinePipeline

@@ -115,17 +115,15 @@ class OrderSampler(BatchSampler):
 
     def requests(self, epoch: int, position: int = 0) -> Iterator[BatchRequest]:
         if self.block:
-            requests = self._own_block_requests if self.splits else self._shared_block_requests
-            yield from requests(epoch, position)
+            yield from self._block_requests(epoch, position)
             return
-        if self.weights:
-            for at, start, stop, _ in self._spans(position):
-                indices = self.weights.draw(self.seed, epoch, start, stop)
-                yield BatchRequest(epoch, at, start, indices)
-            return
-        shuffled = permutation(self.size, self.seed, epoch) if self.shuffle else None
+        is_shuffled = self.shuffle and not self.weights
+        shuffled = permutation(self.size, self.seed, epoch) if is_shuffled else None
         for at, start, stop, _ in self._spans(position):
-            indices = np.arange(start, stop) if shuffled is None else shuffled[start:stop]
+            if self.weights:
+                indices = self.weights.draw(self.seed, epoch, start, stop)
+            else:
+                indices = np.arange(start, stop) if shuffled is None else shuffled[start:stop]
             yield BatchRequest(epoch, at, start, indices)
 
     def requests_after(self, epoch: int) -> Iterator[BatchRequest]:
@@ -139,37 +137,26 @@ class OrderSampler(BatchSampler):
         # It is shuffled, because bad files are often neighbours.
         return replace(self, batch_size=1, shuffle=True, rank=0, world_size=1, splits=())
 
-    def _own_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
-        indices, turns = self._block_order(epoch)
-        splits = continued(self.splits, position, self.world_size)
-        done = count(position - splits[-1].position, self.rank, self.world_size)
-        most = self.batches_left(position) * self.batch_size
-        places = share(turns, splits, self.rank)[done : done + most]
-        indices, turns = indices[places], turns[places]
-        settled, rows = self._settled(turns), slice(0, 0)
-        for at, start, stop, _ in self._spans(position):
-            rows = slice(rows.stop, rows.stop + stop - start)
-            request = BatchRequest(epoch, at, start, indices[rows], turns[rows])
-            yield request._replace(settled=int(settled[rows.stop]), places=places[rows])
-
-    def _shared_block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
-        """Yield the batches of release 1, in which every rank reads a part of every block."""
-        indices, turns = self._block_order(epoch)
-        last = position + self.batches_left(position) * self.batch_size * self.world_size
-        settled = self._settled(turns[:last])
-        for at, start, stop, end in self._spans(position):
-            rows = slice(start, stop)
-            request = BatchRequest(epoch, at, start, indices[rows], turns[rows])
-            yield request._replace(settled=int(settled[end]), places=np.arange(start, stop))
-
-    def _block_order(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the index and the turn of each sample, in the order of a single rank."""
+    def _block_requests(self, epoch: int, position: int) -> Iterator[BatchRequest]:
         indices, turns = block_permutation(self.size, self.block, self.seed, epoch)
-        return indices if (stored := self.stored_order()) is None else stored[indices], turns
-
-    def _settled(self, turns: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each sample, the lowest turn that is still to come. Readers may read all below."""
-        return np.minimum.accumulate(np.append(turns, self.size)[::-1])[::-1]
+        if (stored := self.stored_order()) is not None:
+            indices = stored[indices]
+        most = self.batches_left(position) * self.batch_size
+        if self.splits:
+            splits = continued(self.splits, position, self.world_size)
+            done = count(position - splits[-1].position, self.rank, self.world_size)
+            places = share(turns, splits, self.rank)[done : done + most]
+        else:  # the state is from release 1, in which every rank reads a part of every block
+            places = np.arange(min(self.size, position + most * self.world_size))
+        # For each sample, the lowest turn that is still to come. Readers may read all below it.
+        settled = np.minimum.accumulate(np.append(turns[places], self.size)[::-1])[::-1]
+        taken = 0  # of `places`
+        for at, start, stop, end in self._spans(position):
+            first, taken = (taken, taken + stop - start) if self.splits else (start, end)
+            own = places[first : first + stop - start]
+            yield BatchRequest(
+                epoch, at, start, indices[own], turns[own], int(settled[taken]), places=own
+            )
 
     def _spans(self, position: int) -> Iterator[tuple[int, int, int, int]]:
         """For each batch: its position, this rank's start and stop, and the next position."""

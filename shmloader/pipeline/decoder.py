@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import pickle
+import threading
 import time
 import traceback
 from collections import deque
@@ -16,21 +18,54 @@ import numpy as np
 
 from .. import system
 from ..batch.layout import Columns, Layout
-from ..errors import WorkerError, warning_sink
+from ..errors import warning_sink
 from ..memory.ring import Ring
 from .ipc import messages
-from .ipc.cancellation import CancellationToken, DecoderCancelled
 from .ipc.channel import Channel
 from .ipc.messages import NOT_STORED, TASK, BatchRing, FatalError, ReadRing, Run, RunDone
 from .ipc.status_table import STARTING, WorkerStatusTable
 from .job import Job
-from .run_loaders import Task, Worker, run_loader_for
+from .run_loaders import RunLoader, Task, Worker, run_loader_for
 
 _Result = TypeVar("_Result")
 
 
 class _CannotRun(Exception):
     """The decoder itself failed in the middle of a task. The task's sample is not the cause."""
+
+
+class DecoderCancelled(BaseException):
+    """Ends a decoder. It is not an Exception, because that would count as a failed sample."""
+
+
+class CancellationToken:
+    """Does for a decoder thread what SIGKILL does for a decoder process.
+
+    The decoder holds the token while it may write to a slot. It releases the token to run the
+    dataset's code, which may never return. After `cancel`, it cannot get the token back.
+    """
+
+    def __init__(self) -> None:
+        self._is_cancelled = False
+        self._held = threading.Lock()
+        self._held.acquire()
+
+    def release(self) -> None:
+        """Allow cancellation. The decoder must not write to a slot until `acquire` returns."""
+        self._held.release()
+
+    def acquire(self) -> None:
+        """Take the token back, or raise DecoderCancelled."""
+        self._held.acquire()
+        if self._is_cancelled:
+            raise DecoderCancelled
+
+    def cancel(self) -> bool:
+        """Request cancellation. Returns True once the decoder has stopped writing."""
+        self._is_cancelled = True
+        if is_free := self._held.acquire(blocking=False):
+            self._held.release()
+        return is_free
 
 
 def run_decoder(
@@ -47,8 +82,7 @@ def run_decoder(
             feeder.send(messages.Started(time.monotonic_ns()))
             _Decoder(job, status_table, feeder, worker_id, token).serve()
         except Exception:  # no sample caused this, so a new decoder would fail too
-            error = WorkerError(f"A decoder cannot run:\n{traceback.format_exc()}")
-            feeder.send(FatalError(pickle.dumps(error)))
+            feeder.send(FatalError.of(f"A decoder cannot run:\n{traceback.format_exc()}"))
 
 
 class _Decoder(Worker):
@@ -82,16 +116,23 @@ class _Decoder(Worker):
         self._job.source.start_worker(self._worker_id)
         self._status_table.clear(self._worker_id)
         try:
-            loader, self._clock = run_loader_for(self._job, self), system.WorkClock()
-            with closing(self._clock), loader.fetcher.hooks():
+            loader, self._blocked = run_loader_for(self._job, self), system.BlockedClock()
+            with closing(self._blocked), loader.fetcher.hooks():
                 while True:
-                    run = self._next_run()
-                    self._clock.restart()
-                    report = loader.load(self._tasks_of(run), run.slot)
-                    self._status_table.clear(self._worker_id)
-                    self._feeder.send(RunDone(*self._clock.elapsed(), report.dumps()))
+                    self._feeder.send(self._load(loader, self._next_run()))
         finally:
             self._job.source.stop_worker()
+
+    def _load(self, loader: RunLoader, run: Run) -> RunDone:
+        self._started = self._clocks()
+        report = loader.load(self._tasks_of(run), run.slot)
+        self._status_table.clear(self._worker_id)
+        wall, cpu, blocked, from_disk = map(operator.sub, self._clocks(), self._started)
+        return RunDone(wall, cpu, max(0, blocked), from_disk, report.dumps())
+
+    def _clocks(self) -> tuple[int, int, int, int]:
+        blocked = self._blocked.nanoseconds()
+        return time.monotonic_ns(), time.thread_time_ns(), blocked, system.disk_bytes()
 
     def _next_run(self) -> Run:
         while not self._runs:
@@ -189,5 +230,5 @@ class _Decoder(Worker):
                 self._receive()
         except Exception as error:
             raise _CannotRun from error
-        self._clock.restart()
+        self._started = self._clocks()
         self._status_table.begin(self._worker_id, task.task_id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ from ..datasets.caching.lookup import caching_for
 from ..datasets.readers import Reader
 from ..rng.generators import UserGenerators
 from ..rng.reseeding import warn_if_steps_miss_reseeding
-from ..rng.seeds import sample_seeds, set_sample_seed
+from ..rng.seeds import sample_seed, set_sample_seed
 from .job import Job
 
 
@@ -35,7 +36,7 @@ class Fetcher:
 
     def __init__(self, job: Job) -> None:
         source, options, traits = job.source, job.options, job.source.traits
-        self.seed_of = sample_seeds(options.seed)
+        self.seed_of = functools.partial(sample_seed, options.seed)
         self._source = source
         self._cache_hits = 0
         self._lazy = self._decodes = self._generators = None

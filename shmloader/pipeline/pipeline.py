@@ -11,25 +11,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .. import interrupts
+from .. import interrupts, system
 from ..batch.formats import WrittenRows
 from ..batch.records import BatchRequest, LoadedBatch
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
-from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit, warn
+from ..errors import DatasetError, Failure, ShmLoaderError, WorkerError, describe_exit, warn
+from ..imaging.settings import user_plugins
 from ..memory.leases import Leases
 from ..memory.ring import Ring, RingSize
 from ..options import Options
-from . import sizing
-from .backends.start import start_workers
+from .backends.pickling import PickledJob, dump_job
+from .backends.processes import ProcessWorkers
 from .backends.worker_group import NOTICE_AFTER, WorkerGroup, slow_start
 from .ipc import messages
 from .ipc.channel import wait_for
 from .ipc.messages import BatchReady, Capacity, FatalError, Release
 from .job import Job, Launch
 from .reports import Report
-from .ring_growth import RingGrowth
+from .sizing import RingGrowth, grows
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -63,7 +64,7 @@ class Pipeline:
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._counters = EpochCounters(0, {})
         self._period = 0  # counts the calls of `report_to`, to tell which one a Usage belongs to
-        self._workers = start_workers(job, launch)
+        self._workers = _start_workers(job, launch)
         self.on_close = [job.resources.forget_rings]  # these are called last to first
         # The cleanup must not refer to the dataset, which may itself refer to the loader.
         cleanup = functools.partial(_close, self._workers, self.on_close)
@@ -220,7 +221,8 @@ class Pipeline:
         workers, since = self._workers, time.monotonic_ns()
         self.is_waiting = True
         sentinels = [decoder.sentinel for decoder in workers.processes] if seconds else ()
-        readable = wait_for([workers.control, workers.feeder], seconds, sentinels)
+        ready = wait_for([workers.control, workers.feeder, *sentinels], seconds)
+        readable = [channel for channel in ready if not isinstance(channel, int)]
         self.is_waiting = False
         if seconds and not readable:
             workers.report_exits()
@@ -265,11 +267,12 @@ class Pipeline:
             self._notices.add(message)  # each decoder may send the same one
             warn(message.text.decode())
         elif isinstance(message, FatalError):
-            raise pickle.loads(message.error)
+            raise message.error()
 
     def _map_ring(self, message: messages.BatchRing) -> None:
-        if sizing.grows(self._job.options, RingSize(message.slots, message.slot_bytes)):
-            self._growth = RingGrowth(message)
+        size = RingSize(message.slots, message.slot_bytes)
+        if grows(self._job.options, size):
+            self._growth = RingGrowth(message.fd, size)
             self.on_close.append(self._growth.close)
         self.ring = self._job.resources.map(message)
         slots = 1 if self._growth else self._usual_slots(message.slots)
@@ -297,7 +300,7 @@ class Pipeline:
             while control.fileno() >= 0 and wait_for([control], 1.0):
                 for message in control.receive(wait=False):
                     if isinstance(message, FatalError):
-                        return pickle.loads(message.error)  # type: ignore[no-any-return]
+                        return message.error()
         self.close()
         fate = describe_exit(self._workers.exit_code() or 0)
         return WorkerError(f"The workers' parent process {fate}.")
@@ -308,3 +311,43 @@ def _close(workers: WorkerGroup, on_close: list[Callable[[], None]]) -> None:
         workers.stop()
         while on_close:
             on_close.pop()()
+
+
+def _start_workers(job: Job, launch: Launch | None) -> WorkerGroup:
+    """Start the job's workers as threads or processes, and return them."""
+    if launch:
+        from .backends.contexts import ContextWorkers
+
+        return ContextWorkers(job, launch)
+    if job.options.in_threads:
+        from .backends.threads import ThreadWorkers  # it imports all of the workers' code
+
+        return ThreadWorkers(job)
+    return ProcessWorkers(job, _pickle_unless_forking(job))
+
+
+def _pickle_unless_forking(job: Job) -> PickledJob | None:
+    """Return the job for a fresh interpreter, or None if the workers are to be forked.
+
+    A fresh interpreter inherits nothing from the training process, but imports users' code slowly.
+    """
+    context = job.options.multiprocessing_context
+    if context == "fork":
+        return None
+    prefers_fork = (
+        job.source.traits.runs_user_code or user_plugins() or job.source.protocols.needs_fork
+    )
+    if context == "spawn" or not system.LINUX or not prefers_fork:
+        return dump_job(job)
+    from .backends.threads import may_hold_locks
+
+    if may_hold_locks():
+        try:
+            return dump_job(job)
+        except DatasetError:
+            warn(
+                "This dataset cannot be pickled, so its workers are forked while another loader's "
+                "threads run. They will hang if they inherit a held lock. Use the same backend "
+                "for both loaders."
+            )
+    return None

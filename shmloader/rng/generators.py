@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import pickle
 import random
@@ -13,15 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import warn
-from . import legacy_numpy
 from .reachable import reachable
 from .seeds import mix
 
-_PYTHON: Any = random._inst
-_seed_python = super(random.Random, _PYTHON).seed
-
 # Seeding takes about 10 microseconds. Any further generators are seeded only when they are found.
 _MOST_SEEDED = 256
+
+_MT19937_STATE = ctypes.c_uint32 * 625  # the words, and the position in them
 
 
 class _Handle(NamedTuple):
@@ -37,8 +36,8 @@ class UserGenerators:
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
-        self._globals = [_python_handle(random), _numpy_handle(np.random)]
-        self._seed_numpy = legacy_numpy.global_seeder()
+        self._python, self._numpy = _python_handle(random), _numpy_handle(np.random)
+        self._seed_numpy = numpy_seeder()
         self._torch: _Handle | None = None
         self._private: dict[object, tuple[_Handle, int]] = {}  # each with the number of its seed
         self._known: set[object] = set()
@@ -61,11 +60,9 @@ class UserGenerators:
     def seed(self, seed: int) -> None:
         """Seed all the generators from one sample's seed."""
         # Each gets a different seed. Otherwise generators of one kind would give the same numbers.
-        # This is `random.seed` without its checks. `set_sample_seed` would give the same numbers.
-        _seed_python(seed)
-        _PYTHON.gauss_next = None
+        self._python.seed(seed)  # `set_sample_seed` would give the same numbers
         self._seed_numpy(mix(seed))
-        for handle, number in self._private.values() if self._private else ():
+        for handle, number in self._private.values():
             handle.seed(mix(seed + number))
         while self._unseeded:
             handle, number = self._unseeded.pop()
@@ -93,7 +90,7 @@ class UserGenerators:
 
     def _all(self) -> list[_Handle]:
         private = (handle for handle, _ in self._private.values())
-        return [*self._globals, *private, *filter(None, [self._torch]), *self._gpus]
+        return [self._python, self._numpy, *private, *filter(None, [self._torch]), *self._gpus]
 
     def _notice_torch(self) -> bool:
         if self._torch is None and hasattr(sys.modules.get("torch"), "default_generator"):
@@ -149,7 +146,7 @@ def _python_handle(generator: Any) -> _Handle:
 
 def _numpy_handle(generator: Any) -> _Handle:
     return _Handle(
-        functools.partial(legacy_numpy.seed_state, generator),
+        functools.partial(_seed_numpy, generator),
         functools.partial(generator.get_state, legacy=False),
         generator.set_state,
     )
@@ -201,3 +198,37 @@ def _private_handle(value: object) -> _Handle | None:
     if kind is getattr(sys.modules.get("torch"), "Generator", None):
         return _torch_handle(value)
     return None
+
+
+def _seed_numpy(generator: Any, seed: int) -> None:
+    generator.seed([seed >> 32, seed & 0xFFFFFFFF])
+
+
+def numpy_seeder() -> Callable[[int], None]:
+    """Return a function that does `_seed_numpy` for `np.random`, but more quickly if it can.
+
+    NumPy checks a list with several array operations, which makes a CIFAR sample with a crop and a
+    flip take 20% longer. So C code writes the same words into the generator's state.
+    """
+    slowly = functools.partial(_seed_numpy, np.random)
+    try:
+        from ._seeding import reseed
+    except ImportError:
+        return slowly
+    get_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
+    bits = get_bits()
+    if type(bits) is not np.random.MT19937:
+        return slowly
+    state, mark = memoryview(_MT19937_STATE.from_address(bits.ctypes.state_address)), bytearray(8)
+    expected = bits.state["state"]  # the layout is not documented
+    if bytes(state) != expected["key"].tobytes() + np.int32(expected["pos"]).tobytes():
+        return slowly
+
+    def seed(seed: int) -> None:
+        if get_bits() is not bits:
+            slowly(seed)
+        elif reseed(state, mark, seed):  # it was used, so it may have stored a Gaussian number
+            np.random.seed(0)
+            reseed(state, mark, seed)
+
+    return seed

@@ -51,11 +51,6 @@ def sample_seed(seed: int, epoch: int, place: int, index: int) -> int:
     return mix(_SAMPLE, seed, epoch, place, index)
 
 
-def sample_seeds(seed: int) -> Callable[[int, int, int], int]:
-    """Return `sample_seed` for one loader's seed, as a function that is quicker to call."""
-    return functools.partial(mix, _SAMPLE, seed)
-
-
 class WeightedChoice:
     """Draws samples with replacement, in proportion to their integer weights.
 

@@ -75,9 +75,13 @@ class Arguments(NamedTuple):
         """Raises NeedsPyTorch if this torch does not fit."""
         internals.check()
         keys, is_batched, length = internals.keys_of(loader)
-        sampler, batch_sampler = (None, keys) if is_batched else (keys, None)
-        others = (getattr(loader, name) for name in cls._fields[5:])
-        return cls(loader.dataset, sampler, batch_sampler, extras, length, *others)
+        found: dict[str, Any] = {
+            "sampler": None if is_batched else keys,
+            "batch_sampler": keys if is_batched else None,
+            "extras": extras,
+            "reported_length": length,
+        }
+        return cls(**found, **{n: getattr(loader, n) for n in cls._fields if n not in found})
 
     @property
     def is_stream(self) -> bool:

@@ -13,7 +13,7 @@ from ..datasets.readers import PathOf
 from ..epoch.descriptions import loader_repr
 from ..errors import OptionError
 from ..stats import Stats
-from .arguments import Extras
+from .arguments import Extras, added_options
 from .internals import NeedsPyTorch, draws_each_once
 from .patching import accelerate
 from .patching.records import record_of
@@ -89,20 +89,8 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
     ) -> None:
         if shuffle == "blocks":  # type: ignore[comparison-overlap]
             raise OptionError('shuffle="blocks" needs shmloader.DataLoader, which has no sampler')
-        ours: dict[str, Any] = {
-            "native": native,
-            "exact": exact,
-            "device": device,
-            "n_readers": n_readers,
-            "read_slots": read_slots,
-            "batch_slots": batch_slots,
-            "on_error": on_error,
-            "max_errors": max_errors,
-            "sample_timeout": sample_timeout,
-            "cache": cache,
-            "cache_dir": cache_dir,
-            "path_of": path_of,
-        }
+        given = locals()
+        ours = {name: given[name] for name in _ADDED_OPTIONS}
         runner = TorchRunner(Extras.of(**ours))
         runner.epochs.prepare(dataset, runner.extras.options)  # the sampler asks for the length
         super().__init__(
@@ -176,6 +164,9 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_ADDED_OPTIONS = added_options(DataLoader)
 
 
 def _as_given(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -16,9 +16,8 @@ from ..datasets.source import source_for
 from ..epoch import descriptions, states
 from ..epoch.runner import EpochRunner
 from ..errors import OptionError, warn
-from .analysis import Analysis, check_can_serve
 from .arguments import Arguments, Extras
-from .epoch import epoch_config
+from .epoch import Analysis, check_can_serve, epoch_config
 from .internals import NeedsPyTorch
 from .iterator import TorchIterator
 from .state import EpochState, SamplerSetup

@@ -26,7 +26,7 @@ from ..rng.seeds import substitutes
 from . import internals
 from .arguments import Arguments
 from .batches import collation
-from .keys import is_index_list, like, members
+from .sampler import is_index_list, like, members
 from .translation.folders import FolderSource, native_source
 from .translation.rules import NotNative
 

@@ -10,8 +10,7 @@ from support import Numbers, Threaded, is_shared
 from shmloader import DataLoader, system
 from shmloader.diagnostics.usage import Usage
 from shmloader.memory.ring import Ring, RingSize, allocate, reserve_slot
-from shmloader.pipeline.ipc.messages import BatchRing
-from shmloader.pipeline.ring_growth import RingGrowth
+from shmloader.pipeline.sizing import RingGrowth
 
 MIB = 1 << 20
 
@@ -59,7 +58,7 @@ def test_the_epoch_goes_on_if_a_later_slot_gets_no_memory(monkeypatch, slots):
 )
 def test_only_batches_that_are_often_late_call_for_the_last_slot(period, waited, wanted):
     with open(system.nameless_memory(4 * MIB), "rb") as file:
-        growth = RingGrowth(BatchRing(file.fileno(), 4, MIB, b""))
+        growth = RingGrowth(file.fileno(), RingSize(4, MIB))
     assert growth.add_slot() and growth.add_slot()
     most = 0
     for batch in range(100):

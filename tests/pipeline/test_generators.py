@@ -12,7 +12,8 @@ from support import Computed, Numbers, epochs, noise
 
 from shmloader import DataLoader, SequentialLoader
 from shmloader import transforms as T
-from shmloader.rng import legacy_numpy, seeds
+from shmloader.rng import seeds
+from shmloader.rng.generators import numpy_seeder
 
 KINDS = pytest.mark.parametrize("kind", [SequentialLoader, DataLoader])
 
@@ -140,12 +141,12 @@ def test_numpys_global_generator_is_seeded_as_numpy_would(seed, bits):
         seed_with(seed)
         return np.random.normal(size=4).tolist(), np.random.bytes(3000)
 
-    before, seeders = np.random.get_bit_generator(), [legacy_numpy.global_seeder()]
+    before, seeders = np.random.get_bit_generator(), [numpy_seeder()]
     expected = lambda: draws(lambda _: np.random.seed([seed >> 32, seed % 2**32]))  # noqa: E731
     assert draws(seeders[0]) == expected()
     np.random.set_bit_generator(bits())
     try:
-        for seeder in (*seeders, legacy_numpy.global_seeder()):
+        for seeder in (*seeders, numpy_seeder()):
             assert draws(seeder) == expected()
     finally:
         np.random.set_bit_generator(before)

@@ -123,7 +123,7 @@ def first_samples(root: str, job: Job, samples: int, **options: Any) -> Epochs:
 def with_stats_timed(root: str, job: Job, **options: Any) -> DataLoader:
     """Times the bookkeeping directly: it is too small to show in a run without it."""
     from shmloader.diagnostics.counters import EpochCounters
-    from shmloader.pipeline.feeder.meter import Meter
+    from shmloader.pipeline.feeder.loop import Meter
 
     spent = memoryview(mmap.mmap(-1, 16)).cast("d")  # by the feeder, and by this process
 

@@ -25,7 +25,7 @@ from ..ipc.channel import Channel
 from ..ipc.messages import DecoderExited, DecoderWaiting, Message, StartDecoder, StatusTable
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job, Launch
-from . import worker_setup
+from . import worker_group
 from .pickling import ByValue, dump_job
 from .processes import ProcessWorkers
 from .worker_group import GRACE
@@ -127,9 +127,9 @@ def _decode(job: Job, worker_id: int, link: Channel) -> None:
     if job.source.traits.has_own_file_positions:
         system.unshare_read_positions()
     if not job.source.traits.is_stateful:
-        worker_setup.ignore_signals(worker_setup.consumer_signals())
+        worker_group.ignore_signals(worker_group.consumer_signals())
         if job.source.traits.runs_user_code:
-            worker_setup.use_one_thread()
+            worker_group.use_one_thread()
     status_table, feeder = _connect(job, link)
     # End-of-file on these two means that this process is gone, so it must come no sooner or later.
     kept = [os.dup(channel.fileno()) for channel in (link, feeder)]

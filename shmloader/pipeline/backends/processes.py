@@ -15,8 +15,7 @@ from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import Setup
 from ..job import Job
 from .pickling import PickledJob
-from .worker_group import EXIT_CHECK, GRACE, ONE_THREAD, WorkerGroup
-from .worker_setup import consumer_signals
+from .worker_group import EXIT_CHECK, GRACE, ONE_THREAD, WorkerGroup, consumer_signals
 
 _STOP_TIMEOUT = GRACE + 1.0
 _REAP_TIMEOUT = 30.0  # a killed fork of a large process takes seconds to free its page tables

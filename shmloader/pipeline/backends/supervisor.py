@@ -15,35 +15,35 @@ import math
 import multiprocessing
 import os
 import pickle
-import select
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ... import system
-from ...errors import ShmLoaderError, WorkerError, WorkersInterrupted, describe_exit
+from ...errors import ShmLoaderError, WorkersInterrupted, describe_exit
 from ..decoder import run_decoder
 from ..feeder.loop import run_feeder
 from ..fetcher import import_hooks
-from ..ipc.channel import Channel
+from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import (
     DecoderExited,
     DecoderWaiting,
+    DecoderWanted,
     FatalError,
     KillDecoder,
     Message,
     Setup,
     StartDecoder,
+    StatusTable,
 )
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
-from . import pickling, worker_setup
-from .adoption import AdoptedDecoders
+from . import pickling, worker_group
 from .worker_group import EXIT_CHECK, GRACE, ONE_THREAD
 
 _EXIT_DELAY = 0.0005  # seconds; a process closes its sentinel a moment before it can be reaped
@@ -74,7 +74,7 @@ def main(
     try:
         system.unshare_read_positions()
         gc.freeze()  # collecting inherited objects would run their finalizers, and copy pages
-        worker_setup.ignore_signals(signals)
+        worker_group.ignore_signals(signals)
         signal.signal(signal.SIGINT, lambda number, _: _interrupts.append(number))
         signal.siginterrupt(signal.SIGINT, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
@@ -83,10 +83,9 @@ def main(
     except EOFError:
         pass
     except ShmLoaderError as error:
-        control.send(FatalError(pickle.dumps(error)))
+        control.send(FatalError.of(error))
     except BaseException:
-        failure = WorkerError(f"The workers could not be run:\n{traceback.format_exc()}")
-        control.send(FatalError(pickle.dumps(failure)))
+        control.send(FatalError.of(f"The workers could not be run:\n{traceback.format_exc()}"))
     finally:
         os._exit(0)
 
@@ -142,7 +141,7 @@ class _Supervisor:
         system.adopt_orphans()
         if not job.adopts_decoders:
             if job.source.traits.runs_user_code:  # the built-in datasets call no numerical library
-                worker_setup.use_one_thread()
+                worker_group.use_one_thread()
                 system.keep_freed_memory()
             import_hooks(job)
         gc.freeze()
@@ -150,24 +149,25 @@ class _Supervisor:
     def _serve(self, to_feeder: Channel) -> None:
         """Serve the feeder until it dies, or until the consumer stops the workers or dies."""
         while os.getppid() == self._parent:
-            fds = [channel.fileno() for channel in self._own_channels] + self._adopted.fds
-            ready = _wait(fds + [child.sentinel for child in self._children], EXIT_CHECK)
+            sentinels = [child.sentinel for child in self._children]
+            ready = wait_for([*self._own_channels, *self._adopted.links, *sentinels], EXIT_CHECK)
             self._adopted.forget_ended(ready)
-            if self._control.fileno() in ready:
+            if self._control in ready:
                 self._handle_consumer(self._control.receive(), to_feeder)
             if self._is_interrupted():
-                return self._report(WorkersInterrupted("Ctrl-C has stopped the workers."))
-            if to_feeder.fileno() in ready:
+                error = WorkersInterrupted("Ctrl-C has stopped the workers.")
+                return self._control.send(FatalError.of(error))
+            if to_feeder in ready:
                 try:
                     self._handle_feeder(to_feeder)
                 except EOFError:
                     if not self._feeder:  # the thread ends only when the consumer has hung up
                         return
-                    _wait([self._control.fileno(), self._feeder.sentinel], EXIT_CHECK)
+                    wait_for([self._control, self._feeder.sentinel], EXIT_CHECK)
             if self._feeder and self._feeder.exitcode is not None:
                 fate = describe_exit(self._feeder.exitcode)
                 text = f"The feeder process, which runs the dataset's read(), {fate}."
-                return self._report(WorkerError(text))
+                return self._control.send(FatalError.of(text))
             self._report_exits(to_feeder)
 
     def _is_interrupted(self) -> bool:
@@ -176,11 +176,8 @@ class _Supervisor:
         Decoders that cannot be replaced take the signal themselves, and a script may ignore it.
         """
         if self._job.source.traits.is_stateful:
-            return bool(_interrupts) and not self._adopted.fds
+            return bool(_interrupts) and not self._adopted.links
         return bool(_interrupts) and self._job.stops_at_ctrl_c
-
-    def _report(self, error: WorkerError) -> None:
-        self._control.send(FatalError(pickle.dumps(error)))
 
     def _handle_consumer(self, received: list[Message], to_feeder: Channel) -> None:
         """Learn which decoders the consumer has started, and which of them have ended."""
@@ -244,7 +241,7 @@ class _Supervisor:
         while running := [child.sentinel for child in self._children if child.exitcode is None]:
             if time.monotonic() > deadline:
                 break
-            if _wait(running, EXIT_CHECK):
+            if wait_for(running, EXIT_CHECK):
                 time.sleep(_EXIT_DELAY)
         for child in self._children:
             child.kill()
@@ -258,19 +255,11 @@ class _Supervisor:
     def _outlast_adopted(self) -> None:
         """Wait for the adopted decoders. It is the consumer that ends them, unless it has gone."""
         deadline = math.inf
-        while self._adopted.fds and time.monotonic() < deadline:
-            self._adopted.forget_ended(_wait(self._adopted.fds, EXIT_CHECK))
+        while self._adopted.links and time.monotonic() < deadline:
+            self._adopted.forget_ended(wait_for(self._adopted.links, EXIT_CHECK))
             if os.getppid() != self._parent or self._is_interrupted():
                 deadline = min(deadline, time.monotonic() + GRACE)
         self._adopted.kill_all()
-
-
-def _wait(fds: list[int], seconds: float) -> list[int]:
-    """Like multiprocessing.connection.wait, which is slow to import."""
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return [fd for fd, _ in poll.poll(seconds * 1000)]
 
 
 def _kill_orphans() -> None:
@@ -284,3 +273,73 @@ def _kill_orphans() -> None:
                     with suppress(psutil.Error):
                         orphan.kill()
                 os.wait()
+
+
+class _Adopted(NamedTuple):
+    link: Channel  # it gets end-of-file when the decoder has ended
+    pid: int
+
+
+class AdoptedDecoders:
+    """The decoders that the consumer starts, as `contexts.py` describes.
+
+    It connects each to the feeder, and kills it if the consumer cannot.
+    """
+
+    def __init__(self, control: Channel, status_table_fd: int) -> None:
+        self._control, self._status_table_fd = control, status_table_fd
+        self._running: dict[int, _Adopted] = {}
+        self._requests: dict[int, StartDecoder] = {}  # whose decoder has not arrived yet
+        self._connected: set[int] = set()  # the ids that have had a decoder
+
+    @property
+    def links(self) -> list[Channel]:
+        """The links of the decoders that are running."""
+        return [decoder.link for decoder in self._running.values()]
+
+    def add(self, message: DecoderWaiting) -> None:
+        self._forget(message.worker_id)
+        self._running[message.worker_id] = _Adopted(Channel.from_fd(message.fd), message.pid)
+        self._connect(message.worker_id)
+
+    def request(self, message: StartDecoder) -> None:
+        """Give the feeder's socket to a decoder. The consumer starts the first ones unasked."""
+        self._requests[message.worker_id] = message
+        if message.worker_id in self._connected:
+            self._control.send(DecoderWanted(message.worker_id))
+        else:
+            self._connect(message.worker_id)
+
+    def kill(self, worker_id: int) -> None:
+        if decoder := self._running.get(worker_id):
+            with suppress(ProcessLookupError):
+                os.kill(decoder.pid, signal.SIGKILL)
+
+    def kill_all(self) -> None:
+        for worker_id in self._running:
+            self.kill(worker_id)
+
+    def stop_waiting(self) -> None:
+        """Have the decoders that still wait for the feeder's socket exit."""
+        for request in self._requests.values():
+            os.close(request.fd)
+        self._requests.clear()
+        for decoder in self._running.values():
+            decoder.link.finish_sending()
+
+    def forget_ended(self, readable: Container[object]) -> None:
+        for worker_id, decoder in list(self._running.items()):
+            if decoder.link in readable:  # a decoder sends nothing on its link
+                self._forget(worker_id)
+
+    def _forget(self, worker_id: int) -> None:
+        if decoder := self._running.pop(worker_id, None):
+            decoder.link.close()
+
+    def _connect(self, worker_id: int) -> None:
+        if worker_id in self._running and worker_id in self._requests:
+            link, request = self._running[worker_id].link, self._requests.pop(worker_id)
+            link.post(StatusTable(self._status_table_fd))
+            link.send(request)
+            os.close(request.fd)
+            self._connected.add(worker_id)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import threading
 from contextlib import ExitStack, closing, suppress
 
 from ... import system
 from ...errors import WorkerError
-from ..decoder import run_decoder
+from ..decoder import CancellationToken, run_decoder
 from ..feeder.loop import run_feeder
-from ..ipc.cancellation import CancellationToken
 from ..ipc.channel import Channel, wait_for
 from ..ipc.messages import DecoderExited, FatalError, KillDecoder, StartDecoder
 from ..ipc.status_table import WorkerStatusTable
@@ -113,8 +111,7 @@ class _Supervisor:
                 try:
                     self._serve(consumer)
                 except Exception as error:
-                    failure = WorkerError(f"The workers could not be run: {error}")
-                    self._control.send(FatalError(pickle.dumps(failure)))
+                    self._control.send(FatalError.of(f"The workers could not be run: {error}"))
                 for decoder in self._decoders.values():
                     decoder.cancel()
                 resources.join_others(_REQUEST_GRACE)

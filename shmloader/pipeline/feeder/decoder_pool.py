@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import signal
 import time
 from collections import deque
@@ -15,8 +14,7 @@ from dataclasses import dataclass, field
 from ... import system
 from ...errors import Failure, WorkerError, describe_exit
 from ..ipc import messages
-from ..ipc.channel import Channel
-from ..ipc.poller import ChannelPoller
+from ..ipc.channel import Channel, ChannelPoller
 from ..ipc.status_table import STARTING, WorkerStatusTable
 from ..job import Job
 from ..reports import Report
@@ -218,7 +216,7 @@ class DecoderPool:
         elif isinstance(message, messages.Notice):
             self._warn(message.text.decode())
         elif isinstance(message, messages.FatalError):
-            raise pickle.loads(message.error)
+            raise message.error()
 
     def _record_run(self, run: list[Task], done: messages.RunDone) -> None:
         """Add a finished run to the statistics and to the estimates used for tuning."""

@@ -85,8 +85,11 @@ class ReadStage:
                 break
             self._pass_on([due], [ahead.release(due)])
 
-    def hand_out(self, longest: int, *, decoders_have_room: bool) -> None:
-        """Give each idle reader a run of tasks. `longest` is the length of a decoder's run."""
+    def hand_out(self, longest: int, *, is_urgent: bool) -> None:
+        """Give each idle reader a run of tasks. `longest` is the length of a decoder's run.
+
+        Quick reads wait until a long run has read slots. If `is_urgent`, a decoder's run will do.
+        """
         if self._is_slow:
             length = self._run_sizer.run_length(longest)
         else:  # a wake-up costs more than a quick read
@@ -94,13 +97,10 @@ class ReadStage:
             length = sizing.even_run(length, self._job.batch_format.rows)
         idle = self.readers.idle
         runs: list[list[Task]] = []
-        while len(runs) < idle and (run := self._next_run(length, longest, decoders_have_room)):
+        while len(runs) < idle and (run := self._next_run(length, longest, is_urgent)):
             runs.append(run)
         if runs:
             self.readers.submit(runs)
-        # Otherwise a decoder's next report wakes the feeder soon enough.
-        if len(runs) == idle or decoders_have_room:
-            self.readers.request_wakeup()
 
     def adapt(self, *, decoders_starve: bool) -> None:
         """Add readers while the decoders wait for slow reads, and reduce them when idle."""

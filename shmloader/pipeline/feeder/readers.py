@@ -85,13 +85,12 @@ class Readers:
         self._queue: queue.SimpleQueue[ReadRun | None] = queue.SimpleQueue()
         self._finished: deque[ReadRun] = deque()
         self._wakeup_read_fd, self._wakeup_write_fd = os.pipe()
-        self._wakeup_requested = False
         self._threads = self.count = 0
         self._closed = False
         self._closing = threading.Lock()  # or a late reader might write to a reused descriptor
 
     def fileno(self) -> int:
-        """Return the descriptor that becomes readable at a wake-up. See `request_wakeup`."""
+        """Return the descriptor that becomes readable when a run has finished."""
         return self._wakeup_read_fd
 
     @property
@@ -119,22 +118,12 @@ class Readers:
         elif runs:
             self._async.loop.call(functools.partial(self._start_coroutines, runs))
 
-    def request_wakeup(self) -> None:
-        """Wake the feeder when a run is finished.
-
-        This happens only on request, because a wake-up costs more than a small read.
-        """
-        self._wakeup_requested = True
-        if self._finished:
-            self._wake_feeder()
-
     def clear_wakeup(self) -> None:
         """Empty the wake-up pipe."""
         os.read(self._wakeup_read_fd, 4096)
 
     def collect(self) -> list[ReadRun]:
         """Return the runs that have finished since the last call."""
-        self._wakeup_requested = False
         runs = [self._finished.popleft() for _ in range(len(self._finished))]
         self._under_way.difference_update(runs)
         return runs
@@ -300,14 +289,9 @@ class Readers:
         return True
 
     def _report(self, run: ReadRun) -> None:
-        """Queue a finished run for `collect`."""
+        """Queue a finished run for `collect`, and wake the feeder."""
         run.ended = time.monotonic()
         self._finished.append(run)
-        if self._wakeup_requested:
-            self._wake_feeder()
-
-    def _wake_feeder(self) -> None:
-        self._wakeup_requested = False
         with self._closing:
             if not self._closed:
                 os.write(self._wakeup_write_fd, b".")

@@ -1,18 +1,19 @@
-"""Sends messages over a Unix socket, with no lock and no thread."""
+"""Sends messages over Unix sockets and waits for them, with no lock and no thread."""
 
 from __future__ import annotations
 
 import errno
 import os
 import select
+import selectors
 import socket
 import struct
 import time
 import typing
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ... import system
 from .messages import Message
@@ -209,18 +210,71 @@ class Channel:
         self._outbox.clear()
 
 
-def wait_for(
-    channels: list[Channel], seconds: float | None, sentinels: Iterable[int] = ()
-) -> list[Channel]:
-    """Wait up to `seconds`, and return the channels that have something to receive.
+def wait_for(sources: Sequence[Channel | int], seconds: float | None) -> list[Any]:
+    """Wait up to `seconds`, and return the channels and descriptors that are readable.
 
-    It also returns early when a channel with unsent messages can send again, or when the process
-    of one of the `sentinels` ends.
+    It also returns early when a channel with unsent messages can send again.
     """
-    poll = select.poll()
-    for sentinel in sentinels:
-        poll.register(sentinel, select.POLLIN)
-    for channel in channels:
-        poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
+    poll, by_fd = select.poll(), {}
+    for source in sources:
+        by_fd[source if isinstance(source, int) else source.fileno()] = source
+        has_unsent = isinstance(source, Channel) and source.has_unsent
+        poll.register(source, select.POLLIN | (select.POLLOUT if has_unsent else 0))
     ready = {fd for fd, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}
-    return [channel for channel in channels if channel.fileno() in ready]
+    return [source for fd, source in by_fd.items() if fd in ready]
+
+
+class Source(Protocol):
+    """Anything that has a descriptor to wait for."""
+
+    def fileno(self) -> int: ...
+
+
+class ChannelPoller:
+    """Waits for several sources at once, and sends to channels without blocking."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._handlers: dict[Source, Callable[[], None]] = {}
+        self._backlogged: set[Channel] = set()
+        self._awaiting_room: set[Channel] = set()
+
+    def watch(self, source: Source, handler: Callable[[], None]) -> None:
+        """Have `wait` call `handler` whenever `source` is readable."""
+        self._handlers[source] = handler
+        self._selector.register(source, selectors.EVENT_READ, source)
+
+    def forget(self, channel: Channel) -> None:
+        """Stop watching a channel, and stop sending to it."""
+        self._backlogged.discard(channel)
+        self._awaiting_room.discard(channel)
+        if self._handlers.pop(channel, None):
+            self._selector.unregister(channel)
+
+    def post(self, channel: Channel, message: Message) -> None:
+        """Queue a message for `flush`. It is dropped if the channel is not being watched."""
+        if channel in self._handlers:
+            channel.post(message)
+            self._backlogged.add(channel)
+
+    def flush(self) -> None:
+        """Send what fits without blocking. `wait` returns when the rest can be sent."""
+        for channel in list(self._backlogged):
+            channel.flush(wait=False)
+            if not (is_full := channel.has_unsent):
+                self._backlogged.remove(channel)
+            if is_full != (channel in self._awaiting_room):
+                self._awaiting_room ^= {channel}
+                writing = selectors.EVENT_WRITE if is_full else 0
+                self._selector.modify(channel, selectors.EVENT_READ | writing, channel)
+
+    def close(self) -> None:
+        self._selector.close()
+        self._handlers.clear()
+
+    def wait(self, seconds: float) -> None:
+        """Wait up to `seconds`, and run the handlers of the sources that are readable."""
+        for key, events in self._selector.select(seconds):
+            # An earlier handler may have forgotten this source.
+            if events & selectors.EVENT_READ and (handler := self._handlers.get(key.data)):
+                handler()

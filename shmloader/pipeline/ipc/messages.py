@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ...batch.records import BatchRequest
 from ...diagnostics.usage import Usage
+from ...errors import ShmLoaderError, WorkerError
 
 NO_SLOT = -1
 NOT_STORED = -1  # the offset of a file that is not in the read ring
@@ -193,7 +194,14 @@ class Notice(NamedTuple):
 class FatalError(NamedTuple):
     """Any worker to the consumer, directly or through the feeder: the pipeline cannot go on."""
 
-    error: bytes  # a pickled ShmLoaderError
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: ShmLoaderError | str) -> FatalError:
+        return cls(pickle.dumps(WorkerError(error) if isinstance(error, str) else error))
+
+    def error(self) -> ShmLoaderError:
+        return pickle.loads(self.pickled)  # type: ignore[no-any-return]
 
 
 Message = (
