@@ -36,8 +36,8 @@ class Usage(NamedTuple):
     decoders_blocked: int = 0  # nanoseconds of `decoding` that were spent waiting on something
 
     def plus(self, later: Usage) -> Usage:
+        """Return the totals of two records. Their `period` has no meaning."""
         return Usage._make(map(operator.add, self, later))._replace(
-            period=later.period,
             peak_read_slots=max(self.peak_read_slots, later.peak_read_slots),
             peak_batch_slots=max(self.peak_batch_slots, later.peak_batch_slots),
         )

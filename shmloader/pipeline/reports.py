@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,8 @@ from ..errors import Failure
 # Takes a row and the index of its sample, which has failed. Yields the samples to try instead.
 Substitutes = Callable[[int, int], Iterator[int]]
 
+_COUNTS = struct.Struct("=3q")
+
 
 @dataclass(slots=True)
 class Report:
@@ -29,20 +32,21 @@ class Report:
     objects: dict[int, Any] = field(default_factory=dict)
 
     def dumps(self) -> bytes:
-        """Return bytes for `loads`. The report of an ordinary batch is JSON, and no pickle."""
-        if self.failures or self.objects:
-            return pickle.dumps(self)
+        """Return bytes for `loads`. An ordinary batch needs no pickle, and its timings are JSON."""
         tally = self.tally
-        fields = tally.native, tally.pillow, tally.cache_hits, tally.full_decodes, tally.timings
-        return json.dumps(fields).encode()
+        counts = _COUNTS.pack(tally.native, tally.pillow, tally.cache_hits)
+        if self.failures or self.objects or tally.full_decodes:
+            return counts + pickle.dumps(self)
+        return counts + json.dumps(tally.timings).encode() if tally.timings else counts
 
     @classmethod
     def loads(cls, packed: bytes) -> Report:
-        if not packed.startswith(b"["):
-            return pickle.loads(packed)  # type: ignore[no-any-return]
-        tally = Tally(*json.loads(packed))
-        tally.timings = list(map(Timing._make, tally.timings))
-        return cls(tally)
+        rest = packed[_COUNTS.size :]
+        if rest and not rest.startswith(b"["):
+            return pickle.loads(rest)  # type: ignore[no-any-return]
+        native, pillow, cache_hits = _COUNTS.unpack_from(packed)
+        timings = list(map(Timing._make, json.loads(rest))) if rest else []
+        return cls(Tally(native, pillow, cache_hits, timings=timings))
 
     def written_rows(self, rows: int) -> WrittenRows:
         """Return those of a batch's rows that hold a sample, each with its objects."""
@@ -51,12 +55,14 @@ class Report:
 
     def annotate(self, batch: LoadedBatch, asked: list[int], *, fatal: bool) -> LoadedBatch:
         """Add its failures and its indices to a batch whose tasks had the indices `asked`."""
+        if not self.failures:
+            return batch._replace(indices=asked)
         failed = [
             FailedSample(asked[row], failure, row in self.replaced, fatal)
             for row, failure in sorted(self.failures.items())
         ]
         indices = [self.replaced.get(row, asked[row]) for row in self.written_rows(len(asked))]
-        return batch._replace(failed=failed or batch.failed, indices=indices)
+        return batch._replace(failed=failed, indices=indices)
 
 
 class BatchOutcome:

@@ -91,13 +91,10 @@ class RunLoader:
                     if objects := worker.write(value, task, slot):
                         report.objects[task.row] = objects
             except BaseException as error:
-                self._fail(task, error, report)
+                if self._worker.is_fatal(error):
+                    raise
+                report.failures[task.row] = Failure.of(error)
             data = value = None  # free them before the next load
-
-    def _fail(self, task: Task, error: BaseException, report: Report) -> None:
-        if self._worker.is_fatal(error):
-            raise error
-        report.failures[task.row] = Failure.of(error)
 
 
 class CollatedLoader(RunLoader):
@@ -158,7 +155,9 @@ class NativeLoader(RunLoader):
                 if objects := self._worker.write(sample, task, slot):
                     report.objects[task.row] = objects
             except BaseException as error:
-                self._fail(task, error, report)
+                if self._worker.is_fatal(error):
+                    raise
+                report.failures[task.row] = Failure.of(error)
 
     def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[tuple[Task, Data]]:
         """Return the tasks whose images are now in their rows, each with its label's bytes."""

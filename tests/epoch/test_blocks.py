@@ -122,7 +122,7 @@ def test_a_dataset_is_read_in_long_runs_and_only_a_buffer_ahead(tmp_path):
                 print(i, file=log)
             return super().read(i)
 
-    batches = iter(DataLoader(Logged(20_000), 64, "blocks", n_readers=1))
+    batches = iter(DataLoader(Logged(20_000), 64, "blocks", n_readers=1, n_decoders=2))
     next(batches)
     time.sleep(0.5)
     assert len((tmp_path / "log").read_text().split()) < 4000

@@ -63,6 +63,7 @@ def test_both_loaders_agree_and_rows_stay_together(policy, bad, size, shuffle, r
         shuffle,
         read_slots=reads,
         batch_slots=batches,
+        n_decoders=2,
         persistent_workers=True,
         **options,
     ) as loader:

@@ -198,7 +198,7 @@ def test_torchs_generator_is_seeded_even_if_a_sample_imports_it():
             import torch
             return torch.rand(3)
         dataset = Computed(6, draw)
-        ours = epochs(DataLoader(dataset, 2, persistent_workers=True), 2)
+        ours = epochs(DataLoader(dataset, 2, n_decoders=1, persistent_workers=True), 2)
         assert ours == epochs(SequentialLoader(dataset, 2), 2) == epochs(DataLoader(dataset, 2), 2)
         import torch
         before = torch.get_rng_state()

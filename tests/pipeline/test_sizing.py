@@ -6,9 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from support import Numbers, Threaded, run_script
+from support import PNG, Numbers, Threaded, labels, run_script
 
-from shmloader import DataLoader, system
+from shmloader import DataLoader, ImageList, system
 from shmloader.options import Options
 from shmloader.pipeline import sizing
 from shmloader.pipeline.feeder.read_ring import ReadRing
@@ -66,6 +66,15 @@ def test_files_that_are_far_larger_than_the_first_are_read_once(tmp_path, kind, 
 def test_a_few_large_files_do_not_make_the_ring_large(tmp_path, reserved):
     _, reads = load(Threaded, ([9] * 19 + [MIB]) * 10, tmp_path / "log")
     assert max(reserved) < 32 * MIB and reads == 200
+
+
+def test_a_jump_in_the_size_of_the_files_takes_little_memory(tmp_path, reserved, quick_reads):
+    small, large = tmp_path / "small.png", tmp_path / "large.png"
+    small.write_bytes(PNG)
+    large.write_bytes(PNG + bytes(4 * MIB))
+    dataset = ImageList([small] * 600 + [large] * 200, list(range(800)))
+    assert labels(Threaded(dataset, 64, n_decoders=2)) == list(range(800))
+    assert max(reserved) < 200 * MIB
 
 
 @pytest.mark.parametrize("room", [0, MIB])

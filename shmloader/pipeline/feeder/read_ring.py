@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ...memory.ring import Ring
 
 SLOT_BYTES = 16 << 10
+_UNPLANNED_BYTES = 64 << 20
 _FREE, _TAKEN = b"\1", b"\0"
 
 
@@ -28,6 +29,7 @@ class Extent:
     slots: int
     users: int  # the tasks that still need it
     filled: int = 0  # bytes; only the reader that has the run changes it
+    overflow: int = 0  # the bytes of the run's files that have found no room
 
     def room(self) -> tuple[int, memoryview]:
         """Return the unused end of the extent, after its offset in the ring."""
@@ -47,6 +49,7 @@ class ReadRing:
     def __init__(self, memory: Ring, reserve: Callable[[int, int], None]) -> None:
         """`reserve` takes a start and a length. It gives those bytes memory, or raises OSError."""
         self.memory = memory
+        self.planned_bytes = 0  # that the held files should need
         self._reserve = reserve
         self._most_slots = memory.slots
         self._states = bytearray()  # of the slots that have memory
@@ -72,7 +75,8 @@ class ReadRing:
 
     def _grow(self, slots: int) -> bool:
         """Give memory to the first `slots` slots, and return whether that was possible."""
-        if slots > self._most_slots:
+        # Files may suddenly become far larger, and what the ring has taken it never gives back.
+        if slots * SLOT_BYTES > min(self.nbytes, 2 * self.planned_bytes + _UNPLANNED_BYTES):
             return False
         present = len(self._states)
         try:

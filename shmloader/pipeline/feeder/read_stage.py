@@ -168,6 +168,8 @@ class ReadStage:
                 files = max(1, min(files, self._ring.nbytes // bytes_each))
             size = RingSize(files, bytes_each)
         self.size, self._scheduler.read_slots = size, size.slots
+        if self._ring:
+            self._ring.planned_bytes = size.nbytes
 
     def _pass_on(self, tasks: list[Task], results: list[Result]) -> None:
         """Report a run's results to the scheduler."""

@@ -25,10 +25,11 @@ from .scheduler import Task
 if TYPE_CHECKING:
     import asyncio
 
-# The result of one read. An int is the sample's length: its bytes are in the ring, or have been
-# prefetched. A memoryview holds bytes that are not in the ring.
+# The result of one read. An int is the sample's length: the bytes are at the task's offset, or are
+# left to the decoder if it has none. A memoryview holds bytes that are not in the ring.
 Result = int | memoryview | Failure
 
+_MOST_OVERFLOW = 32 << 20  # bytes that a run may hold outside the ring; the decoder reads the rest
 _UNREAD = array("q", [-1])
 _READ_GRACE, _READ_CHECK = GRACE - EXIT_CHECK, 0.002  # seconds; the feeder must have time to exit
 
@@ -270,8 +271,11 @@ class Readers:
                 return reader.read(task.index)
             _, room = task.extent.room()
             result = reader.read_into(task.index, room)
-            is_too_large = isinstance(result, int) and result > len(room)
-            return reader.read(task.index) if is_too_large else result
+            if isinstance(result, int) and result > len(room):
+                task.extent.overflow += result
+                if task.extent.overflow <= _MOST_OVERFLOW:
+                    return reader.read(task.index)
+            return result
         except BaseException as error:  # even SystemExit, which would end this thread silently
             return Failure.of(error)
 

@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable
 
 from ...errors import Failure
 from ..backends.worker_group import NOTICE_AFTER, slow_start
 from ..job import Job
 from .decoder_pool import DecoderPool
+from .readers import Readers
 from .scheduler import Task
 
-
-class Stage(Protocol):
-    """What the watchdog needs from the readers and from the decoders."""
-
-    def in_progress(self) -> Iterator[tuple[Task, float]]: ...
-    def give_up(self, task: Task, failure: Failure) -> None: ...
+Stage = Readers | DecoderPool
 
 
 class Watchdog:
     """Fails tasks that exceed `sample_timeout`. With no timeout, it warns once of a slow one."""
 
     def __init__(
-        self,
-        job: Job,
-        readers: Stage,
-        decoders: DecoderPool,
-        warn: Callable[[str], None],
+        self, job: Job, readers: Readers, decoders: DecoderPool, warn: Callable[[str], None]
     ) -> None:
         self._timeout, self._name = job.options.sample_timeout, job.source.name
         self._limit = self._timeout or NOTICE_AFTER
