@@ -92,8 +92,9 @@ class ReadStage:
         """
         if self._is_slow:
             length = self._run_sizer.run_length(longest)
-        else:  # a wake-up costs more than a quick read
-            length = min(2 * longest, _LONGEST_QUICK_RUN)
+        else:
+            # A wake-up costs more than a quick read. But a long extent becomes free late.
+            length = min(2 * longest, _LONGEST_QUICK_RUN, max(longest, self.size.slots // 4))
             length = sizing.even_run(length, self._job.batch_format.rows)
         idle = self.readers.idle
         runs: list[list[Task]] = []
