@@ -123,14 +123,14 @@ def footprint() -> tuple[int, int]:
         line for p in tree for line in Path(f"/proc/{p.pid}/smaps_rollup").read_text().splitlines()
     ]
     private = sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss_Anon"))
-    # Whole mappings: PSS counts a ring's reserved pages only once they have been touched.
-    shared = {
-        (mapping.path, mapping.size)
-        for p in tree
-        for mapping in p.memory_maps(grouped=False)
-        if mapping.perms.endswith("s")
-    }
-    return private + sum(size for _, size in shared), sum(p.num_fds() for p in tree)
+    # PSS counts a ring's reserved pages only once they have been touched, so ask the files.
+    shared = {}
+    for link in (link for p in tree for link in Path(f"/proc/{p.pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            if str(link.readlink()).startswith(("/dev/shm/", "/memfd:")):
+                status = link.stat()
+                shared[status.st_dev, status.st_ino] = 512 * status.st_blocks
+    return private + sum(shared.values()), sum(p.num_fds() for p in tree)
 
 
 def soak_epochs(root: Path, count: int, persistent: bool) -> str:
