@@ -72,7 +72,7 @@ dist: $(VENV)/.installed-dist ## Build the sdist and the wheel
 	rm -rf dist build/dist
 	$(RUN) -m build --outdir build/dist
 	@$(RUN) -m zipfile --list build/dist/*.whl | grep '/_jpeg.*\.so' >/dev/null || \
-		{ echo "The JPEG decoder did not compile: see the README for what it needs."; exit 1; }
+		{ echo "The JPEG decoder did not compile: see docs/install.md for what it needs."; exit 1; }
 	patchelf=$$(tools/provide.sh patchelf patchelf) && PATH="$${patchelf%/*}:$$PATH" \
 		$(RUN) -m auditwheel repair --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
@@ -94,7 +94,7 @@ bench-sweep: $(VENV)/.installed-bench ## Measure one option at a time
 bench-scale: $(VENV)/.installed-bench ## Measure what limits many decoders, and folders of up to a million files
 	$(RUN) -m tools.benchmark decoders processes sleeping scale --name scale $(BENCH_OPTIONS)
 
-bench-commit: $(VENV)/.installed-bench ## Measure this tree against release 1, or against COMMIT=name
+bench-commit: $(VENV)/.installed-bench ## Measure this tree against commit c10333b, or against COMMIT=name
 	$(RUN) -m tools.benchmark commit $(if $(COMMIT),--commit $(COMMIT)) $(BENCH_OPTIONS)
 
 bench-peers: $(PEER_VENV)/.installed ## Measure against other loaders

@@ -14,6 +14,8 @@ from .errors import (
     WorkerError,
 )
 
+__version__ = "0.3.0"
+
 # These are imported on first use. A worker needs no loader, and most programs need one dataset.
 _MODULE_OF = {
     "DataLoader": ".loader",

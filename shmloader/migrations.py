@@ -1,5 +1,7 @@
 """Lets what users stored with earlier releases open: their pickles and their saved states.
 
+Release 1 is commit c10333b, and release 2 is commit e969f83. Both had the version 0.1.0.
+
 A pickle names the module, the class and the attributes of each object in it. When one of those
 names changes, add a row to `MOVED`. This module finds the package's classes by their names, and
 only when a pickle needs them, so that it costs nothing at import.
@@ -82,6 +84,7 @@ MOVED: dict[str, str | Callable[[State], Any]] = {
     "datasets.tables.rows:TableRows": _table_rows_2,
     "datasets.tables.scratch": "datasets.tables.files",
     "datasets.tables.table_files": "datasets.tables.reading",
+    "memory.disk_cache": "cache.disk",
 }
 
 
@@ -118,6 +121,17 @@ def dataset_attributes(state: State) -> State:
     """Return the attributes of an image dataset, given those in a pickle of any release."""
     renamed = {"_files" if name == "_source" else name: value for name, value in state.items()}
     return {"_mode": "RGB", "_background": None} | renamed
+
+
+def stats_fields(state: State) -> State:
+    """Return the fields of a `Stats`. The others that release 1 lacks have defaults there."""
+    return {"full_decodes": {}, "step_times": {}, "source_formats": {}} | state
+
+
+class ToTensorDefaults:
+    """A `ToTensor` of release 1 has no attributes, so pickle calls no `__setstate__` for it."""
+
+    dtype, channels_last = "float32", False
 
 
 def tar_checksum(header: memoryview) -> int | None:

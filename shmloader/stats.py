@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from . import migrations
+
 
 @dataclass(frozen=True)
 class StageStats:
@@ -143,8 +145,7 @@ class Stats:
     source_megapixels: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from release 1 lacks these. The other new fields have defaults in the class.
-        vars(self).update({"full_decodes": {}, "step_times": {}, "source_formats": {}} | state)
+        vars(self).update(migrations.stats_fields(state))
 
     def to_dict(self) -> dict[str, Any]:
         """Return all fields as a dict. Stages, rings, times and parameters become dicts too.

@@ -6,14 +6,14 @@ from collections import Counter
 
 from PIL import Image
 
+from shmloader.hooks import registry
+from shmloader.hooks.pending import Pending
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import hooks
-from shmloader.imaging.lazy.pending import Pending
 
 
 def lazily(function, *arguments):
     """Call it as a worker calls a dataset."""
-    with hooks.installed():
+    with (hooks := registry.Hooks()).installed():
         return hooks.call(function, *arguments)
 
 

@@ -8,6 +8,7 @@ import sys
 import warnings
 from typing import NoReturn
 
+from .. import __version__
 from ..errors import ShmLoaderError, hide_secrets
 from . import cache, check, doctor, pack, preview, run
 
@@ -30,6 +31,7 @@ class _Parser(argparse.ArgumentParser):
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
     parser = _Parser(prog="shmloader", description="Faster loading, and tools for image datasets.")
+    parser.add_argument("--version", action="version", version=f"shmloader {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

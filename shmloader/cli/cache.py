@@ -7,8 +7,8 @@ import os
 import shutil
 import time
 
+from ..cache import disk
 from ..errors import OptionError, printable
-from ..memory import disk_cache
 from ..options import folder_path
 
 
@@ -24,11 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     if not os.path.isdir(directory):
         raise OptionError(f"{printable(directory)} is not a folder")
     count, size, last_use = 0, 0, 0.0
-    for used_at, length, _ in disk_cache.records(directory):
+    for used_at, length, _ in disk.records(directory):
         count, size, last_use = count + 1, size + length, max(last_use, used_at)
     contents = f"{count:,} records in {size / 1e6:,.1f} MB"
     if arguments.clear:
-        _remove(disk_cache.own_folder(directory))
+        _remove(disk.own_folder(directory))
         print(f"Removed {contents} from {printable(directory)}.")
     elif count:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(last_use))

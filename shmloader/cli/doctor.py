@@ -13,7 +13,7 @@ import numpy as np
 import PIL
 from PIL import Image
 
-from .. import system
+from .. import __version__, system
 from ..imaging import engines, native, pillow
 from ..imaging.plan import Conversion, Form, Plan
 from ..loader import DataLoader
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _findings() -> Iterator[tuple[str, str]]:
     """Yield (name, finding) for each line of the report."""
-    yield "Package", str(engines.PACKAGE)
+    yield "Package", f"{__version__} in {engines.PACKAGE}"
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "GIL", _gil()
     yield "Pillow engine", f"available (Pillow {PIL.__version__}, NumPy {np.__version__})"
@@ -72,7 +72,7 @@ def _compare(format: str) -> str:
     for plan, allowed in ((whole, 0), (Plan(x, y, Image.Resampling.BILINEAR), 1)):
         expected = np.asarray(pillow.render(image, plan), int)
         ours = np.empty(expected.shape, np.uint8)
-        if not encoded or not native.write_encoded(encoded, plan, ours, Conversion(Form.HWC)):
+        if not encoded or not native.write(encoded, plan, ours, Conversion(Form.HWC)):
             return "the native engine declined the file, so Pillow will do the decoding"
         if np.abs(ours - expected).max() > allowed:
             return _WRONG_PIXELS

@@ -10,8 +10,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from .. import startup
-from ..epoch.cache_owner import CacheOwner
+from .. import environment
+from ..cache.owner import CacheOwner
 from ..errors import OptionError
 from ..options import Options
 
@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
         raise OptionError("Name a script or a command to run, as in: shmloader run train.py")
-    startup.enable({"exact": not arguments.no_exact} | _cache_options(arguments))
+    environment.enable({"exact": not arguments.no_exact} | _cache_options(arguments))
     if arguments.report:
-        os.environ[startup.REPORT] = "1"
+        os.environ[environment.REPORT] = "1"
     if arguments.m:
         program = ["-m", *program]
     elif command := _command_named(program[0]):

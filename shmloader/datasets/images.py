@@ -14,11 +14,11 @@ from PIL import Image
 
 from .. import migrations
 from ..batch.records import Deferred
+from ..cache.disk import DiskCache
 from ..errors import PATH_NOTE, DamagedFile, DatasetError, OptionError
-from ..imaging import engines, modes
+from ..imaging import context, engines, modes
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
-from ..memory.disk_cache import DiskCache
 from ..memory.frozen import freeze
 from ..options import flag, whole_number
 from ..storage.filesystem import FileSystem
@@ -188,7 +188,7 @@ class ImageList:
     def decode(self, index: int, data: Data) -> tuple[Any, Any]:
         """Return `(image, label)` for a sample, given the bytes that `read` returned."""
         file, label = self._split(index, data)
-        with engines.using(self._engine):
+        with context.using(self._engine):
             image = _computed(transform_image(self._open(file), self.transform))
         return image, self._decode_label(index, label)
 

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..cache.disk import DiskCache
 from ..errors import DamagedFile, DatasetError, warn
-from ..memory.disk_cache import DiskCache
 from ..options import folder_path
 from ..storage.filesystem import is_url
 from .images import ImageList, PathLike

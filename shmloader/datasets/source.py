@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from ..errors import DatasetError, name_sample
 from ..event_loop import EventLoop
-from ..imaging import engines
+from ..imaging import context
 from ..imaging.pillow import Data
 from ..imaging.planned import PlannedImage
-from ..imaging.runs.program import Program
-from ..storage.protocols import ProtocolSettings
+from ..imaging.program import Program
+from ..storage.filesystem import ProtocolSettings
 from ..transforms.compose import Transform, calls_pillow, is_builtin, program_of, transform_image
 from .file_tables import FileTable
 from .images import ImageList, ImageSubset
@@ -209,7 +209,7 @@ class ImageSource(SplitSource, ABC):
 
     def decode(self, index: int, data: Any) -> Any:
         file, label = self.split(index, data)
-        with engines.using(self.engine):
+        with context.using(self.engine):
             image = transform_image(self.open_image(index, file), self.transform_of(index))
         return image, self.label(index, label)
 

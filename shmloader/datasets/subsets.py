@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.disk import DiskCache
 from ..errors import OptionError, hide_secrets
 from ..imaging.pillow import Data
-from ..memory.disk_cache import DiskCache
 from ..memory.frozen import freeze
 from ..transforms.compose import Transform
 from ..transforms.values import is_tensor

@@ -72,7 +72,7 @@ class BaseLoader:
 
     _inline = False  # True loads in the calling thread
     _hidden_options: tuple[str, ...] = ()  # those that `stats()` leaves out
-    _shares_blocks = False  # True continues a run of release 1, whose ranks share every block
+    _shares_blocks = False  # True continues a state of format 1, whose ranks share every block
     _weights: WeightedChoice | None = None
 
     def __init__(

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..datasets.source import ImageSource, SampleSource, SplitSource
 from ..diagnostics.names import name_of
+from ..hooks import registry
 from ..imaging import engines
-from ..imaging.lazy import hooks
+from ..imaging.program import Program
 from ..options import Options
-from ..transforms import Compose, Normalize, ToTensor
-from ..transforms.compose import Container, Step, Transform, is_builtin, output_of, split_fixed
-
-# What a step is given.
-_IMAGE, _PLANNED_FLOATS, _ARRAY, _UNKNOWN = range(4)
+from ..transforms.compose import compiled, split_fixed
 
 
 def explain(source: SampleSource, options: Options) -> str:
@@ -43,56 +40,26 @@ def dataset_lines(source: SampleSource, options: Options) -> list[str]:
     else:
         formats = "JPEG and 8-bit PNG" if engines.HAS_JPEG else "8-bit PNG"
         lines = [f"Dataset: {name}. {formats} files are decoded natively, and others by Pillow."]
-    why_not_lazy = hooks.why_off() if options.native else "native=False"
-    steps = list(_StepLines(why_not, why_not_lazy).of(source.transforms[0], depth=1))
-    return [*lines, "Transform:", *steps] if steps else lines
+    why_not_lazy = registry.why_off() if options.native else "native=False"
+    steps = step_lines(compiled(source.transforms[0]), why_not, why_not_lazy)
+    return [*lines, *steps] if source.transforms[0] else lines
 
 
-class _StepLines:
-    """Follows a value through a transform, to say how each step runs."""
-
-    def __init__(self, why_not_native: str | None, why_not_lazy: str | None) -> None:
-        self._why_not_native, self._why_not_lazy = why_not_native, why_not_lazy
-        self._given = _IMAGE
-
-    def of(self, step: Transform | None, depth: int) -> Iterator[str]:
-        if type(step) is Compose:
-            for inner in step.transforms:
-                yield from self.of(inner, depth)
-        elif isinstance(step, Container) and type(step).__call__ is Step.__call__:
-            yield f"{'  ' * depth}{name_of(step)}:"
-            before, results = self._given, set()
-            for inner in step.transforms:
-                # Those of RandomApply follow each other. All others start from the same value.
-                self._given = self._given if isinstance(step, Compose) else before
-                yield from self.of(inner, depth + 1)
-                results.add(self._given)
-            self._given = max(results, default=before)
-        elif step is not None:
-            yield f"{'  ' * depth}{name_of(step)}: {self._follow(step)}"
-
-    def _follow(self, step: Transform) -> str:
-        given = self._given
-        if not isinstance(step, Step) or not is_builtin(step):
-            self._given = _UNKNOWN
-            return "runs as it is: it is not a built-in step"
-        if given == _ARRAY or (given == _PLANNED_FLOATS and not isinstance(step, Normalize)):
-            self._given = _ARRAY
-            return "not native: it is given an array"
-        if isinstance(step, ToTensor):
-            self._given = _UNKNOWN if given == _UNKNOWN else _PLANNED_FLOATS
-        elif output_of(step).dtype:
-            self._given = _ARRAY
-        if reason := self._why_not_native or (self._why_not_lazy if step._calls_pillow else None):
-            return f"not native, since {reason}"
-        if given == _UNKNOWN:
-            return "native, if the step before leaves an RGB image or a native result"
-        return "native"
+def step_lines(
+    program: Program, why_not_native: str | None = None, why_not_lazy: str | None = None
+) -> list[str]:
+    """Say how each step of a program runs."""
+    lines = ["Transform:"]
+    for line in program.lines:
+        reason = why_not_native or (why_not_lazy if line.calls_pillow else None)
+        how = f"not native, since {reason}" if reason and line.is_native else line.how
+        lines.append(f"  {line.name}: {how}".rstrip())
+    return lines
 
 
 def pillow_lines(options: Options) -> list[str]:
     """Say whether the Pillow and torchvision calls in a user's code run natively."""
-    return hooks.explain() if options.native else ["Pillow: runs as it is, since native=False."]
+    return registry.explain() if options.native else ["Pillow: runs as it is, since native=False."]
 
 
 def cache_line(source: SampleSource | None, options: Options) -> str:
@@ -100,8 +67,8 @@ def cache_line(source: SampleSource | None, options: Options) -> str:
     if not options.has_cache:
         return "Cache: none."
     if isinstance(source, ImageSource):
-        fixed = [split_fixed(transform)[0].transforms for transform in source.transforms]
-        names = ", ".join(dict.fromkeys(name_of(step) for steps in fixed for step in steps))
+        fixed = [compiled(split_fixed(transform)[0]) for transform in source.transforms]
+        names = ", ".join(dict.fromkeys(line.name for program in fixed for line in program.lines))
         what = f"each image as it is after {names}" if names else "each decoded image at full size"
     elif options.native:
         what = "the images that the dataset decodes with Pillow or OpenCV"

@@ -21,6 +21,7 @@ import numpy as np
 from .. import interrupts
 from ..batch.formats import BatchFormat
 from ..batch.records import BatchRequest, LoadedBatch
+from ..cache.owner import CacheOwner
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
 from ..errors import DatasetError, ShmLoaderError, WorkerError, WorkersInterrupted
@@ -28,7 +29,6 @@ from ..options import Options
 from ..pipeline.job import Job, Launch
 from ..pipeline.pipeline import Pipeline
 from ..rng.seeds import WeightedChoice
-from .cache_owner import CacheOwner
 from .failures import FailureLog
 from .sampler import BatchSampler, Progress
 

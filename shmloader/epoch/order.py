@@ -146,7 +146,7 @@ class OrderSampler(BatchSampler):
             splits = continued(self.splits, position, self.world_size)
             done = count(position - splits[-1].position, self.rank, self.world_size)
             places = share(turns, splits, self.rank)[done : done + most]
-        else:  # the state is from release 1, in which every rank reads a part of every block
+        else:  # the state has format 1, in which every rank reads a part of every block
             places = np.arange(min(self.size, position + most * self.world_size))
         # For each sample, the lowest turn that is still to come. Readers may read all below it.
         settled = np.minimum.accumulate(np.append(turns[places], self.size)[::-1])[::-1]

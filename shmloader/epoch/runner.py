@@ -6,13 +6,13 @@ import weakref
 from typing import Any
 
 from .. import interrupts
+from ..cache.owner import CacheOwner
 from ..datasets.images import ImageList
 from ..diagnostics.counters import EpochCounters
 from ..errors import SampleError, ShmLoaderError
 from ..event_loop import EventLoop
 from ..options import Options
 from ..stats import Stats
-from .cache_owner import CacheOwner
 from .iterator import CLOSED, EpochConfig, EpochIterator, Prefetcher
 
 

@@ -4,8 +4,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .plan import Box
-from .runs.jpegs import Sample
-from .runs.program import Operation
+from .runs import Sample
 
 EXTRA_COLUMNS: int
 LIBJPEG_TURBO_VERSION_NUMBER: int
@@ -37,7 +36,7 @@ def decode(
 
 def load_run(
     samples: tuple[Sample, ...],
-    operations: tuple[Operation, ...],
+    operations: tuple[tuple[object, ...], ...],
     size: tuple[int, int],
     form: int,
     mean: tuple[float, float, float],

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 from PIL import features
@@ -34,19 +31,6 @@ else:
     HAS_JPEG = HAS_KERNELS and bool(features.check_feature("libjpeg_turbo"))
 
 __all__ = ["jpeg", "kernels"]  # other modules use the extensions through this module
-
-# Whether the native kernels may be used, also by transforms that receive a PIL image.
-native: ContextVar[bool] = ContextVar("native", default=HAS_KERNELS)
-
-
-@contextmanager
-def using(engine: str) -> Iterator[None]:
-    """Select "native" or "pillow" within the block, for the current thread or task."""
-    token = native.set(engine == "native")
-    try:
-        yield
-    finally:
-        native.reset(token)
 
 
 def install_advice() -> str:

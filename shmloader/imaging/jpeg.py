@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnostics import timing
-from . import engines, pillow
-from .encoded import Encoded, Pixels
+from ..diagnostics import decodes, timing
+from . import context, engines, pillow
 from .plan import Box
+from .sources import Encoded, Pixels, Region
 
 
 class EntryPoints(NamedTuple):
@@ -42,8 +43,41 @@ class Jpeg(Encoded):
         return cls(data, width, height, orientation)
 
     @timing.timed(timing.DECODING)
-    def region(self, box: Box) -> Pixels | None:
+    def decode(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         rows = np.empty((bottom - top, right - left + engines.jpeg.EXTRA_COLUMNS, 3), np.uint8)
         first = engines.jpeg.decode(self.data, box, rows, engines.simd, *self.entry_points)
         return None if first is None else rows[:, left - first : right - first]
+
+
+class SoundJpeg(Jpeg):
+    """A JPEG that Pillow is sure to decode without an error, so that its decoding can wait."""
+
+    @classmethod
+    def copy_of(cls, file: Jpeg) -> SoundJpeg | None:
+        """Return a source with its own copy of the bytes, or None if `file` is no such JPEG."""
+        if file.held or file.orientation != 1 or not engines.jpeg.cannot_fail(file.data):
+            return None
+        sound = cls(bytes(file.data), file.width, file.height, orientation=1)
+        sound.entry_points = file.entry_points
+        return sound
+
+    def region(self, box: Box) -> Region | None:
+        """Decode all of an image that has two crops, and of the next. It often has many."""
+        held, needs_all = self.held, self.held is not None
+        if lazy := context.current().lazy:
+            needs_all |= lazy.has_many_crops
+            lazy.has_many_crops = held is not None and box != self.whole
+        if held and held.includes(box):
+            return held
+        return super().region(self.whole if needs_all else box)
+
+    def _make(self, box: Box) -> Region:
+        if region := super()._make(box):
+            return region
+        from PIL import JpegImagePlugin  # slow to import
+
+        with context.changed(is_native=False):  # `Image.open` would give its warnings again
+            image = JpegImagePlugin.JpegImageFile(io.BytesIO(self.data)).convert("RGB")
+        decodes.note_declined()
+        return Region(np.asarray(image), self.whole)

@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..diagnostics import timing
-from . import engines
-from .caching import native_files
-from .encoded import Encoded, Pixels
+from . import context, engines
 from .jpeg import Jpeg
 from .pillow import Data
-from .plan import Conversion, Form, Plan, table_for
+from .plan import INTERLEAVED, Conversion, Form, Plan, table_for
 from .png import Png
+from .sources import Encoded, Pixels, PixelSource
 
-_INTERLEAVED = Conversion(Form.HWC)
 PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 
@@ -27,23 +25,26 @@ def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
     file = Jpeg.recognise(data, exif_transpose) or Png.recognise(data, exif_transpose)
     if file:
         timing.note_file("JPEG" if isinstance(file, Jpeg) else "PNG", file.size)
-    return file and native_files.decoded(file)
+        if cache := context.current().cache:
+            cache.fill(file)
+    return file
 
 
-def write_encoded(file: Encoded, plan: Plan, out: NDArray[Any], conversion: Conversion) -> bool:
-    """Run a plan on a file, and write the result to `out`. Returns False if Pillow must do it."""
+def write(source: PixelSource, plan: Plan, out: NDArray[Any], conversion: Conversion) -> bool:
+    """Run a plan on a source, and write the result to `out`. Returns False if Pillow must do it."""
     # Apply the orientation to the plan, so that only the small result has to be transposed.
-    width, height = file.size
-    x = plan.x.mirrored(width) if file.orientation in (2, 3, 6, 7) else plan.x
-    y = plan.y.mirrored(height) if file.orientation in (3, 4, 7, 8) else plan.y
-    sideways = file.orientation >= 5
+    width, height = source.size
+    x = plan.x.mirrored(width) if source.orientation in (2, 3, 6, 7) else plan.x
+    y = plan.y.mirrored(height) if source.orientation in (3, 4, 7, 8) else plan.y
+    sideways = source.orientation >= 5
     stored = Plan(y, x, plan.resample) if sideways else Plan(x, y, plan.resample)
-    box = stored.needed()
-    if (pixels := file.region(box)) is None:
+    region = source.region(stored.needed())
+    if not region:
         return False
+    pixels, box = region
     if sideways:
         turned = np.empty((x.size, y.size, 3), np.uint8)
-        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, _INTERLEAVED)
+        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, INTERLEAVED)
         upright = np.ascontiguousarray(turned.transpose(1, 0, 2))
         _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, conversion)
     else:
@@ -56,14 +57,6 @@ def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: C
     box = plan.needed()
     pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
     _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
-
-
-@timing.timed(timing.PLAN)
-def render(pixels: Pixels, corner: tuple[int, int], plan: Plan) -> Pixels:
-    """Run a plan on the RGB or grey pixels from `corner` on, and return a new array."""
-    out = np.empty((plan.y.size, plan.x.size, pixels.shape[2]), np.uint8)
-    _render(pixels, corner, plan, _vertical_first(plan), out, _INTERLEAVED)
-    return out
 
 
 def _render(

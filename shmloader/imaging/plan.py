@@ -136,6 +136,9 @@ class Conversion(NamedTuple):
         return self.dtype if self.form == Form.FLOAT else np.dtype(np.uint8)
 
 
+INTERLEAVED = Conversion(Form.HWC)  # that of an image
+
+
 @functools.lru_cache(64)
 def table_for(conversion: Conversion) -> NDArray[Any] | None:
     """Return each channel's floats for all 256 levels, or None if the engines compute them.

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..diagnostics import timing
 from . import engines, pillow
-from .encoded import Encoded, Pixels
 from .plan import Box
+from .sources import Encoded, Pixels
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _HEADER = struct.Struct(">IIBB3sI")  # width, height, depth, colour type, methods, CRC
@@ -58,7 +58,7 @@ class Png(Encoded):
         return super().info() | {key: value for key, _, value in texts}
 
     @timing.timed(timing.DECODING)
-    def region(self, box: Box) -> Pixels | None:
+    def decode(self, box: Box) -> Pixels | None:
         left, top, right, bottom = box
         found = scanlines(self._chunks.compressed, self.width, self.height, self._channels, box)
         if found is None:

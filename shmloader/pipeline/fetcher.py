@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..datasets.caching.lookup import caching_for
-from ..datasets.readers import Reader
+from ..cache.samples import ImageCache, cache_of
+from ..datasets.readers import ByteReader, Reader
+from ..imaging.jpeg import EntryPoints
 from ..rng.generators import UserGenerators
 from ..rng.reseeding import warn_if_steps_miss_reseeding
 from ..rng.seeds import sample_seed, set_sample_seed
 from .job import Job
+
+_NO_ENTRY_POINTS = EntryPoints()
 
 
 def _has_lazy_images(job: Job) -> bool:
@@ -22,13 +25,12 @@ def _has_lazy_images(job: Job) -> bool:
 def import_hooks(job: Job) -> None:
     """Import the slow modules that a Fetcher may need, so that forks need not each import them."""
     if job.cache is not None or _has_lazy_images(job):
-        from ..imaging.caching import hooks as _caching_hooks  # noqa: F401
-        from ..imaging.lazy import hooks as _lazy_hooks  # noqa: F401
+        from ..hooks import registry  # noqa: F401
 
 
 def reader_for(job: Job) -> Reader | None:
     """Return the source's reader, or one that asks the job's cache first."""
-    return caching_for(job.source, job.cache).reader or job.source.reader
+    return (cache_of(job.source, job.cache) or job.source).reader
 
 
 class Fetcher:
@@ -38,18 +40,20 @@ class Fetcher:
         source, options, traits = job.source, job.options, job.source.traits
         self.seed_of = functools.partial(sample_seed, options.seed)
         self._source = source
+        self._cache = cache = cache_of(source, job.cache)
         self._cache_hits = 0
-        self._lazy = self._decodes = self._generators = None
-        if _has_lazy_images(job):
-            from ..imaging.lazy import hooks
+        self._hooks = self._generators = None
+        caches_decodes = options.native and not isinstance(cache, ImageCache)
+        decodes = cache.pixels if cache and caches_decodes else None
+        if decodes or _has_lazy_images(job):
+            from ..hooks.registry import Hooks
 
-            self._lazy = hooks
-        self._caching = caching_for(source, job.cache)
-        self.uncached = self._caching.uncached
-        if job.cache is not None and options.native and not self._caching.keeps_samples:
-            from ..imaging.caching.hooks import DecodeCaching
-
-            self._decodes = DecodeCaching(job.cache, source.dataset)
+            self._hooks = Hooks(
+                is_lazy=_has_lazy_images(job),
+                is_exact=traits.is_exact,
+                cache=decodes,
+                dataset=source.dataset,
+            )
         if traits.runs_user_code and not traits.is_stateful:
             # Threads share a user's generators with each other and with the training loop.
             self._generators = None if options.in_threads else UserGenerators(source)
@@ -57,18 +61,24 @@ class Fetcher:
 
     def fetch(self, epoch: int, place: int, index: int, data: Any) -> Any:
         """Return a task's value. With no `data`, it reads the sample if the source needs that."""
-        found = self._caching.look_up(index, data)
-        load, seed = found.load or self._source.decode, self.seed_of(epoch, place, index)
-        self._cache_hits += found.is_hit
-        if not self._decodes:
-            return self._run(load, index, found.data, seed)
+        cache, seed = self._cache, self.seed_of(epoch, place, index)
+        reader = (cache or self._source).reader
+        if data is None and isinstance(reader, ByteReader):
+            data = reader.read(index)
+        if not cache:
+            return self._run(self._source.decode, index, data, seed)
         samples = 0
         try:
-            value = self._decodes.call(self._run, load, index, found.data, seed)
+            load, data = cache.look_up(index, data)
+            value = self._run(load, index, data, seed)
             samples = value.samples if self._source.traits.loads_batches else 1
             return value
         finally:
-            self._cache_hits += self._decodes.cache.take_share(samples)
+            self._cache_hits += cache.pixels.take_hits(samples)
+
+    def uncached(self, data: memoryview) -> tuple[memoryview, EntryPoints] | None:
+        """Return the bytes and entry points for a native run, or None if `fetch` must do it."""
+        return self._cache.uncached(data) if self._cache else (data, _NO_ENTRY_POINTS)
 
     def take_cache_hits(self) -> int:
         """Return how many samples have come from the cache since the last call."""
@@ -76,7 +86,7 @@ class Fetcher:
         return hits
 
     def _run(self, load: Callable[[int, Any], Any], index: int, data: Any, seed: int) -> Any:
-        generators, lazy = self._generators, self._lazy
+        generators, hooks = self._generators, self._hooks
         while True:
             # Beside a user's code, the built-in steps draw from the global `random`, as they do
             # outside a loader. Reseeding it then crops an image and its mask alike.
@@ -85,7 +95,7 @@ class Fetcher:
             elif not self._source.traits.is_stateful:
                 set_sample_seed(seed)
             try:
-                value = lazy.call(load, index, data) if lazy else load(index, data)
+                value = hooks.call(load, index, data) if hooks else load(index, data)
             finally:
                 if not generators:
                     set_sample_seed(None)
@@ -93,15 +103,9 @@ class Fetcher:
             if not (generators and generators.notice_new()):
                 return value
 
-    @contextmanager
-    def hooks(self) -> Iterator[None]:
+    def hooks(self) -> AbstractContextManager[None]:
         """Call `fetch` within this block, so that images are lazy and decodes are cached."""
-        is_exact = self._source.traits.is_exact
-        with (
-            self._lazy.installed(exact=is_exact) if self._lazy else nullcontext(),
-            self._decodes.installed() if self._decodes else nullcontext(),
-        ):
-            yield
+        return self._hooks.installed() if self._hooks else nullcontext()
 
     def generators_restored(self) -> AbstractContextManager[None]:
         """After this block, the user's generators have the states that they had before it."""

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from .. import interrupts, system
 from ..batch.formats import BatchFormat, RowFormat
+from ..cache.store import Cache
 from ..datasets.source import SampleSource, SplitSource
 from ..errors import WorkerError
-from ..memory.cache import Cache
 from ..memory.ring import Ring
 from ..options import Options
 from ..rng.seeds import WeightedChoice, substitutes

@@ -16,9 +16,8 @@ from ..batch.records import Deferred
 from ..datasets.source import ImageSource
 from ..diagnostics import decodes, timing
 from ..errors import Failure, warn
-from ..imaging import engines
+from ..imaging import engines, runs
 from ..imaging.pillow import Data
-from ..imaging.runs import jpegs
 from .fetcher import Fetcher
 from .job import Job
 from .reports import Report
@@ -162,12 +161,12 @@ class NativeLoader(RunLoader):
     def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[tuple[Task, Data]]:
         """Return the tasks whose images are now in their rows, each with its label's bytes."""
         program = self._program()
-        size = program and jpegs.size_of(program, images)
+        size = program and runs.size_of(program, images)
         if not (program and size):
             return []
         fetcher, samples, tried = self.fetcher, [], []
         for task in tasks:
-            if task.data is None or not (uncached := fetcher.uncached(task.sample, task.data)):
+            if task.data is None or not (uncached := fetcher.uncached(task.data)):
                 continue
             data, entry_points = uncached
             file, label = self._source.split(task.sample, data)
@@ -176,7 +175,7 @@ class NativeLoader(RunLoader):
             tried.append((task, label))
         if not samples:
             return []
-        loaded = jpegs.load(samples, program, size, self._status, self._source.transposes)
+        loaded = runs.load(samples, program, size, self._status, self._source.transposes)
         return list(itertools.compress(tried, loaded))
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 import os
 import re
+import sys
 import time
 import traceback
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -198,3 +199,31 @@ class _RemoteFile(io.RawIOBase):
         buffer[: stop - start] = self._filesystem.read_range(self._url, start, stop)
         self._position = stop
         return stop - start
+
+
+class ProtocolSettings:
+    """A snapshot of fsspec's configuration, and of its classes for some URLs. Call it to apply."""
+
+    def __init__(self, locations: Sequence[str]) -> None:
+        self._classes: dict[str, Any] = {}
+        self._configuration: dict[str, Any] = {}
+        if fsspec := sys.modules.get("fsspec"):
+            for protocol in map(protocol_of, filter(is_url, locations)):
+                with suppress(ImportError, ValueError):  # each sample then says so
+                    self._classes[protocol] = fsspec.get_filesystem_class(protocol)
+                    self._configuration = dict(fsspec.config.conf)
+
+    @property
+    def needs_fork(self) -> bool:
+        """Whether a file system's files or its class may exist only in this process."""
+        return "memory" in self._classes or any(
+            kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
+            for kind in self._classes.values()
+        )
+
+    def __call__(self) -> None:
+        for protocol, kind in self._classes.items():
+            import fsspec
+
+            fsspec.config.conf.update(self._configuration)
+            fsspec.register_implementation(protocol, kind, clobber=True)

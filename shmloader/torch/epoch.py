@@ -21,7 +21,7 @@ from ..imaging.plan import Conversion
 from ..options import Options
 from ..pipeline.job import Launch
 from ..rng.seeds import mix
-from ..transforms.compose import output_of
+from ..transforms.compose import compiled
 from .arguments import Arguments
 from .batches.formats import CollatedFormat, TensorRowFormat, UnsharedFormat
 from .internals import NeedsPyTorch
@@ -30,7 +30,7 @@ from .source import TorchSource
 from .state import EpochState, SamplerSetup, unwrapped
 from .streams import StreamSampler, StreamSource
 from .translation.folders import FolderSource, native_source
-from .translation.rules import NotNative
+from .translation.steps import NotNative
 
 _SHAPES_DIFFER = "its samples may differ in shape"
 
@@ -101,9 +101,8 @@ class Analysis:
         options, source = self._loader.extras.options, self._row_source()
         if self.native:
             lines = ["Dataset: torchvision's ImageFolder, decoded natively."]
-            reports = dict.fromkeys(tuple(each.report) for each in self.native.translations)
-            for report in reports:
-                lines += ["Transform:", *(f"  {name}: {how}" for name, how in report)]
+            for program in dict.fromkeys(each.program for each in self.native.translations):
+                lines += descriptions.step_lines(program)
         elif self._is_ours:
             lines = descriptions.dataset_lines(source_for(self._loader.dataset), options)
         else:
@@ -146,7 +145,7 @@ def _only_seeds(function: Any) -> bool:
 def _gives_one_shape(dataset: ImageList) -> bool:
     if source_for(dataset).traits.runs_user_code or dataset._labels.dtype.kind not in "biuf":
         return False
-    return output_of(dataset.transform).size is not None
+    return compiled(dataset.transform).size is not None
 
 
 def epoch_config(

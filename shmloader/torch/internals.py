@@ -6,6 +6,7 @@ called only after `check` has passed.
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import random
@@ -19,7 +20,7 @@ import torch
 from torch.utils import data
 
 from ..errors import ShmLoaderError
-from ..imaging.lazy.patches import Function, Patch, is_from, is_patched
+from ..hooks.patches import Function, MakeHook, Patch, is_from, is_patched
 
 _LOADER, _UTILS = "utils.data.dataloader", "utils.data._utils"
 _BASE_ITERATOR = f"{_LOADER}._BaseDataLoaderIter"
@@ -119,7 +120,7 @@ def draws_each_once(sampler: Any) -> bool:
     return is_stock and getattr(sampler, "_num_samples", None) is None
 
 
-def patch_iterator_choice(make_hook: Callable[[Function], Function]) -> list[Patch]:
+def patch_iterator_choice(make_hook: MakeHook) -> list[Patch]:
     """Replace the method that makes a loader's iterator, if there is one."""
     return _patch(data.DataLoader, "_get_iterator", make_hook)
 
@@ -137,13 +138,15 @@ def patch_iterator_start(wrap: Callable[[Any, Any], Any]) -> list[Patch]:
     return _patch(_find(_BASE_ITERATOR), "__init__", make_hook)
 
 
-def patch_fetching(make_hook: Callable[[Function], Function]) -> list[Patch]:
+def patch_fetching(make_hook: MakeHook) -> list[Patch]:
     """Replace the methods that load and collate one batch. They take a fetcher and its keys."""
     return [each for path in _FETCHERS for each in _patch(_find(path), "fetch", make_hook)]
 
 
-def _patch(owner: Any, name: str, make_hook: Callable[[Function], Function]) -> list[Patch]:
-    return [Patch(owner, name, make_hook)] if name in getattr(owner, "__dict__", ()) else []
+def _patch(owner: Any, name: str, make_hook: MakeHook) -> list[Patch]:
+    return (
+        [Patch.of(owner, name, make_hook).apply()] if name in getattr(owner, "__dict__", ()) else []
+    )
 
 
 # Iterators
@@ -271,7 +274,10 @@ def become_worker(worker_id: int, workers: int, base_seed: int, dataset: Any) ->
 
 
 def cease_to_be_worker() -> None:
-    _worker()._worker_info = None
+    """Reset `get_worker_info` if this torch does so, before a stream's `finally` can see it."""
+    code = dis.Bytecode(inspect.unwrap(_worker()._worker_loop))
+    if [(each.opname, each.argval) for each in code].count(("STORE_GLOBAL", "_worker_info")) > 1:
+        _worker()._worker_info = None
 
 
 def wrapped_error(where: str) -> Any:

@@ -23,7 +23,7 @@ from .iterator import TorchIterator
 from .state import EpochState, SamplerSetup
 from .transfer import transfer_for
 from .translation.folders import FolderSource
-from .translation.rules import NotNative
+from .translation.steps import NotNative
 
 
 class TorchRunner:

@@ -19,8 +19,9 @@ from ..datasets.source import BatchSource, SampleSource, Traits
 from ..diagnostics import timing
 from ..epoch.states import length_of
 from ..errors import Failure, is_quit
-from ..imaging.lazy import pending
-from ..imaging.lazy.patches import is_patched
+from ..hooks import pending
+from ..hooks.patches import is_patched
+from ..imaging import context
 from ..rng.reseeding import warning_of_fixed_seed
 from ..rng.seeds import substitutes
 from . import internals
@@ -28,7 +29,7 @@ from .arguments import Arguments
 from .batches import collation
 from .sampler import is_index_list, like, members
 from .translation.folders import FolderSource, native_source
-from .translation.rules import NotNative
+from .translation.steps import NotNative
 
 
 def _only_indexes_tensors(loader: Arguments) -> bool:
@@ -150,7 +151,7 @@ class TorchSource(BatchSource):
         with collation.bfloat16_arrays:
             if self._where and self._collate_fn is data.default_collate:
                 return collation.collate_lazily(samples)
-            has_slot = self._where and pending.is_enabled()
+            has_slot = self._where and context.lazy_images()
             with collation.stacking_in_slot() if has_slot else nullcontext():
                 return self._collate_fn(samples)
 

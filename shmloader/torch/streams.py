@@ -14,7 +14,7 @@ import numpy as np
 
 from ..batch.records import BatchRequest, LoadedBatch
 from ..epoch.sampler import BatchSampler
-from ..imaging.lazy import pending
+from ..hooks import pending
 from .arguments import Arguments
 from .source import TorchSource
 

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..datasets.images import ImageList
 from ..diagnostics import decodes
 from ..errors import DatasetError
-from ..imaging import engines
-from ..imaging.lazy import hooks
+from ..hooks import registry
+from ..imaging import context
 from ..options import whole_number
 from ..rng.generators import UserGenerators
 from ..rng.seeds import mix
@@ -156,7 +156,7 @@ class _Run(NamedTuple):
 
 def _compare(load: Callable[[bool], _Run]) -> Verification:
     plain, native = load(False), load(True)
-    differences, notes = _differences(plain, native), hooks.explain()
+    differences, notes = _differences(plain, native), registry.explain()
     if differences and _differences(plain, load(False)):
         notes.append(
             "The samples also differ between two runs without the native engine. So the dataset "
@@ -179,7 +179,8 @@ def _load(dataset: Any, count: int, generators: UserGenerators, natively: bool) 
         dataset._engine = "pillow"
     samples, seconds = {}, 0.0
     decodes.take()
-    with hooks.installed() if natively else engines.using("pillow"):
+    hooks = registry.Hooks()
+    with hooks.installed() if natively else context.changed(is_native=False):
         for index, load in _loaders(dataset, count):
             generators.seed(mix(index))
             started = time.thread_time()

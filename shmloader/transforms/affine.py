@@ -10,13 +10,13 @@ from PIL.Image import Resampling
 
 from ..errors import OptionError
 from ..imaging.planned import PlannedImage
+from ..imaging.program import Program
 from ..options import flag
 from ..rng.seeds import uniform_source
 from . import arguments
 from .arguments import Interpolation, InterpolationMode
-from .compose import StepOutput
-from .padding import ink
-from .pixels import PixelStep, between
+from .operations import between, ink
+from .step import PixelStep
 
 Fill = float | Sequence[float] | None
 Pair = Sequence[float]
@@ -113,8 +113,8 @@ class RandomRotation(Warping):
         self.center = _pair("center", center)
         super().__init__(interpolation, fill)
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(size=None) if self.expand else given
+    def _compile(self, given: Program) -> Program:
+        return super()._compile(given._replace(size=None) if self.expand else given)
 
     def _change(self, image: PlannedImage) -> PlannedImage:
         angle = between(uniform_source(), *self.degrees)

@@ -1,12 +1,10 @@
-"""The base class of the built-in steps, and Compose, which runs steps in order."""
+"""Compose, which runs steps in order, and the functions that examine and run any transform."""
 
 from __future__ import annotations
 
-import inspect
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, TypeGuard
 
 import numpy as np
 from PIL import Image
@@ -15,60 +13,17 @@ from ..batch.records import Deferred
 from ..diagnostics import timing
 from ..diagnostics.names import name_of
 from ..errors import OptionError
-from ..imaging.plan import Conversion, Form
+from ..imaging.plan import INTERLEAVED
 from ..imaging.planned import PlannedImage
-from ..imaging.runs.program import Program
-from .arguments import shown
+from ..imaging.program import Line, Program, Stage
+from .step import Step
 from .values import PlannedArray, Views, for_torchvision, plain
 
 Transform = Callable[[Any], Any]
 
 
-class StepOutput(NamedTuple):
-    """What is known of a step's result before any sample is loaded. The default is any image."""
-
-    size: tuple[int, ...] | None = None  # each view's height and width, if all samples share them
-    dtype: str | None = None  # of the array, or None while the result is still an image
-
-
-class Step(ABC):
-    """A built-in transform. It declares its output, and adds its work to the image's plan."""
-
-    _is_random: ClassVar[bool]
-    _calls_pillow: ClassVar[bool] = False  # whether it is quicker on lazy images
-
-    @abstractmethod
-    def _output(self, given: StepOutput) -> StepOutput:
-        """Describe the result, from the description of the input."""
-
-    @abstractmethod
-    def _apply(self, value: Any) -> Any:
-        """Run the step. It takes and returns the types in `values`, or images and arrays."""
-
-    def _compile(self, program: Program) -> Program | None:
-        """Add what `_apply` does to a program, or return None if only Python can do it."""
-        return None
-
-    def _name(self) -> str:
-        """Return the step's name in the statistics."""
-        return name_of(self)
-
-    def __call__(self, image: Any) -> Any:
-        """Transform a PIL image or an array, and return the result."""
-        return plain(self._apply(image))
-
-    def __repr__(self) -> str:
-        # The caches use it as a key, so it must show all that decides the result.
-        given = vars(self)
-        names = [name for name in inspect.signature(type(self)).parameters if name in given]
-        arguments = ", ".join(f"{n}={shown(given[n])}" for n in dict.fromkeys([*names, *given]))
-        return f"{type(self).__name__}({arguments})"
-
-
 class Container(Step):
     """A step that runs other transforms, which may be a user's."""
-
-    _is_random = True  # any of them may be
 
     def __init__(self, transforms: Iterable[Transform]) -> None:
         if not isinstance(transforms, Iterable):
@@ -77,6 +32,24 @@ class Container(Step):
         self.transforms = list(transforms)
         for step in self.transforms:
             check_transform(step)
+
+    def _branches(self, given: Program) -> list[Program]:
+        """Return a program for each way through this step."""
+        return [compiled(step, given) for step in self.transforms]
+
+    def _compile(self, given: Program) -> Program:
+        """The result is only known in what all branches share."""
+        branches = self._branches(given._replace(operations=None, lines=()))
+        conversions = {each.conversion for each in branches}
+        stage, conversion = max(each.stage for each in branches), branches[0].conversion
+        if len(conversions) > 1:
+            stage, conversion = Stage.UNKNOWN, None
+        inner = (line._replace(name=f"  {line.name}") for each in branches for line in each.lines)
+        result = Program(None, conversion, self._size_of(branches), stage, given.lines)
+        return result.noted(Line(self._name()), *inner)
+
+    def _size_of(self, branches: list[Program]) -> tuple[int, ...] | None:
+        return branches[0].size if len({each.size for each in branches}) == 1 else None
 
 
 class Compose(Container):
@@ -99,10 +72,8 @@ class Compose(Container):
         (3, 224, 224)
     """
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        for step in self.transforms:
-            given = step._output(given) if isinstance(step, Step) else StepOutput()
-        return given
+    def _branches(self, given: Program) -> list[Program]:
+        return [compiled(Compose(self.transforms), given)]
 
     def _apply(self, value: Any) -> Any:
         for step in self.transforms:
@@ -125,7 +96,7 @@ def transform_image(image: PlannedImage, transform: Transform | None) -> Any:
 
 def _finished(value: Any) -> Any:
     if isinstance(value, PlannedImage) and value.is_rgb:
-        return PlannedArray(value, Conversion(Form.HWC))
+        return PlannedArray(value, INTERLEAVED)
     if isinstance(value, Deferred):
         return value
     if isinstance(value, Views):
@@ -144,20 +115,22 @@ def calls_pillow(transform: Transform | None) -> bool:
     return any(isinstance(step, Step) and step._calls_pillow for step in _every(transform))
 
 
-def program_of(transform: Transform | None) -> Program | None:
-    """Return the transform as a program for the native engine, or None if any step needs Python."""
-    steps, program, package = _flat(transform), Program(), __name__.partition(".")[0]
-    for step in steps:
-        kind = type(step)  # a user's subclass may do anything
-        is_ours = kind.__module__.startswith(f"{package}.") and kind.__call__ is Step.__call__
-        if not (is_ours and isinstance(step, Step) and (longer := step._compile(program))):
-            return None
-        program = Program(longer.operations, longer.conversion, (*program.names, step._name()))
+def compiled(transform: Transform | None, given: Program | None = None) -> Program:
+    """Return all that is known of a transform, which may follow the steps of `given`."""
+    program = given or Program()
+    for step in _flat(transform):
+        if _is_ours(step):
+            program = step._compile(program)
+        else:
+            line = Line(name_of(step), "runs as it is: it is not a built-in step")
+            program = program.unknown().noted(line)
     return program
 
 
-def output_of(transform: Transform | None, given: StepOutput | None = None) -> StepOutput:
-    return Compose(_flat(transform))._output(given or StepOutput())
+def program_of(transform: Transform | None) -> Program | None:
+    """Return the transform as a program for the C code, or None if any step needs Python."""
+    program = compiled(transform)
+    return None if program.operations is None else program
 
 
 def split_fixed(transform: Transform | None) -> tuple[Compose, Compose]:
@@ -168,7 +141,12 @@ def split_fixed(transform: Transform | None) -> tuple[Compose, Compose]:
 
 
 def _gives_a_fixed_image(step: Any) -> bool:
-    return is_builtin(step) and not step._is_random and not step._output(StepOutput()).dtype
+    return _is_ours(step) and not step._is_random and not compiled(step).conversion
+
+
+def _is_ours(step: object) -> TypeGuard[Step]:
+    """Return False also for a user's subclass, which may do anything."""
+    return isinstance(step, Step) and type(step).__module__.startswith("shmloader.")
 
 
 def _flat(transform: Transform | None) -> list[Transform]:

@@ -8,16 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..errors import OptionError
+from ..imaging.program import Program
 from ..rng.seeds import uniform_source
 from . import arguments
-from .compose import Compose, Container, StepOutput, Transform, output_of, run
+from .compose import Compose, Container, Transform, run
 from .values import ArrayImage, Views, as_image
-
-
-def _common(outputs: Iterable[StepOutput]) -> StepOutput:
-    """Return what is known of a result that may be any one of these."""
-    sizes, dtypes = map(set, zip(*outputs, strict=True))
-    return StepOutput(*(each.pop() if len(each) == 1 else None for each in (sizes, dtypes)))
 
 
 class Lambda(Compose):
@@ -69,8 +64,8 @@ class RandomApply(Compose):
         super().__init__(transforms)
         self.p = arguments.probability(p)
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return _common([given, super()._output(given)])
+    def _branches(self, given: Program) -> list[Program]:
+        return [given, *super()._branches(given)]
 
     def _apply(self, value: Any) -> Any:
         return super()._apply(value) if uniform_source()() < self.p else value
@@ -100,9 +95,6 @@ class RandomChoice(Container):
         self.p = None if p is None else arguments.counted_numbers("p", p, (len(self.transforms),))
         if self.p and (min(self.p) < 0 or not any(self.p)):
             raise OptionError(f"p must be weights that are at least 0, and not all 0, not {p!r}")
-
-    def _output(self, given: StepOutput) -> StepOutput:
-        return _common(output_of(step, given) for step in self.transforms)
 
     def _apply(self, value: Any) -> Any:
         totals = list(itertools.accumulate(self.p or [1.0] * len(self.transforms)))
@@ -137,10 +129,9 @@ class MultiCrop(Container):
         if not self.transforms:
             raise OptionError("MultiCrop needs at least one transform")
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        sizes = [output_of(step, given).size for step in self.transforms]
-        known = all(sizes)
-        return StepOutput(tuple(side for size in sizes for side in size or ()) if known else None)
+    def _size_of(self, branches: list[Program]) -> tuple[int, ...] | None:
+        sizes = [each.size for each in branches]
+        return tuple(side for size in sizes for side in size or ()) if all(sizes) else None
 
     def _apply(self, value: Any) -> Views:
         image = as_image(value)

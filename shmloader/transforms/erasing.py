@@ -15,8 +15,8 @@ from ..batch.dtypes import is_float
 from ..errors import OptionError
 from ..rng.seeds import uniform_source
 from . import arguments
-from .compose import Step, StepOutput
-from .pixels import between
+from .operations import between
+from .step import Step
 from .values import ArrayImage, DeferredImage, as_image
 
 Patch = tuple[Any, NDArray[Any]]  # an index into a (..., H, W) array, and the values to put there
@@ -62,8 +62,6 @@ class RandomErasing(Step):
         75
     """
 
-    _is_random = True
-
     def __init__(
         self,
         p: float = 0.5,
@@ -82,10 +80,7 @@ class RandomErasing(Step):
         self.value = value if isinstance(value, str) else arguments.real_numbers("value", value)
         self.inplace = inplace
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given
-
-    def _apply(self, value: Any) -> Any:
+    def _compute(self, value: Any) -> Any:
         if isinstance(value, DeferredImage):
             shape = (value.shape[-1], *value.shape[:-1]) if value.channels_last else value.shape
             patch = self._patch(shape, value.dtype)

@@ -1,37 +1,55 @@
-"""Steps that crop, resize, flip and pad. All but padding need only the image's size.
-
-imaging/csrc/steps.c has the same arithmetic, and must change with it.
-"""
+"""Steps that crop, resize, flip and pad. Each checks its arguments, and gives its operation."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import OptionError
-from ..imaging.runs.program import Kind, Operation, Program
+from ..imaging.plan import Box, Conversion
+from ..imaging.program import FLIPS, Kind, Operation, Padding
 from ..options import one_of, whole_number
-from ..rng.seeds import uniform_source
-from . import arguments
+from . import arguments, operations
 from .arguments import Interpolation, InterpolationMode, Size
-from .compose import Step, StepOutput
-from .padding import MODES, pad
-from .values import AnyImage, ArrayImage, PlannedArray, as_image
+from .step import Step
+from .values import as_image
+
+Pair = tuple[float, float]
+
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
-class _Resizing(Step):
+class GeometricStep(Step):
+    """A step that does the same to an image of any mode and to an array."""
+
+    def _geometry(self) -> Operation:
+        raise NotImplementedError
+
+    def _operation(self, given: Conversion | None) -> Operation | None:
+        operation = self._geometry()
+        # Floats that are resized or padded differ from levels that are.
+        return operation if given is None or operation.kind in FLIPS else None
+
+    def _compute(self, value: Any) -> Any:
+        return operations.run(self._geometry(), as_image(value))
+
+
+class _Resizing(GeometricStep):
     def __init__(self, interpolation: Interpolation, antialias: bool | None) -> None:
         arguments.resampling(interpolation)
         self.interpolation = interpolation
         self.antialias = antialias
 
-    def _resize(self, image: AnyImage, width: int, height: int) -> AnyImage:
-        resample = arguments.resampling(self.interpolation)
-        # As in torchvision, the flag means nothing for an image or for the nearest filter.
-        if isinstance(image, ArrayImage) and not self.antialias and resample != resample.NEAREST:
-            raise ValueError("arrays are resized with antialias=True only: resize before ToTensor")
-        return image.resize(width, height, resample)
+    def _resizing(
+        self, kind: Kind, height: int, width: int, scale: Pair = (0, 0), ratio: Pair = (0, 0)
+    ) -> Operation:
+        resample, antialias = arguments.resampling(self.interpolation), bool(self.antialias)
+        return Operation(kind, width, height, resample, 0, scale, ratio, antialias)
+
+
+def _border(padding: tuple[int, ...] | None) -> Box:
+    left, top, right, bottom = ((padding or (0,)) * 4)[:4]
+    return left, top, right, bottom
 
 
 class Resize(_Resizing):
@@ -55,8 +73,6 @@ class Resize(_Resizing):
         (200, 150)
     """
 
-    _is_random = False
-
     def __init__(
         self,
         size: Size,
@@ -73,31 +89,13 @@ class Resize(_Resizing):
             max_size = whole_number("max_size", max_size, sides[0] + 1)
         self.max_size = max_size
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(size=None if isinstance(self.size, int) else self.size)
-
-    def _apply(self, value: Any) -> AnyImage:
-        image = as_image(value)
-        return self._resize(image, *self._new_size(*image.size))
-
-    def _compile(self, program: Program) -> Program | None:
-        resample = arguments.resampling(self.interpolation)
+    def _geometry(self) -> Operation:
         if isinstance(self.size, int):
-            shorter = Operation(Kind.RESIZE_SHORTER, self.size, self.max_size or 0, resample)
-            return program.then(shorter)
-        return program.then(Operation(Kind.RESIZE, self.size[1], self.size[0], resample))
-
-    def _new_size(self, width: int, height: int) -> tuple[int, int]:
-        if not isinstance(self.size, int):
-            return self.size[1], self.size[0]
-        short = self.size
-        long = int(short * max(width, height) / min(width, height))
-        if self.max_size is not None and long > self.max_size:
-            short, long = max(1, int(self.max_size * short / long)), self.max_size
-        return (short, long) if width <= height else (long, short)
+            return self._resizing(Kind.RESIZE_SHORTER, self.max_size or 0, self.size)
+        return self._resizing(Kind.RESIZE, self.size[0], self.size[1])
 
 
-class Pad(Step):
+class Pad(GeometricStep):
     """Adds a border to an image.
 
     Args:
@@ -116,38 +114,22 @@ class Pad(Step):
         (520, 385)
     """
 
-    _is_random = False
-
     def __init__(
         self,
         padding: int | Sequence[int],
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
     ) -> None:
-        one_of("padding_mode", padding_mode, MODES)
+        one_of("padding_mode", padding_mode, _PADDING_MODES)
         self.padding = arguments.whole_numbers("padding", padding, (1, 2, 4), 0)
         self.fill = arguments.real_numbers("fill", fill)
         self.padding_mode = padding_mode
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        if given.size is None:
-            return given
-        left, top, right, bottom = (self.padding * 4)[:4]
-        return given._replace(size=(top + given.size[0] + bottom, left + given.size[1] + right))
-
-    def _apply(self, value: Any) -> AnyImage:
-        left, top, right, bottom = (self.padding * 4)[:4]
-        return pad(as_image(value), (left, top, right, bottom), self.fill, self.padding_mode)
+    def _geometry(self) -> Operation:
+        return Operation(padding=Padding(_border(self.padding), self.fill, self.padding_mode))
 
 
-class _Crop(Step):
-    size: tuple[int, int]
-
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(size=self.size)
-
-
-class CenterCrop(_Crop):
+class CenterCrop(GeometricStep):
     """Crops the centre of an image. An image that is too small is first padded with black.
 
     Args:
@@ -163,24 +145,14 @@ class CenterCrop(_Crop):
         (200, 100)
     """
 
-    _is_random = False
-
     def __init__(self, size: Size) -> None:
         self.size = arguments.height_and_width(size)
 
-    def _apply(self, value: Any) -> AnyImage:
-        image = as_image(value)
-        height, width = self.size
-        short_x, short_y = max(0, width - image.size[0]), max(0, height - image.size[1])
-        image = pad(image, (short_x // 2, short_y // 2, (short_x + 1) // 2, (short_y + 1) // 2))
-        left, top = round((image.size[0] - width) / 2), round((image.size[1] - height) / 2)
-        return image.crop(left, top, width, height)
-
-    def _compile(self, program: Program) -> Program | None:
-        return program.then(Operation(Kind.CENTER_CROP, self.size[1], self.size[0]))
+    def _geometry(self) -> Operation:
+        return Operation(Kind.CENTER_CROP, self.size[1], self.size[0])
 
 
-class RandomCrop(_Crop):
+class RandomCrop(GeometricStep):
     """Crops an image at a random place.
 
     Args:
@@ -202,8 +174,6 @@ class RandomCrop(_Crop):
         (224, 224)
     """
 
-    _is_random = True
-
     def __init__(
         self,
         size: Size,
@@ -212,7 +182,7 @@ class RandomCrop(_Crop):
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
     ) -> None:
-        one_of("padding_mode", padding_mode, MODES)
+        one_of("padding_mode", padding_mode, _PADDING_MODES)
         self.size = arguments.height_and_width(size)
         self.padding = (
             None if padding is None else arguments.whole_numbers("padding", padding, (1, 2, 4), 0)
@@ -221,27 +191,12 @@ class RandomCrop(_Crop):
         self.fill = arguments.real_numbers("fill", fill)
         self.padding_mode = padding_mode
 
-    def _apply(self, value: Any) -> AnyImage:
-        image = as_image(value)
-        height, width = self.size
-        if self.padding:
-            left, top, right, bottom = (self.padding * 4)[:4]
-            image = pad(image, (left, top, right, bottom), self.fill, self.padding_mode)
-        short_x, short_y = max(0, width - image.size[0]), max(0, height - image.size[1])
-        if (short_x or short_y) and not self.pad_if_needed:
-            raise ValueError(
-                f"the image is {image.size[0]} wide and {image.size[1]} high, smaller than "
-                f"RandomCrop({self.size}): resize it first, or pass pad_if_needed=True"
-            )
-        image = pad(image, (short_x, short_y, short_x, short_y), self.fill, self.padding_mode)
-        return _crop_anywhere(image, width, height, uniform_source())
-
-    def _compile(self, program: Program) -> Program | None:
-        crop = Operation(Kind.RANDOM_CROP, self.size[1], self.size[0])
-        return None if any(self.padding or ()) else program.then(crop)
+    def _geometry(self) -> Operation:
+        padding = Padding(_border(self.padding), self.fill, self.padding_mode, self.pad_if_needed)
+        return Operation(Kind.RANDOM_CROP, self.size[1], self.size[0], padding=padding)
 
 
-class RandomResizedCrop(_Crop, _Resizing):
+class RandomResizedCrop(_Resizing):
     """Crops a random part of an image, and resizes it.
 
     Args:
@@ -262,8 +217,6 @@ class RandomResizedCrop(_Crop, _Resizing):
         (224, 224)
     """
 
-    _is_random = True
-
     def __init__(
         self,
         size: Size,
@@ -277,52 +230,18 @@ class RandomResizedCrop(_Crop, _Resizing):
         self.ratio = arguments.bounds("ratio", ratio)
         super().__init__(interpolation, antialias)
 
-    def _apply(self, value: Any) -> AnyImage:
-        return self._resize(self._crop(as_image(value)), self.size[1], self.size[0])
-
-    def _compile(self, program: Program) -> Program | None:
-        kind, resample = Kind.RANDOM_RESIZED_CROP, arguments.resampling(self.interpolation)
-        height, width = self.size
-        return program.then(Operation(kind, width, height, resample, 0, self.scale, self.ratio))
-
-    def _crop(self, image: AnyImage) -> AnyImage:
-        draw = uniform_source()
-        full_width, full_height = image.size
-        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
-        for _ in range(10):
-            area = full_width * full_height * (smallest + (largest - smallest) * draw())
-            ratio = narrowest * (widest / narrowest) ** draw()
-            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-            if 0 < width <= full_width and 0 < height <= full_height:
-                return _crop_anywhere(image, width, height, draw)
-        # Nothing fitted: take the largest central crop whose ratio is allowed.
-        width = max(1, min(full_width, round(full_height * widest)))
-        height = max(1, min(full_height, round(full_width / narrowest)))
-        return image.crop((full_width - width) // 2, (full_height - height) // 2, width, height)
+    def _geometry(self) -> Operation:
+        return self._resizing(Kind.RANDOM_RESIZED_CROP, *self.size, self.scale, self.ratio)
 
 
-def _crop_anywhere(image: AnyImage, width: int, height: int, draw: Callable[[], float]) -> AnyImage:
-    top = int(draw() * (image.size[1] - height + 1))
-    left = int(draw() * (image.size[0] - width + 1))
-    return image.crop(left, top, width, height)
-
-
-class _RandomFlip(Step):
-    _is_random = True
-    _vertical: bool
+class _RandomFlip(GeometricStep):
+    _kind: Kind
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = arguments.probability(p)
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given
-
-    def _apply(self, value: Any) -> AnyImage | PlannedArray:
-        image = value if isinstance(value, PlannedArray) else as_image(value)
-        return image.flip(vertical=self._vertical) if uniform_source()() < self.p else image
-
-    def _compile(self, program: Program) -> Program | None:
-        return program.then(Operation(Kind.FLIP_Y if self._vertical else Kind.FLIP_X, p=self.p))
+    def _geometry(self) -> Operation:
+        return Operation(self._kind, p=self.p)
 
 
 class RandomHorizontalFlip(_RandomFlip):
@@ -341,7 +260,7 @@ class RandomHorizontalFlip(_RandomFlip):
         b'ba'
     """
 
-    _vertical = False
+    _kind = Kind.FLIP_X
 
 
 class RandomVerticalFlip(_RandomFlip):
@@ -360,4 +279,4 @@ class RandomVerticalFlip(_RandomFlip):
         b'ba'
     """
 
-    _vertical = True
+    _kind = Kind.FLIP_Y

@@ -10,14 +10,14 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from ..errors import OptionError
-from ..imaging import adjustments, blur
-from ..imaging.lazy import pending
-from ..imaging.lazy.augmentation import FLOATS_MATCH
+from ..imaging import context, photometric
+from ..imaging.photometric import FLOATS_MATCH
 from ..imaging.planned import PlannedImage
 from ..options import whole_number
 from ..rng.seeds import uniform_source
 from . import arguments
-from .pixels import PixelStep, between
+from .operations import between
+from .step import PixelStep
 
 Amount = float | Sequence[float]
 Range = tuple[float, float]
@@ -76,17 +76,17 @@ class ColorJitter(PixelStep):
     def _change(self, image: PlannedImage) -> PlannedImage:
         draw = uniform_source()
         changes = [
-            (ImageEnhance.Brightness, adjustments.brightness, self.brightness),
-            (ImageEnhance.Contrast, adjustments.contrast, self.contrast),
-            (ImageEnhance.Color, adjustments.saturation, self.saturation),
-            (None, adjustments.hue, self.hue),
+            (ImageEnhance.Brightness, photometric.brightness, self.brightness),
+            (ImageEnhance.Contrast, photometric.contrast, self.contrast),
+            (ImageEnhance.Color, photometric.saturation, self.saturation),
+            (None, photometric.hue, self.hue),
         ]
-        has_kernels = image.is_rgb and pending.is_enabled() and FLOATS_MATCH
+        has_kernels = image.is_rgb and context.lazy_images() and FLOATS_MATCH
         for enhancer, kernel, limits in sorted(changes, key=lambda _: draw()):
             if not limits:
                 continue
             amount = between(draw, *limits)
-            if has_kernels and amount <= adjustments.LARGEST_FACTOR:
+            if has_kernels and amount <= photometric.LARGEST_FACTOR:
                 image = image.with_pixels(kernel(image.pixels(), amount))
             elif enhancer:
                 image = image.edit(enhance, enhancer, amount)
@@ -227,5 +227,5 @@ class GaussianBlur(PixelStep):
     def _change(self, image: PlannedImage) -> PlannedImage:
         sigma = between(uniform_source(), *self.sigma)
         pixels = image.pixels()
-        blurred = blur.gaussian(np.atleast_3d(pixels), self.kernel_size, (sigma, sigma))
+        blurred = photometric.gaussian(np.atleast_3d(pixels), self.kernel_size, (sigma, sigma))
         return image.with_pixels(blurred.reshape(pixels.shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,16 +15,30 @@ from ..batch.dtypes import dtype_named, is_float
 from ..errors import OptionError
 from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
-from ..imaging.runs.program import Program
+from ..imaging.program import Operation
+from ..migrations import ToTensorDefaults
 from ..options import flag
 from . import arguments
-from .compose import Step, StepOutput
-from .values import ArrayImage, PlannedArray, as_array, as_image, is_tensor, stands_for_tensor
-
-_UNIT_FLOATS = Conversion(Form.FLOAT)[:3]  # the form, mean and std before any Normalize
+from .step import Step
+from .values import ArrayImage, as_array, as_image, is_tensor, stands_for_tensor
 
 
-class ToTensor(Step):
+@functools.lru_cache(64)
+def _to_floats(dtype: str, channels_last: bool) -> Operation:
+    floats = Conversion(Form.FLOAT, dtype=dtype_named(dtype), channels_last=channels_last)
+    return Operation(conversion=floats)
+
+
+@functools.lru_cache(64)
+def _normalising(given: Conversion, mean: Any, std: Any) -> Operation | None:
+    """Return None unless `given` makes floats from 0 to 1, and the values fit three channels."""
+    is_unit = (given.form, given.mean, given.std) == (Form.FLOAT, (0, 0, 0), (1, 1, 1))
+    if not is_unit or max(len(mean), len(std)) not in (1, 3):
+        return None
+    return Operation(conversion=given._replace(mean=(mean * 3)[:3], std=(std * 3)[:3]))
+
+
+class ToTensor(Step, ToTensorDefaults):
     """Turns an image or an (H, W, C) array into a NumPy array of floats, by default (C, H, W).
 
     Levels from 0 to 255 become values from 0 to 1. Built-in steps that follow, such as Normalize,
@@ -48,26 +63,14 @@ class ToTensor(Step):
         array([[[1., 0., 0.]]], dtype=float16)
     """
 
-    _is_random = False
-    dtype, channels_last = "float32", False  # a pickle from release 1 has neither
-
     def __init__(self, dtype: Any = "float32", channels_last: bool = False) -> None:
         self.dtype = arguments.float_name(dtype)
         self.channels_last = flag("channels_last", channels_last)
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(dtype=self.dtype)
+    def _operation(self, given: Conversion | None) -> Operation | None:
+        return None if given else _to_floats(self.dtype, self.channels_last)
 
-    def _conversion(self) -> Conversion:
-        dtype = dtype_named(self.dtype)
-        return Conversion(Form.FLOAT, dtype=dtype, channels_last=self.channels_last)
-
-    def _compile(self, program: Program) -> Program | None:
-        return None if program.conversion else program.converted(self._conversion())
-
-    def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        if planned := _join_plan(value, self._conversion()):
-            return planned
+    def _compute(self, value: Any) -> ArrayImage:
         array, dtype = _channels_first(value), dtype_named(self.dtype)
         if array.dtype == np.uint8:
             array = array.astype(np.float32) / np.float32(255)
@@ -91,22 +94,11 @@ class PILToTensor(Step):
         [[[255]], [[0]], [[0]]]
     """
 
-    _is_random = False
+    def _operation(self, given: Conversion | None) -> Operation | None:
+        return None if given else Operation(conversion=Conversion(Form.CHW))
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(dtype="uint8")
-
-    def _compile(self, program: Program) -> Program | None:
-        return None if program.conversion else program.converted(Conversion(Form.CHW))
-
-    def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        return _join_plan(value, Conversion(Form.CHW)) or ArrayImage(_channels_first(value))
-
-
-def _join_plan(value: Any, conversion: Conversion) -> PlannedArray | None:
-    image = PlannedImage(value) if isinstance(value, Image.Image) else value
-    joins = isinstance(image, PlannedImage) and image.is_rgb
-    return PlannedArray(image, conversion) if joins else None
+    def _compute(self, value: Any) -> ArrayImage:
+        return ArrayImage(_channels_first(value))
 
 
 def _channels_first(value: Any) -> NDArray[Any]:
@@ -138,8 +130,6 @@ class Normalize(Step):
         [[[1.0]], [[-1.0]], [[-1.0]]]
     """
 
-    _is_random = False
-
     def __init__(
         self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False
     ) -> None:
@@ -151,26 +141,10 @@ class Normalize(Step):
         if len({len(self.mean), len(self.std)} - {1}) > 1:
             raise OptionError(f"mean and std differ in length: {mean!r} and {std!r}")
 
-    def _output(self, given: StepOutput) -> StepOutput:
-        return given._replace(dtype=given.dtype or "float32")
+    def _operation(self, given: Conversion | None) -> Operation | None:
+        return _normalising(given, tuple(self.mean), tuple(self.std)) if given else None
 
-    def _rgb_conversion(self) -> Conversion:
-        mean, std = self.mean * 3, self.std * 3
-        return Conversion(Form.FLOAT, (mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
-
-    def _joined(self, given: Conversion) -> Conversion | None:
-        """Return one conversion that does `given` and then this step, if there is one."""
-        if given[:3] != _UNIT_FLOATS or max(len(self.mean), len(self.std)) not in (1, 3):
-            return None
-        return Conversion(*self._rgb_conversion()[:3], *given[3:])
-
-    def _compile(self, program: Program) -> Program | None:
-        joined = program.conversion and self._joined(program.conversion)
-        return program.converted(joined) if joined else None
-
-    def _apply(self, value: Any) -> PlannedArray | ArrayImage:
-        if isinstance(value, PlannedArray) and (joined := self._joined(value.conversion)):
-            return PlannedArray(value.image, joined)
+    def _compute(self, value: Any) -> ArrayImage:
         image, channels = as_image(value), max(len(self.mean), len(self.std))
         if not isinstance(image, ArrayImage):
             image = ArrayImage(as_array(image))

@@ -46,9 +46,6 @@ class PlannedArray(DeferredImage):
     def write(self, out: NDArray[Any]) -> None:
         self.image.write(out, self.conversion)
 
-    def flip(self, *, vertical: bool) -> PlannedArray:
-        return PlannedArray(self.image.flip(vertical=vertical), self.conversion)
-
     def to_image(self) -> ArrayImage:
         unrounded = self.conversion._replace(dtype=FLOAT32, channels_last=False)
         planes = PlannedArray(self.image, unrounded).compute()

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 from support import REPO, shmloader
 
+from shmloader import __version__
 from shmloader.imaging import engines
 
 
@@ -118,3 +120,9 @@ def test_the_installed_command_runs():
     if not command.exists():
         pytest.skip("the package is not installed")
     assert b"doctor" in subprocess.check_output([command, "--help"])
+
+
+@pytest.mark.slow
+def test_the_version_is_the_changelogs_newest():
+    newest = re.search(r"(?m)^## (\S+)", (REPO / "CHANGELOG.md").read_text())[1]
+    assert (shmloader("--version").stdout, __version__) == (f"shmloader {newest}\n", newest)

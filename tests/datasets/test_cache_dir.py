@@ -30,11 +30,10 @@ from support import (
 
 from shmloader import DataLoader, ImageFolder, ImageList, OptionError, SampleError, SequentialLoader
 from shmloader import transforms as T
-from shmloader.imaging import metadata
-from shmloader.memory import disk_cache
-from shmloader.memory.cache import key_of
-from shmloader.memory.disk_cache import DiskCache
-from shmloader.memory.memory_cache import MemoryCache
+from shmloader.cache import disk, metadata
+from shmloader.cache.disk import DiskCache
+from shmloader.cache.memory import MemoryCache
+from shmloader.cache.store import key_of
 from tools.s3_server import serving
 
 
@@ -90,7 +89,7 @@ def test_two_ranks_share_one_copy_and_a_new_run_finds_it(folder, place):
         print(*counts)
     """
     assert run_script(program, folder, place) == "0 23\n"
-    assert len(list(disk_cache.records(str(place)))) == 23
+    assert len(list(disk.records(str(place)))) == 23
     assert run_script(program, folder, place) == "23 23\n"
 
 
@@ -184,7 +183,7 @@ def test_a_damaged_cache_is_rebuilt(folder, place, damage):
 @pytest.mark.slow
 def test_a_cache_of_another_version_is_rebuilt(folder, place, monkeypatch):
     hits(dataset := ImageFolder(folder, augment()), place)
-    monkeypatch.setattr(disk_cache, "VERSION", "next")
+    monkeypatch.setattr(disk, "VERSION", "next")
     assert [hits(dataset, place), hits(dataset, place)] == [0, 23]
     assert len(files_in(place)) == 24
 
@@ -236,7 +235,7 @@ def test_a_full_disk_costs_one_warning(folder):
 
 
 def test_a_stopped_process_that_holds_the_lock_stops_only_the_writes(place, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(disk, "_LOCK_SECONDS", 0.01)
     (cache := DiskCache(str(place))).put(1, [b"one"])
     with next(place.rglob("usage")).open() as file, pytest.warns(UserWarning, match="its lock"):
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -276,7 +275,7 @@ def test_metadata_comes_back_with_its_types(tmp_path):
 def test_a_folder_that_cannot_be_used_is_refused(folder, tmp_path, place):
     (file := tmp_path / "file").touch()
     place.mkdir()
-    os.symlink(tmp_path, disk_cache.own_folder(str(place)))
+    os.symlink(tmp_path, disk.own_folder(str(place)))
     for given in (file, file / "below", place, "s3://bucket/cache", "", 5):
         with pytest.raises(OptionError, match="cache_dir"):
             DataLoader(ImageFolder(folder), cache_dir=given)

@@ -12,13 +12,13 @@ from PIL import Image
 from support import REPO, Computed
 from torch_support import Ours, is_ours, needs, torch
 
-from shmloader.imaging.lazy import hooks
+from shmloader.hooks import registry
 from shmloader.torch import install, uninstall
 
 from torchvision.transforms import functional as F  # isort: skip
 
 data = torch.utils.data
-pytestmark = pytest.mark.skipif(bool(hooks.why_off()), reason="needs the native engine")
+pytestmark = pytest.mark.skipif(bool(registry.why_off()), reason="needs the native engine")
 
 PHOTOS = """
 import os, sys, types, warnings

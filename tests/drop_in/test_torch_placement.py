@@ -8,12 +8,12 @@ import pytest
 from support import MEAN, STD, Computed, is_shared, noise
 from torch_support import Ours, assert_same, torch
 
-from shmloader.imaging.lazy import hooks
+from shmloader.hooks import registry
 
 from torchvision import datasets, transforms as v1  # isort: skip
 
 data = torch.utils.data
-pytestmark = pytest.mark.skipif(bool(hooks.why_off()), reason="needs the native engine")
+pytestmark = pytest.mark.skipif(bool(registry.why_off()), reason="needs the native engine")
 STEPS = v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])
 
 

@@ -16,11 +16,11 @@ from PIL import Image, ImageFile, PngImagePlugin, features
 from support import Computed, encode, epochs, frozen, noise, photo
 
 from shmloader import DataLoader, SequentialLoader, decode_image
+from shmloader.cache.memory import MemoryCache
+from shmloader.cache.pixels import PixelCache
 from shmloader.diagnostics import decodes
-from shmloader.imaging import engines
-from shmloader.imaging.caching.hooks import DecodeCaching
-from shmloader.imaging.lazy import hooks
-from shmloader.memory.memory_cache import MemoryCache
+from shmloader.hooks import registry
+from shmloader.imaging import context, engines
 
 SIZE = 70, 50
 
@@ -29,14 +29,15 @@ class Worker:
     """Calls functions as a worker calls a dataset."""
 
     def __init__(self, cache):
-        self.cache, self._caching = cache, DecodeCaching(cache, None)
+        self.cache, self._pixels = cache, PixelCache(cache)
+        self._hooks = registry.Hooks(cache=self._pixels)
 
     def __call__(self, function, *arguments):
-        with hooks.installed(), self._caching.installed():
+        with self._hooks.installed():
             try:
-                return self._caching.call(hooks.call, function, *arguments)
+                return self._hooks.call(function, *arguments)
             finally:
-                self.was_hit = bool(self._caching.cache.take_share(1))
+                self.was_hit = bool(self._pixels.take_hits(1))
 
     def check(self, function, *arguments):
         """Compare two calls with a plain one, and return whether the second was a hit."""
@@ -108,7 +109,7 @@ def load(data):
 @pytest.mark.parametrize("name", FILES)
 def test_pillow_gives_the_same_image_and_decodes_it_once(worker, name, has_engine, monkeypatch):
     monkeypatch.setattr(engines, "HAS_KERNELS", has_engine and engines.HAS_KERNELS)
-    with engines.using("native" if engines.HAS_KERNELS else "pillow"):
+    with context.using("native" if engines.HAS_KERNELS else "pillow"):
         assert worker.check(load, FILES[name])
         decodes.take()
         worker(load, FILES[name])

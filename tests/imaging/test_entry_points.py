@@ -12,10 +12,10 @@ from support import augment, encode, epochs, frozen, noise, photo
 
 from shmloader import DataLoader, ImageFolder, ImageList, SequentialLoader
 from shmloader import transforms as T
+from shmloader.cache.memory import MemoryCache
+from shmloader.cache.pixels import RECORD_BYTES
 from shmloader.imaging import engines
-from shmloader.imaging.caching.entry_points import RECORD_BYTES
 from shmloader.imaging.jpeg import EntryPoints, Jpeg
-from shmloader.memory.memory_cache import MemoryCache
 
 pytestmark = needs_native
 FILE = encode(photo(200, 150), "JPEG", quality=90)
@@ -26,7 +26,7 @@ def decoded(data, box, record=b""):
     """The pixels, and the new record. There is a new one if `record` was not used."""
     file, made = Jpeg.recognise(data, False), []
     file.entry_points = EntryPoints(record, made.append)
-    return file.region(box), made[0] if made else None
+    return file.decode(box), made[0] if made else None
 
 
 def pillows(data, box):

@@ -10,12 +10,12 @@ from lazy_support import count_kernels, is_lazy, lazily, opened, outcome, plainl
 from PIL import Image
 from support import encode, noise
 
-from shmloader.imaging import blur, engines
-from shmloader.imaging.lazy import augmentation, operations
-from shmloader.imaging.lazy.pending import pending_of
+from shmloader.hooks import cores
+from shmloader.hooks.pending import Pending
+from shmloader.imaging import context, engines, photometric
 
 pytestmark = pytest.mark.skipif(not engines.HAS_KERNELS, reason="needs the native engine")
-needs_floats = pytest.mark.skipif(not augmentation.FLOATS_MATCH, reason="Pillow rounds otherwise")
+needs_floats = pytest.mark.skipif(not cores.FLOATS_MATCH, reason="Pillow rounds otherwise")
 
 SIDES = [1, 1, 2, 2, 3, 4, 5, 7, 11, 16, 17, 31, 32, 33, 47, 87]
 CASES = 200
@@ -35,7 +35,7 @@ def random_pixels(rng, width, height, channels):
 
 def image_with(pixels, mode, lazy):
     if lazy:
-        return pending_of(pixels, mode).to_image()
+        return Pending(pixels, mode).to_image()
     height, width, _ = pixels.shape
     full = np.broadcast_to(pixels, (height, width, len(mode)))
     return Image.frombytes(mode, (width, height), full.tobytes())
@@ -69,7 +69,7 @@ def compare(call, seeds):
 @pytest.mark.parametrize("name", AUGMENTATIONS)
 @pytest.mark.slow
 def test_a_kernel_equals_pillow(monkeypatch, either_kernel, name):
-    monkeypatch.setattr(operations, "LEAST_PIXELS", 0)
+    monkeypatch.setattr(cores, "LEAST_PIXELS", 0)
     call, kernels = AUGMENTATIONS[name]
     runs = count_kernels(monkeypatch, kernels)
     compare(call, range(CASES))
@@ -77,7 +77,7 @@ def test_a_kernel_equals_pillow(monkeypatch, either_kernel, name):
 
 
 def test_floats_are_left_to_a_pillow_that_rounds_otherwise(monkeypatch):
-    monkeypatch.setattr(augmentation, "FLOATS_MATCH", False)
+    monkeypatch.setattr(cores, "FLOATS_MATCH", False)
     runs = count_kernels(monkeypatch, KERNELS)
     for call, _ in AUGMENTATIONS.values():
         compare(call, range(20))
@@ -210,7 +210,7 @@ def test_the_gaussian_blur_gives_the_same_bytes_with_either_engine(monkeypatch, 
         pixels = rng.choice([pixels, pixels, pixels[::-1]])
         sizes = rng.choices([1, 3, 5, 9, 23], k=2)
         sigmas = [rng.uniform(0.01, rng.choice([2, 30])) for _ in sizes]
-        with engines.using("pillow"):
-            expected = blur.gaussian(pixels, sizes, sigmas)
-        assert np.array_equal(blur.gaussian(pixels, sizes, sigmas), expected), f"seed {seed}"
+        with context.using("pillow"):
+            expected = photometric.gaussian(pixels, sizes, sigmas)
+        assert np.array_equal(photometric.gaussian(pixels, sizes, sigmas), expected), f"seed {seed}"
     assert runs["convolve"] > CASES / 4

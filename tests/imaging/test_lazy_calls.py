@@ -14,8 +14,8 @@ from pillow_calls import CALLS, METHODS, RECORDED
 from reference import chunk, exif, jpeg, png
 from support import SHARED, encode, needs_shared, noise, photo
 
+from shmloader.hooks import cores
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import augmentation, operations
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
 
@@ -122,23 +122,23 @@ def test_the_calls_include_every_public_method():
 
 @pytest.mark.parametrize(
     ("first", "simd", "least_pixels", "truncated"),
-    [(0, True, 0, False), (1000, False, 0, True), (2000, True, operations.LEAST_PIXELS, False)],
+    [(0, True, 0, False), (1000, False, 0, True), (2000, True, cores.LEAST_PIXELS, False)],
 )
 @pytest.mark.slow
 def test_random_calls_give_the_same(monkeypatch, first, simd, least_pixels, truncated):
     monkeypatch.setattr(engines, "simd", simd and engines.simd)
-    monkeypatch.setattr(operations, "LEAST_PIXELS", least_pixels)
+    monkeypatch.setattr(cores, "LEAST_PIXELS", least_pixels)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", truncated)
     runs = count_kernels(monkeypatch, KERNELS)
     lazy_calls = compare(range(first, first + 600), FILES)
     assert [name for name in CALLS if not lazy_calls[name]] == []
-    assert set(+runs) == KERNELS or not augmentation.FLOATS_MATCH
+    assert set(+runs) == KERNELS or not cores.FLOATS_MATCH
 
 
 @needs_shared
 @pytest.mark.slow
 def test_random_calls_give_the_same_on_every_sample_format(monkeypatch):
-    monkeypatch.setattr(operations, "LEAST_PIXELS", 0)
+    monkeypatch.setattr(cores, "LEAST_PIXELS", 0)
     paths = sorted(path for path in (SHARED / "formats").rglob("*") if path.is_file())
     lazy_calls = sum(
         compare([seed], [path.read_bytes()]).total() for seed, path in enumerate(paths)

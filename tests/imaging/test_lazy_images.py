@@ -12,9 +12,9 @@ from lazy_support import is_lazy, lazily, opened, outcome, plainly
 from PIL import Image, ImageFile, JpegImagePlugin
 from support import encode, photo
 
+from shmloader.hooks import registry
+from shmloader.hooks.pending import Pending
 from shmloader.imaging import engines, native
-from shmloader.imaging.lazy import hooks
-from shmloader.imaging.lazy.pending import Pending
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
 
@@ -113,7 +113,7 @@ def test_an_image_from_an_array_is_resized_natively(mode, size):
 
 def thumbnail_and_source(data):
     part = opened(data).resize((8, 8))
-    return part, weakref.ref(Pending.of(part).recipe()[0])
+    return part, weakref.ref(Pending.of(part).planned.source)
 
 
 @formats
@@ -199,4 +199,4 @@ def test_the_hooks_stay_off_in_a_pillow_that_they_do_not_fit(
 ):
     monkeypatch.setattr(owner, name, value)
     assert not lazily(lambda: is_lazy(opened(JPEG).convert("RGB")))
-    assert reason in hooks.explain()[0]
+    assert reason in registry.explain()[0]

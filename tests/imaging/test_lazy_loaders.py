@@ -129,9 +129,9 @@ def test_a_missing_engine_gives_one_warning_once_a_dataset_loads_an_image(kind, 
     out = run_script(
         f"""
         from PIL import Image
-        from shmloader.imaging import engines
+        from shmloader.imaging import context, engines
         engines.HAS_JPEG, engines.HAS_KERNELS = False, {missing == "_jpeg"}
-        engines.native.set(engines.HAS_KERNELS)
+        context.variable.set(context.Context(is_native=engines.HAS_KERNELS))
         data = encode(photo(9, 9), "JPEG")
         for load in int, lambda index: np.array(Image.open(io.BytesIO(data))):
             with warnings.catch_warnings(record=True) as caught:

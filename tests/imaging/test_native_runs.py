@@ -19,10 +19,9 @@ from shmloader import (
     decode_image,
 )
 from shmloader import transforms as T
-from shmloader.imaging import engines, native, pillow
+from shmloader.imaging import engines, native, pillow, runs
 from shmloader.imaging.jpeg import EntryPoints
 from shmloader.imaging.planned import PlannedImage
-from shmloader.imaging.runs import jpegs
 from shmloader.pipeline.ipc.status_table import WorkerStatusTable
 from shmloader.transforms.compose import program_of
 
@@ -35,7 +34,7 @@ def in_a_run(files, steps, like, seed=0, table=None, exif_transpose=True):
     program, rows = program_of(steps), np.zeros((len(files), *like.shape), like.dtype)
     samples = [(file, seed, 100 + row, rows[row], EntryPoints()) for row, file in enumerate(files)]
     status = (table or WorkerStatusTable(1)).entry(0)
-    loaded = jpegs.load(samples, program, jpegs.size_of(program, rows), status, exif_transpose)
+    loaded = runs.load(samples, program, runs.size_of(program, rows), status, exif_transpose)
     return [row if pixels else None for row, pixels in zip(rows, loaded, strict=True)]
 
 

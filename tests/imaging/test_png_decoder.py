@@ -50,7 +50,7 @@ def test_rows_are_unfiltered_only_when_no_match_can_read_them(width, height, cha
     file = file_of(stream, width, height, channels)
     expected = np.asarray(pillows(file))
     for right, bottom in [(width, height), (width - 1, height // 2 + 1), (1, 1)]:
-        ours = Png.recognise(file, False).region((0, 0, right, bottom))
+        ours = Png.recognise(file, False).decode((0, 0, right, bottom))
         assert np.array_equal(ours, expected[:bottom, :right])
 
 
@@ -59,7 +59,7 @@ def test_an_unknown_filter_is_found_below_the_crop(row):
     rows = filtered_rows(100, 300, 3)
     rows[row, 0] = 5
     file = file_of(zlib.compress(rows, 1), 100, 300, 3)
-    assert Png.recognise(file, False).region((0, 0, 8, 8)) is None
+    assert Png.recognise(file, False).decode((0, 0, 8, 8)) is None
 
 
 def test_a_stream_is_refused_wherever_it_is_cut():

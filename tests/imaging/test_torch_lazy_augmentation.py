@@ -17,12 +17,12 @@ from torchvision import transforms as v1
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
+from shmloader.hooks import cores, registry
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import augmentation, hooks
 from shmloader.torch import verify
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
-needs_floats = pytest.mark.skipif(not augmentation.FLOATS_MATCH, reason="Pillow rounds otherwise")
+needs_floats = pytest.mark.skipif(not cores.FLOATS_MATCH, reason="Pillow rounds otherwise")
 either_api = pytest.mark.parametrize("api", [v1, v2], ids=["v1", "v2"])
 
 PHOTO = photo(101, 83)
@@ -80,7 +80,7 @@ def test_timms_rand_augment_gives_the_same(monkeypatch, policy):
 
 
 def approximately(function, *arguments):
-    with hooks.installed(exact=False):
+    with (hooks := registry.Hooks(is_exact=False)).installed():
         return hooks.call(function, *arguments)
 
 

@@ -15,8 +15,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
+from shmloader.hooks import registry
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import hooks
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
 
@@ -164,13 +164,13 @@ def test_torchscript_compiles_the_originals():
 def test_the_hooks_stay_off_in_another_torchvision(monkeypatch, look_ups, version):
     monkeypatch.setattr(torchvision, "__version__", version)
     assert_same_both_ways(FUSED["v1"])
-    assert not look_ups and f"not made for torchvision {version}" in hooks.explain()[1]
+    assert not look_ups and f"not made for torchvision {version}" in registry.explain()[1]
 
 
 def test_the_hooks_stay_off_if_a_function_is_replaced(monkeypatch, look_ups):
     monkeypatch.setattr(F, "to_tensor", lambda image: noisy(F.pil_to_tensor(image)))
     assert_same_both_ways(FUSED["v1"])
-    assert not look_ups and "functional.to_tensor has been replaced" in hooks.explain()[1]
+    assert not look_ups and "functional.to_tensor has been replaced" in registry.explain()[1]
 
 
 def test_the_hooks_are_gone_afterwards():

@@ -14,8 +14,10 @@ from reference import FILTERS, needs_native, pillows, png
 from support import MEAN, STD
 
 from shmloader import decode_image
-from shmloader.imaging import engines, native, pillow
+from shmloader.imaging import engines, pillow
 from shmloader.imaging.plan import Axis, Form, Plan
+from shmloader.imaging.planned import PlannedImage
+from shmloader.imaging.sources import PixelSource
 
 pytestmark = needs_native
 
@@ -59,7 +61,7 @@ def test_a_resize_to_every_width_reads_only_its_source(guarded, resample, channe
             plan = plan.flipped(vertical=False) if mirror else plan
             image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
             expected = np.atleast_3d(np.asarray(image.resize((width, height), resample)))
-            ours = native.render(guarded(pixels, rng.random() < 0.7), (0, 0), plan)
+            ours = PlannedImage(PixelSource.of(guarded(pixels, rng.random() < 0.7)), plan).pixels()
             assert np.array_equal(ours, expected[:, ::-1] if mirror else expected), plan
 
 

@@ -177,7 +177,7 @@ def test_a_decoder_runs_blas_in_one_thread(context):
 def test_an_ordinary_user_can_run_it():
     run_script("""
         import multiprocessing.popen_fork, threadpoolctl  # while their files are readable
-        import shmloader.imaging.caching.hooks, shmloader.pipeline.backends.supervisor
+        import shmloader.hooks.registry, shmloader.pipeline.backends.supervisor
         os.setgid(65534)
         os.setuid(65534)
         assert labels(DataLoader(Numbers(99), 4)) == list(range(99))

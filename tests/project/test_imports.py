@@ -13,7 +13,7 @@ import shmloader
 UNUSED = {
     *("asyncio", "fractions", "fsspec", "psutil", "pyarrow", "tarfile", "threadpoolctl", "torch"),
     *("multiprocessing.connection", "numpy.random", "PIL.ImageDraw", "PIL.TiffImagePlugin"),
-    *("shmloader.datasets.shards", "shmloader.datasets.tables", "shmloader.imaging.lazy.hooks"),
+    *("shmloader.datasets.shards", "shmloader.datasets.tables", "shmloader.hooks.registry"),
 }
 LOADER = """
 import sys

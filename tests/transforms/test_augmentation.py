@@ -11,11 +11,11 @@ from support import MEAN, STD, encode, epochs, frozen, is_shared, noise, photo
 from shmloader import DataLoader, ImageFolder, OptionError, SequentialLoader, decode_image
 from shmloader import transforms as T
 from shmloader.datasets.source import source_for
+from shmloader.hooks.pending import Pending
 from shmloader.imaging import engines
 from shmloader.imaging.jpeg import Jpeg
-from shmloader.imaging.lazy.pending import Pending
 from shmloader.imaging.planned import PlannedImage
-from shmloader.transforms.compose import output_of, transform_image
+from shmloader.transforms.compose import compiled, transform_image
 from shmloader.transforms.recipes import recipe
 
 needs_native = pytest.mark.skipif(not engines.HAS_JPEG, reason="the native engine is not built")
@@ -50,7 +50,7 @@ def test_a_step_does_what_it_declares_and_leaves_its_input_alone(step):
     results = [np.asarray(pickle.loads(pickle.dumps(steps))(image)) for _ in range(20)]
     assert image.tobytes() == noise(20, 15).tobytes()
     assert step._is_random == (len({result.tobytes() for result in results}) > 1)
-    assert {result.shape for result in results} == {(*output_of(steps).size, 3)}
+    assert {result.shape for result in results} == {(*compiled(steps).size, 3)}
 
 
 @pytest.mark.parametrize("step", ON_IMAGES, ids=lambda step: type(step).__name__)
@@ -98,10 +98,10 @@ def test_a_users_step_in_a_container_counts_as_users_code(folder, container):
 def test_all_views_come_from_one_decode(monkeypatch, before, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    data, decodes, region = encode(photo(90, 70), "JPEG", exif=exif), [], Jpeg.region
+    data, decodes, region = encode(photo(90, 70), "JPEG", exif=exif), [], Jpeg.decode
     views = [T.CenterCrop(9), T.Resize((20, 30)), T.Compose([T.Grayscale(), T.ToTensor()])]
     expected = [decode_image(data, T.Compose([*before, view])) for view in views]
-    monkeypatch.setattr(Jpeg, "region", lambda *given: decodes.append(1) or region(*given))
+    monkeypatch.setattr(Jpeg, "decode", lambda *given: decodes.append(1) or region(*given))
     assert frozen(decode_image(data, T.Compose([*before, T.MultiCrop(views)]))) == frozen(expected)
     assert len(decodes) == 1
 
@@ -147,7 +147,7 @@ def test_a_size_that_depends_on_chance_is_not_declared():
     first, small = T.Resize((8, 8)), T.Resize((4, 4))
     varying = T.RandomApply([small]), T.RandomChoice([first, small]), T.RandomRotation(9, 0, True)
     for step in *varying, T.MultiCrop([small, T.Resize(4)]):
-        assert output_of(T.Compose([first, step])).size is None
+        assert compiled(T.Compose([first, step])).size is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from shmloader import DataLoader, ImageFolder, OptionError, SequentialLoader, de
 from shmloader import transforms as T
 from shmloader.batch.dtypes import dtype_named
 from shmloader.batch.records import Deferred
-from shmloader.imaging import engines
+from shmloader.imaging import context, engines
 from shmloader.imaging.planned import PlannedImage
 from shmloader.transforms.compose import transform_image
 
@@ -61,7 +61,7 @@ def test_values_are_the_float32_ones_rounded_once(engine, kind, mode, data):
 
     expected = rounded(result(T.ToTensor()), *kind)
     natively = engine != "pillow" and engines.HAS_KERNELS
-    with pytest.MonkeyPatch.context() as patch, engines.using("native" if natively else "pillow"):
+    with pytest.MonkeyPatch.context() as patch, context.using("native" if natively else "pillow"):
         patch.setattr(engines, "simd", engines.simd and engine == "avx2")
         assert frozen(result(T.ToTensor(*kind))) == frozen(expected)
 

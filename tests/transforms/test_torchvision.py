@@ -49,7 +49,7 @@ def test_random_resized_crops_have_the_same_distribution():
     random.seed(0)
     torch.manual_seed(0)
     image, step = noise(200, 120), T.RandomResizedCrop(8)
-    plans = [step._apply(PlannedImage(image))._plan for _ in range(4000)]
+    plans = [step._apply(PlannedImage(image)).plan for _ in range(4000)]
     ours = np.array([(y.start, x.start, y.length, x.length) for x, y, _ in plans])
     theirs = [V.RandomResizedCrop.get_params(image, step.scale, step.ratio) for _ in range(4000)]
     quantiles = [np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) for boxes in (ours, theirs)]

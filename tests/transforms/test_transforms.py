@@ -12,9 +12,9 @@ from support import MEAN, STD, encode, noise, run_script
 
 from shmloader import ImageFolder, OptionError, decode_image
 from shmloader import transforms as T
-from shmloader.imaging import engines
+from shmloader.imaging import context
 from shmloader.imaging.planned import PlannedImage
-from shmloader.transforms.compose import output_of
+from shmloader.transforms.compose import compiled
 from shmloader.transforms.values import ArrayImage
 
 
@@ -33,9 +33,8 @@ def coordinates(width, height):
 def test_a_plan_on_the_pillow_engine_equals_its_steps(width, height, mode, data):
     image = noise(width, height, channels=4).convert(mode)
     operations = draw_operations(data, image.size, most=6)
-    token = engines.native.set(False)
-    ours = on_picture(PlannedImage(image), operations).to_pil()
-    engines.native.reset(token)
+    with context.using("pillow"):
+        ours = on_picture(PlannedImage(image), operations).to_pil()
     assert ours.mode == mode and np.array_equal(ours, on_image(image, operations))
 
 
@@ -226,7 +225,8 @@ def test_a_step_does_what_it_declares_and_leaves_its_input_alone(step):
     random.seed(0)
     image = PlannedImage(noise(20, 15))
     results = [np.asarray(step(image)) for _ in range(20)]
-    size, dtype = output_of(step)
+    program = compiled(step)
+    size, dtype = program.size, program.conversion and program.conversion.result_dtype
     assert np.array_equal(image.to_pil(), noise(20, 15))
     assert step._is_random == (len({result.tobytes() for result in results}) > 1)
     assert results[0].dtype == (dtype or "uint8")

@@ -13,7 +13,7 @@ from PIL import Image
 
 from shmloader import ImageError, decode_image
 from shmloader import transforms as T
-from shmloader.imaging import engines, native
+from shmloader.imaging import context, engines, native
 from shmloader.imaging.plan import SUPPORT
 from shmloader.transforms.compose import Transform
 
@@ -42,11 +42,11 @@ def random_steps(rng: random.Random) -> T.Compose:
 
 def result(data: bytes, steps: T.Compose | None, seed: int, *, natively: bool) -> bytes | None:
     random.seed(seed)
-    engines.native.set(natively)
     try:
         # An array's buffer ends where the file does; bytes would forgive a read one past it.
         exact = np.frombuffer(data, np.uint8).copy()
-        return bytes(decode_image(exact.data, steps).tobytes())
+        with context.changed(is_native=natively):
+            return bytes(decode_image(exact.data, steps).tobytes())
     except ImageError:
         return None
 
@@ -76,7 +76,7 @@ def run_case(number: int) -> str:
     if expected is None:
         return "refused"
     file = native.recognise(data, False)
-    natively = file and file.region((0, 0, file.width, file.height)) is not None
+    natively = file and file.decode((0, 0, file.width, file.height)) is not None
     return "decoded natively" if natively else "decoded by Pillow"
 
 

@@ -20,7 +20,7 @@ def _region(data: bytes, box: Box, entry_points: EntryPoints) -> bytes | None:
     if not (file := Jpeg.recognise(np.frombuffer(data, np.uint8).copy().data, False)):
         return None
     file.entry_points = entry_points
-    return None if (pixels := file.region(box)) is None else pixels.tobytes()
+    return None if (pixels := file.decode(box)) is None else pixels.tobytes()
 
 
 def _changed(data: bytes, rng: random.Random) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from shmloader.imaging import engines
-from shmloader.imaging.encoded import Pixels
 from shmloader.imaging.plan import Axis, Form
+from shmloader.imaging.sources import Pixels
 
 # Those near a kernel's limit are the largest that it accepts, and the next above.
 _EXTREMES = [math.nan, math.inf, 1e300, 1e-40, 0, 32, 32.001, 31_000, 99_999, 999_999, 2**31]

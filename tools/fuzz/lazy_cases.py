@@ -9,21 +9,20 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps
 
+from shmloader.hooks import cores, registry
+from shmloader.hooks.pending import Pending
 from shmloader.imaging import engines
-from shmloader.imaging.lazy import hooks, operations
-from shmloader.imaging.lazy.pending import Pending
 from shmloader.imaging.plan import SUPPORT
 
 
 def check_lazy(data: bytes, rng: random.Random) -> bool:
     """Raise AssertionError at a difference. Returns whether decoding was postponed."""
     seed, postponed = rng.random(), list[bool]()
-    operations.LEAST_PIXELS = 0
-    engines.native.set(True)
+    cores.LEAST_PIXELS = 0
     ImageFile.LOAD_TRUNCATED_IMAGES = rng.random() < 0.3
     try:
         expected = _use(data, random.Random(seed), postponed.append)
-        with hooks.installed():
+        with (hooks := registry.Hooks()).installed():
             ours = hooks.call(_use, data, random.Random(seed), postponed.append)
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES = False
@@ -42,7 +41,7 @@ def _use(data: bytes, rng: random.Random, note_postponed: Callable[[bool], None]
         image.load()
         results.append(repr(image.info))
         pending = Pending.of(image)
-        note_postponed(bool(pending and not pending.recipe()[0].is_decoded))
+        note_postponed(bool(pending and getattr(pending.planned.source, "held", True) is None))
         for _ in range(rng.randint(1, 2)):
             results.append(_augmented(_part(image, rng), rng).tobytes())
         results.append((image.tobytes(), image.getpalette()))

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from shmloader import SequentialLoader
-from shmloader.memory import disk_cache
+from shmloader.cache import disk
 
 from . import REPO, checksums, dataset, require
 
@@ -84,7 +84,7 @@ def _fill(path: Path) -> None:
 
 def _damage(cache: Path, rng: random.Random) -> None:
     """Remove or cut most records, so that the decoders are writing when they are killed."""
-    for _, size, path in disk_cache.records(str(cache)):
+    for _, size, path in disk.records(str(cache)):
         with suppress(FileNotFoundError):
             if (draw := rng.random()) < 0.4:
                 os.unlink(path)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+from ...cache.disk import DiskCache
 from ...errors import ImageError, OptionError, warn
 from ...imaging.pillow import Data
-from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform

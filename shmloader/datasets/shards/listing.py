@@ -17,9 +17,9 @@ import numpy as np
 from braceexpand import braceexpand
 from numpy.typing import NDArray
 
+from ...cache.disk import DiskCache
+from ...cache.store import key_of
 from ...errors import DatasetError, ImageError, OptionError, printable, warn
-from ...memory.cache import key_of
-from ...memory.disk_cache import DiskCache
 from ...memory.frozen import FrozenBuilder
 from ...storage import archives
 from ...storage.extents import Contents, Extent, extract

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.disk import DiskCache
 from ...errors import DatasetError, OptionError
-from ...memory.disk_cache import DiskCache
 from ...memory.frozen import freeze
 from ...storage.filesystem import FileSystem
 from ...transforms.compose import Transform

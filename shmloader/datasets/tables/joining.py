@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ...cache.disk import DiskCache
 from ...errors import DatasetError, printable, warn
-from ...memory.disk_cache import DiskCache
 from ...storage.filesystem import FileSystem, is_url, join, without_query
 from ..index import PathTable
 from ..labels import label_array

@@ -19,10 +19,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ... import system
+from ...cache.disk import DiskCache
+from ...cache.store import key_of
 from ...errors import DamagedFile, describe_start, printable
 from ...memory import frozen
-from ...memory.cache import key_of
-from ...memory.disk_cache import DiskCache
 from ...storage.filesystem import FileSystem, is_url
 from . import FILE, IN_COPY, IN_FILE, SIZE, columns
 from .files import damaged, explaining_scratch_errors, naming_errors, open_file, scratch_file

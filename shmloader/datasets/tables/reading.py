@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.disk import DiskCache
+from ...cache.store import key_of
 from ...errors import DatasetError, ImageError, printable, warn
 from ...memory import frozen
-from ...memory.cache import key_of
-from ...memory.disk_cache import DiskCache
 from ...storage.extents import RAW
 from ...storage.files import check_size
 from ...storage.filesystem import FileSystem, is_url

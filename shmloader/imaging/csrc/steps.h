@@ -1,4 +1,4 @@
-/* The built-in crops, resizes and flips. They make the same plans as transforms/geometry.py. */
+/* The built-in crops, resizes and flips. They make the same plans as transforms/operations.py. */
 #pragma once
 
 #include "taps.h"

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,9 @@ from torch.utils.data import default_collate
 
 from ...batch.dtypes import is_bfloat16, to_torch
 from ...batch.records import Uncollated
-from ...imaging.lazy.patches import Function, Patch
-from ...imaging.lazy.tensors import allocator, empty
+from ...hooks.patches import Function, Patch
+from ...hooks.tensors import empty
+from ...imaging import context
 from .. import internals
 
 
@@ -118,19 +117,14 @@ def _stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     return torch.stack(tensors, 0, out=out)
 
 
-@contextmanager
-def stacking_in_slot() -> Iterator[None]:
-    """Within this block, `torch.stack` may put its result straight into the batch slot."""
-    patch = Patch(torch, "stack", _stack_hook)
-    try:
-        yield
-    finally:
-        patch.undo()
+def stacking_in_slot() -> Patch:
+    """Within this patch's block, `torch.stack` may put its result straight into the batch slot."""
+    return Patch.of(torch, "stack", _stack_hook)
 
 
 def _stack_hook(original: Function) -> Function:
     def stack(tensors: Any, dim: Any = 0, **keywords: Any) -> Any:
-        allocate = allocator.get()
+        allocate = context.current().allocate
         if keywords or not allocate or dim != 0 or not _are_contiguous_rows(tensors):
             return original(tensors, **keywords) if dim == 0 else original(tensors, dim, **keywords)
         shape = len(tensors), *tensors[0].shape

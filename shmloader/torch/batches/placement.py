@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ... import system
 from ...batch.parts import HEADER_BYTES
-from ...imaging.lazy import tensors
+from ...imaging import context
 from ...memory.ring import Ring, aligned
 
 
@@ -66,11 +66,10 @@ class Placement:
             return
         self._begin(slot)
         self._thread = threading.get_native_id()
-        token = tensors.allocator.set(self._allocate)
         try:
-            yield
+            with context.changed(allocate=self._allocate):
+                yield
         finally:
-            tensors.allocator.reset(token)
             self._thread = None
             self._end()
 

@@ -239,7 +239,7 @@ def _taken_apart(value: Any, start_of: StartOf) -> tuple[Part, _Builder]:
         )
         return part, tensor
     if type(value) is np.ndarray:
-        array = functools.partial(_array, value.dtype, value.shape, np.isfortran(value))
+        array = functools.partial(_array, value.dtype, value.shape, value.flags.fnc)
         return Part(value.nbytes, lambda out: np.copyto(array(out), value)), array
     if isinstance(value, torch.Tensor):  # PyTorch's workers pickle it in a way that draws a warning
         torch.save(value, saved := io.BytesIO())

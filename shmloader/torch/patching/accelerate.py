@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from typing import Any, NoReturn
 
 from torch.utils import data
 
+from ...environment import after_import
 from ...errors import ShmLoaderError, warn
-from ...imaging.lazy.patches import Function
-from ...startup.sitecustomize import after_import
+from ...hooks.patches import Function, wrap_in_place
 from ..arguments import added_options
 from ..runner import TorchRunner
 
@@ -25,23 +24,7 @@ def keep(drop_in: Any) -> None:
 def _patch(drop_in: Any, module: Any) -> None:
     for name in ("prepare_data_loader", "skip_first_batches"):
         if function := getattr(module, name, None):
-            _wrap_in_place(inspect.unwrap(function), functools.partial(_keeping, drop_in))
-
-
-def _wrap_in_place(function: Any, wrapper: Function) -> None:
-    """Make `function(...)` call `wrapper(original, ...)`, under whatever name it was imported."""
-
-    def forward(*arguments: Any, _wrapper: Function, **keywords: Any) -> Any:
-        # This code will run with Accelerate's globals, so it may use none of ours.
-        return _wrapper(*arguments, **keywords)
-
-    original = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__
-    )
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__wrapped__ = original  # for `inspect.signature`
-    function.__code__, function.__defaults__ = forward.__code__, None
-    function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
+            wrap_in_place(inspect.unwrap(function), functools.partial(_keeping, drop_in))
 
 
 def _keeping(

@@ -19,8 +19,8 @@ from torch.utils import data
 
 from ... import interrupts
 from ...diagnostics import decodes
-from ...imaging.lazy import hooks
-from ...imaging.lazy.patches import Function, Patch
+from ...hooks.patches import Function, Patch
+from ...hooks.registry import Hooks
 from .. import internals
 from ..batches.collation import bfloat16_arrays
 from .report import Totals
@@ -56,7 +56,7 @@ class Hooking:
 
     def __init__(self, counts: FetchCounts | None = None) -> None:
         self.counts = counts
-        self._is_quick = False
+        self._hooks, self._is_quick = Hooks(), False
 
     def fetch(self, fetch: Function, fetcher: Any, keys: Any) -> Any:
         started = time.perf_counter()
@@ -65,8 +65,8 @@ class Hooking:
             self._is_quick = time.perf_counter() - started < _QUICK_BATCH
             return batch
         decodes.take()
-        with hooks.installed():
-            batch = hooks.call(fetch, fetcher, keys)
+        with self._hooks.installed():
+            batch = self._hooks.call(fetch, fetcher, keys)
         # Both ways give the same batch. A report needs the hooks, which count the images.
         may_skip = not self.counts and not decodes.take().native
         self._is_quick = may_skip and time.perf_counter() - started < _QUICK_BATCH

@@ -11,19 +11,46 @@ from typing import Any
 
 from torch.utils import data
 
-from ... import startup
+from ... import environment
 from ...datasets.readers import PathOf
 from ...errors import OptionError
-from ...imaging.lazy import hooks
-from ...imaging.lazy.patches import Function, Patch, is_from
+from ...hooks import registry
+from ...hooks.patches import Function, Patch, is_from
 from .. import internals
 from ..arguments import Extras, added_options
-from ..internals import NeedsPyTorch, SingleProcessIterator
+from ..internals import IteratorState, MultiProcessingIterator, NeedsPyTorch, SingleProcessIterator
 from ..loader import DataLoader
 from ..runner import TorchRunner
 from .fallback import FetcherPatches, Hooking
-from .iterator import InstalledIterator
 from .records import record_of
+
+
+class InstalledIterator(MultiProcessingIterator):
+    """Owns the workers, as PyTorch's iterator does. So they live exactly as long as PyTorch's.
+
+    It must not refer to the loader, which refers to it if the workers are persistent.
+    """
+
+    def __init__(self, loader: Any, runner: TorchRunner) -> None:
+        self._runner = runner
+        self.start_epoch(loader)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def start_epoch(self, loader: Any) -> None:
+        self._batches = self._runner.start(loader)
+        record_of(loader).note_epoch(self._runner.epochs.counters)
+
+    def state(self) -> IteratorState:
+        return self._batches.state()
+
+    def stop_workers(self) -> None:
+        self._batches.stop_workers()
+
 
 _OPTION_NAMES = added_options(DataLoader)
 
@@ -62,7 +89,7 @@ def install(**options: Any) -> None:
         raise OptionError(f"install() has no option {unknown[0]}. It has {known}")
     options = {"exact": True} | options
     extras = Extras.of(**options)
-    startup.enable(_for_json(options, extras))
+    environment.enable(_for_json(options, extras))
     if options.get("path_of"):
         options["path_of"] = functools.partial(_path_if_any, options["path_of"])
     _options, _extras = options, extras
@@ -87,10 +114,10 @@ def uninstall() -> None:
     """
     global _options, _extras
     _options, _extras = {}, None
-    startup.disable()
+    environment.disable()
     while _patches:
         _patches.pop().undo()
-    hooks.remove_traces()
+    registry.remove_traces()
 
 
 def _for_json(options: dict[str, Any], extras: Extras) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ... import startup
+from ... import environment
 from ...diagnostics.counters import EpochCounters
 
 _CALLS_SHOWN = 3
@@ -72,7 +72,7 @@ os.register_at_fork(after_in_child=_entries.clear)
 
 
 def is_wanted() -> bool:
-    return bool(os.environ.get(startup.REPORT))
+    return bool(os.environ.get(environment.REPORT))
 
 
 def add_entry(name: str) -> Entry:

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset
 
 from ...datasets.file_tables import LooseFiles
@@ -18,14 +17,13 @@ from ...datasets.index import LazyList
 from ...datasets.readers import FileReader
 from ...datasets.source import ImageSource, Traits
 from ...diagnostics import decodes, timing
-from ...imaging import engines, native, pillow
-from ...imaging.lazy import pillow_hooks, torchvision_hooks
-from ...imaging.lazy.patches import is_patched, replaced_in
+from ...hooks import registry
+from ...hooks.patches import is_patched
+from ...imaging import context, engines, native, pillow
 from ...imaging.planned import PlannedImage
 from ...rng.reseeding import reseeding_calls
 from ...storage.filesystem import FileSystem
-from .rules import NotNative
-from .steps import Translation, torchvision_value
+from .steps import NotNative, Translation, torchvision_value
 
 
 def folders_in(dataset: Any) -> Iterator[Any]:
@@ -113,7 +111,7 @@ class FolderSource(ImageSource):
 
     def sample(self, index: Any) -> tuple[Any, Any]:
         """Return what `dataset[index]` returns."""
-        with engines.using(self.engine):
+        with context.using(self.engine):
             image = self.open_image(index, self._files.read(index))
             result = torchvision_value(self.transform_of(index)._apply(image))
         change, label = locate(self.dataset, index)[0].target_transform, self.label(index)
@@ -133,7 +131,7 @@ class FolderSource(ImageSource):
     @timing.timed(timing.DECODING)
     def open_image(self, index: int, data: pillow.Data) -> PlannedImage:
         if not (file := native.recognise(data, exif_transpose=False)):
-            with engines.using("pillow"):  # this loader clips 16-bit images, where ours scales them
+            with context.using("pillow"):  # this loader clips 16-bit images, where ours scales them
                 image = locate(self.dataset, index)[0].loader(self.path(index))
             decodes.note_pillow()
             return PlannedImage(image)
@@ -150,11 +148,8 @@ class FolderSource(ImageSource):
 def native_source(dataset: Any) -> FolderSource:
     """Return a source that gives this dataset's samples, or raise NotNative."""
     source = FolderSource(dataset)
-    if reason := torchvision_hooks.why_replaced() or pillow_hooks.why_replaced():
+    if reason := registry.why_replaced():
         raise NotNative(reason)
-    for module in (Image, ImageOps):
-        if name := replaced_in(module, "PIL"):
-            raise NotNative(f"{module.__name__}.{name} has been replaced")
     # Our steps draw from another generator than torchvision's, and would not follow a new seed.
     for folder in source.folders:
         for function, call in reseeding_calls(folder.transform):

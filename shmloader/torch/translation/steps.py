@@ -1,26 +1,165 @@
-"""Turns a torchvision transform into steps that run natively wherever a rule allows."""
+"""Turns a torchvision transform into operations, wherever they give torchvision's result."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import enum
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL.Image import Resampling
 
 from ... import transforms as T
 from ...diagnostics import timing
 from ...diagnostics.names import name_of
-from ...imaging.lazy.tensors import empty
+from ...errors import OptionError
+from ...hooks.patches import is_patched
+from ...hooks.tensors import empty
 from ...imaging.plan import Conversion, Form
-from ...imaging.planned import PlannedImage
-from ...imaging.runs.program import Program
-from ...transforms.compose import Step, StepOutput, Transform
+from ...imaging.program import Line, Operation, Program, Stage
+from ...transforms.compose import compiled
+from ...transforms.geometry import GeometricStep
+from ...transforms.step import Step
 from ...transforms.values import PlannedArray, plain
-from . import rules
-from .rules import BYTES, FLOATS, IMAGE, NORMALISED, Kind, Rule
 
-_LEAVE_AS_BYTES = Rule(None, {FLOATS: BYTES, NORMALISED: BYTES})
+
+class Kind(enum.Enum):
+    """The kinds of value that pass between steps."""
+
+    IMAGE = "an RGB image"
+    BYTES = "a uint8 tensor"
+    FLOATS = "a float tensor"
+    NORMALISED = "a normalised tensor"
+
+
+IMAGE, BYTES, FLOATS, NORMALISED = Kind
+
+Rule = dict[Kind, Operation]  # what one of torchvision's steps does to each kind that it can take
+
+_NOTHING = Operation()
+_TO_BYTES = Operation(conversion=Conversion(Form.CHW))
+_TO_FLOATS = Operation(conversion=Conversion(Form.FLOAT))
+_TENSORS_STAY = dict.fromkeys((BYTES, FLOATS, NORMALISED), _NOTHING)
+
+
+class NotNative(Exception):
+    """A step or a dataset has to run as it is. The message says why."""
+
+
+def _kind_after(conversion: Conversion | None) -> Kind:
+    if conversion is None:
+        return IMAGE
+    if conversion.form == Form.CHW:
+        return BYTES
+    return FLOATS if conversion == _TO_FLOATS.conversion else NORMALISED
+
+
+def _moving(ours: GeometricStep, *tensors: Kind) -> Rule:
+    """Our step checks the arguments. On `tensors`, it gives what it gives on their image."""
+    return dict.fromkeys((IMAGE, *tensors), ours._geometry())
+
+
+def _resizing(ours: GeometricStep, step: Any) -> Rule:
+    # On tensors, only this filter stays within a level of Pillow's.
+    is_alike = step.antialias is True and ours._geometry().resample == Resampling.BILINEAR
+    return _moving(ours, BYTES) if is_alike else _moving(ours)
+
+
+def _random_crop(step: Any) -> Rule:
+    padding = step.padding
+    if padding is not None and ".v2." in type(step).__module__:
+        padding = [padding[side] for side in (0, 2, 1, 3)]  # it keeps left, right, top, bottom
+    if step.pad_if_needed and step.padding_mode != "constant":
+        raise NotNative("it pads twice from the image's own pixels")
+    ours = T.RandomCrop(step.size, padding, step.pad_if_needed, step.fill, step.padding_mode)
+    return _moving(ours) if any(ours.fill) else _moving(ours, BYTES, FLOATS)
+
+
+def _to_tensor(_: Any) -> Rule:
+    if torch.get_default_dtype() != torch.float32:
+        raise NotNative("the default dtype is not float32")
+    return {IMAGE: _TO_FLOATS}
+
+
+def _convert(step: Any) -> Rule:
+    if step.dtype == torch.uint8:
+        return {BYTES: _NOTHING}
+    if step.dtype != torch.float32 or not getattr(step, "scale", True):
+        raise NotNative("only uint8, and float32 from 0 to 1, are made natively")
+    return _TENSORS_STAY | {BYTES: _TO_FLOATS}
+
+
+def _normalize(step: Any) -> Rule:
+    operation = T.Normalize(step.mean, step.std)._operation(_TO_FLOATS.conversion)
+    if not operation:
+        raise NotNative("it is not for three channels")
+    return {FLOATS: operation}
+
+
+# By class: the attributes that are known, and how to make the rule from them.
+_RULES: dict[str, tuple[str, Callable[[Any], Rule]]] = {
+    "Resize": (
+        "size max_size interpolation antialias",
+        lambda s: _resizing(T.Resize(s.size, s.interpolation, s.max_size), s),
+    ),
+    "RandomResizedCrop": (
+        "size scale ratio interpolation antialias _log_ratio",
+        lambda s: _resizing(T.RandomResizedCrop(s.size, s.scale, s.ratio, s.interpolation), s),
+    ),
+    "RandomCrop": ("size padding pad_if_needed fill _fill padding_mode", _random_crop),
+    "CenterCrop": ("size", lambda s: _moving(T.CenterCrop(s.size), BYTES, FLOATS)),
+    "RandomHorizontalFlip": ("p", lambda s: _moving(T.RandomHorizontalFlip(s.p), *Kind)),
+    "RandomVerticalFlip": ("p", lambda s: _moving(T.RandomVerticalFlip(s.p), *Kind)),
+    "ToTensor": ("", _to_tensor),
+    "PILToTensor": ("", lambda _: {IMAGE: _TO_BYTES}),
+    "ToImage": ("", lambda _: _TENSORS_STAY | {IMAGE: _TO_BYTES}),
+    "ToPureTensor": ("", lambda _: _TENSORS_STAY),
+    "ConvertImageDtype": ("dtype", _convert),
+    "ToDtype": ("dtype scale", _convert),
+    "Normalize": ("mean std inplace", _normalize),
+}
+
+# These run as they are, but are known to give what they were given, in the same size.
+_KEEP_THE_SHAPE = {
+    *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide", "ColorJitter", "GaussianBlur"),
+    *("RandomAdjustSharpness", "RandomAffine", "RandomAutocontrast", "RandomEqualize"),
+    *("RandomErasing", "RandomGrayscale", "RandomInvert", "RandomPerspective"),
+    *("RandomPhotometricDistort", "RandomPosterize", "RandomSolarize"),
+}
+_MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
+
+
+def _stock_name(step: object) -> str | None:
+    """Return the name of the step's class if it is torchvision's and unchanged, or else None."""
+    kind = type(step)
+    if not kind.__module__.startswith("torchvision.transforms."):
+        return None
+    hooked = any(value for name, value in vars(step).items() if name.endswith("hooks"))
+    own = (base for base in kind.__mro__ if base.__module__.startswith("torchvision."))
+    overridden = any(inspect.isroutine(getattr(kind, name, None)) for name in vars(step))
+    return None if hooked or overridden or any(map(is_patched, own)) else kind.__name__
+
+
+def _rule_for(step: object) -> Rule:
+    if (name := _stock_name(step)) is None:
+        raise NotNative("it is your own code, or has been changed")
+    if name not in _RULES:
+        raise NotNative("there is no native version")
+    known, make = _RULES[name]
+    if extra := vars(step).keys() - _MODULE_ATTRIBUTES - set(known.split()):
+        raise NotNative(f"its attribute {min(extra)} is not known")
+    try:
+        return make(step)
+    except OptionError as error:
+        raise NotNative(f"the native version takes other arguments ({error})") from None
+
+
+def _keeps_the_shape(step: Any) -> bool:
+    name = _stock_name(step)
+    if name in ("RandomApply", "Compose"):
+        return all(map(_keeps_the_shape, step.transforms))
+    return name in _KEEP_THE_SHAPE or (name == "RandomRotation" and not step.expand)
 
 
 class _PlannedTvImage(PlannedArray):
@@ -40,133 +179,71 @@ def torchvision_value(value: Any) -> Any:
     return tensor
 
 
-def _kind_of(value: Any) -> Kind | None:
-    if isinstance(value, PlannedArray):
-        return _kind_after(value.conversion)
-    return IMAGE if isinstance(value, PlannedImage) and value.is_rgb else None
-
-
-def _kind_after(conversion: Conversion | None) -> Kind:
-    if conversion is None:
-        return IMAGE
-    if conversion.form == Form.CHW:
-        return BYTES
-    return FLOATS if conversion == Conversion(Form.FLOAT) else NORMALISED
-
-
-def _converted(rule: Rule, given: Conversion | None) -> Conversion | None:
-    """Return the conversion of a rule's result, from that of its input. None means an image."""
-    kind = _kind_after(given)
-    if rule.conversion or (result := rule.gives[kind]) == kind:
-        return rule.conversion or given
-    return None if result == IMAGE else Conversion(Form.CHW if result == BYTES else Form.FLOAT)
-
-
 class _Translated(Step):
-    """Runs our step in place of torchvision's, for each value that the rule allows."""
+    """One of torchvision's steps. It runs as it is on any value that its rule does not cover."""
 
-    _is_random = True  # as far as is known
+    def __init__(self, theirs: Any, rule: Rule, why_not: str = "") -> None:
+        self._theirs, self._rule, self._why_not = theirs, rule, why_not
 
-    def __init__(self, theirs: Any, rule: Rule | None) -> None:
-        self._theirs, self._rule = theirs, rule
-
-    def _output(self, given: StepOutput) -> StepOutput:
-        return StepOutput()
+    def __repr__(self) -> str:
+        return repr(self._rule)
 
     def _name(self) -> str:
         return timing.PLAN if self._theirs is None else name_of(self._theirs)
 
-    def _compile(self, program: Program) -> Program | None:
-        rule, given = self._rule, program.conversion
-        if not rule or _kind_after(given) not in rule.gives:
-            return None
-        moves = rule.ours and not rule.conversion
-        moved = rule.ours._compile(program.converted(None)) if rule.ours and moves else program
-        return moved and moved.converted(_converted(rule, given))
+    def _operation(self, given: Conversion | None) -> Operation | None:
+        return self._rule.get(_kind_after(given))
+
+    def _compute(self, value: Any) -> Any:
+        return self._theirs(torchvision_value(value))
 
     def _apply(self, value: Any) -> Any:
-        if self._rule and isinstance(value, Image.Image):
-            value = PlannedImage(value)
-        if not self._rule or not (kind := _kind_of(value)) or kind not in self._rule.gives:
-            return self._theirs(torchvision_value(value))
-        image, given = (value, None) if kind == IMAGE else (value.image, value.conversion)
-        if self._rule.ours and not self._rule.conversion:
-            image = self._rule.ours._apply(image)
-        if not (conversion := _converted(self._rule, given)):
-            return image
-        name = type(self._theirs).__name__
-        is_tv_image = name == "ToImage" or (
-            type(value) is _PlannedTvImage and name != "ToPureTensor"
-        )
-        return (_PlannedTvImage if is_tv_image else PlannedArray)(image, conversion)
+        result, name = super()._apply(value), type(self._theirs).__name__
+        stays_tv_image = type(value) is _PlannedTvImage and name != "ToPureTensor"
+        if isinstance(result, PlannedArray) and (name == "ToImage" or stays_tv_image):
+            return _PlannedTvImage(result.image, result.conversion)
+        return result
+
+    def _compile_in_python(self, given: Program) -> Program:
+        operation, on_image = self._operation(given.conversion), self._operation(None)
+        if not operation and on_image and not on_image.conversion:
+            operation = on_image  # it gives any tensor the same size
+        if not operation and _keeps_the_shape(self._theirs):
+            operation = _NOTHING
+        result = given.in_python().then(operation) if operation else given.unknown()
+        if self._rule and given.stage == Stage.UNKNOWN:
+            return result.noted(self._native_line(given))
+        why_not = self._why_not or f"it is given {_kind_after(given.conversion).value}"
+        return result.noted(Line(self._name(), f"runs as it is: {why_not}"))
 
 
 class Translation:
     """A torchvision transform as a list of our steps, and what is known about its result."""
 
     def __init__(self, transform: Any) -> None:
-        self.report: list[tuple[str, str]] = []  # each step's name, and how it runs
-        self.floats: Conversion | None = None  # how the result is made from bytes, if it always is
-        self._steps: list[Transform] = []
-        self._kind: Kind | None = IMAGE  # None once it cannot be known
-        self._is_planned = True  # whether the pixels are sure not to have been computed yet
-        self._output = StepOutput()
-        for step in _flattened(transform):
-            self._add(step)
-
-    @property
-    def gives_one_shape(self) -> bool:
-        """Whether every result is sure to be a tensor of the same shape and dtype."""
-        return self._output.size is not None and self._kind not in (None, IMAGE)
-
-    @property
-    def needs_metadata(self) -> bool:
-        """Whether a user's step, or whoever gets the result, may be given a PIL image."""
-        return self._kind in (None, IMAGE)
+        self._steps = list(_translated(transform))
+        self.program = program = compiled(self.steps())
+        is_tensor = program.stage != Stage.UNKNOWN and program.conversion is not None
+        # Whether every result is sure to be a tensor of the same shape and dtype.
+        self.gives_one_shape = is_tensor and program.size is not None
+        # Whether a user's step, or whoever gets the result, may be given a PIL image.
+        self.needs_metadata = not is_tensor
+        # How the result is made from bytes, if it always is.
+        is_floats = _kind_after(program.conversion) in (FLOATS, NORMALISED)
+        self.floats = program.conversion if is_floats and program.stage == Stage.PLANNED else None
 
     def steps(self, *, as_bytes: bool = False) -> T.Compose:
-        return T.Compose([*self._steps, *[_Translated(None, _LEAVE_AS_BYTES)] * as_bytes])
-
-    def _add(self, step: Any) -> None:
-        name = name_of(step)
-        try:
-            rule = rules.rule_for(step)
-        except rules.NotNative as reason:
-            self.report.append((name, f"runs as it is: {reason}"))
-            self._steps.append(_Translated(step, None))
-            self._is_planned, self.floats = self._kind == IMAGE, None
-            if not rules.keeps_the_shape(step):
-                self._kind = None
-            return
-        # At the start the value is surely an image, so our step can run as it is, and be cached.
-        leads = not self._steps or not isinstance(self._steps[-1], _Translated)
-        bare = rule.ours if leads and rule.gives.get(IMAGE) == IMAGE else None
-        self._steps.append(bare or _Translated(step, rule))
-        self.report.append((name, self._follow(rule)))
-
-    def _follow(self, rule: Rule) -> str:
-        """Work out what the step makes of its input, and return the words for `explain`."""
-        kind = self._kind
-        if rule.ours:
-            self._output = rule.ours._output(self._output)
-        if kind is None:
-            return "native, if the step before leaves an RGB image or a native result"
-        self._is_planned &= kind in rule.gives
-        moves_pixels = rule.gives.get(IMAGE) == IMAGE
-        self._kind = rule.gives.get(kind, kind if moves_pixels else None)
-        if not self._is_planned:
-            self.floats = None
-            return f"runs as it is: it is given {kind.value}"
-        if rule.conversion:
-            self.floats = rule.conversion
-        elif self._kind == FLOATS:
-            self.floats = Conversion(Form.FLOAT)
-        return "native"
+        """With `as_bytes`, the conversion to floats is left out."""
+        to_bytes = _Translated(None, dict.fromkeys((FLOATS, NORMALISED), _TO_BYTES))
+        return T.Compose([*self._steps, to_bytes] if as_bytes else self._steps)
 
 
-def _flattened(transform: Any) -> Iterator[Any]:
-    if rules.stock_name(transform) == "Compose":
+def _translated(transform: Any) -> Iterator[_Translated]:
+    if _stock_name(transform) == "Compose":
         for step in transform.transforms:
-            yield from _flattened(step)
+            yield from _translated(step)
     elif transform is not None:
-        yield transform
+        try:
+            yield _Translated(transform, _rule_for(transform))
+        except NotNative as reason:
+            yield _Translated(transform, {}, why_not=str(reason))
