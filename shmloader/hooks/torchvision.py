@@ -16,13 +16,13 @@ from PIL import Image, ImageEnhance
 
 from ..diagnostics import timing
 from ..diagnostics.names import name_of
-from ..imaging import context, photometric
+from ..imaging import photometric
 from ..imaging.context import lazy_images
 from ..imaging.photometric import LARGEST_FACTOR
 from ..imaging.sources import Pixels
-from . import crop_draws, tensors
+from . import blur, crop_draws, tensors
 from .patches import Function, Library, MakeHook, Patch, is_from, is_patched, replaced_in
-from .pending import Pending, is_pillows, pixels_of
+from .pending import Pending
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
@@ -59,12 +59,12 @@ def _targets(package: str) -> list[tuple[Any, str, MakeHook]]:
     if package == V2:
         return [
             (module.Compose, "forward", compose),
-            (module.GaussianBlur, "transform", _blur_step),
+            *blur.targets(module),
         ]
     return [
         (module.Compose, "__call__", compose),
         (module.RandomResizedCrop, "get_params", crop_draws.hook),
-        (module.functional, "gaussian_blur", _blur_function),
+        *blur.targets(module),
         (module.functional, "to_tensor", _to_tensor),
         (module._functional_tensor, "normalize", _normalize),
         *((module._functional_pil, name, _adjust) for name in _ADJUSTMENTS),
@@ -247,41 +247,6 @@ def _adjust(original: Function) -> Function:
         return original(*arguments, **keywords)
 
     return adjust
-
-
-def _blur_function(original: Function) -> Function:
-    """For `gaussian_blur` of the first API, which its GaussianBlur calls."""
-
-    def gaussian_blur(img: Any, kernel_size: Any, sigma: Any = None) -> Any:
-        return _blurred(img, kernel_size, sigma) or original(img, kernel_size, sigma)
-
-    return gaussian_blur
-
-
-def _blur_step(original: Function) -> Function:
-    """For `GaussianBlur.transform` of v2."""
-
-    def transform(self: Any, inpt: Any, params: Any) -> Any:
-        return _blurred(inpt, self.kernel_size, params.get("sigma")) or original(self, inpt, params)
-
-    return transform
-
-
-def _blurred(image: Any, sizes: Any, sigmas: Any) -> Image.Image | None:
-    """Return the blurred image, or None if torchvision must do it. Ours may differ by one level."""
-    is_allowed = lazy_images() and not context.current().is_exact
-    if not (is_allowed and is_pillows(image) and image.mode in ("RGB", "L")):
-        return None
-    sizes, sigmas = (
-        each if type(each) in (list, tuple) else [each] * 2 for each in (sizes, sigmas)
-    )
-    if list(map(type, sizes)) != [int, int] or list(map(type, sigmas)) != [float, float]:
-        return None
-    for size, sigma, side in zip(sizes, sigmas, image.size, strict=True):
-        if not (size % 2 and 0 < size < 2 * side and 1e-3 < sigma < 1e6):
-            return None
-    image.load()
-    return Pending(photometric.gaussian(pixels_of(image), sizes, sigmas), image.mode).to_image()
 
 
 LIBRARIES = [
