@@ -1,54 +1,211 @@
-"""The hooks for torchvision's Gaussian blur."""
+"""The hooks for torchvision's Gaussian blur, on Pillow's images and on uint8 tensors.
+
+torchvision calls `conv2d` on floats, and rounds the sums. The last bit of a sum depends on the
+order of its terms, so the hooks act only where torch is seen to add them as our kernel does.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import sys
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from PIL import Image
+import numpy as np
 
-from ..imaging import context, photometric
+from ..imaging import engines, photometric
 from ..imaging.context import lazy_images
+from ..imaging.sources import Pixels
 from .patches import Function, MakeHook
 from .pending import Pending, is_pillows, pixels_of
+
+_LARGEST_PROBE = 255  # pixels on a side
 
 
 def targets(module: Any) -> list[tuple[Any, str, MakeHook]]:
     """Return what to replace, given `torchvision.transforms` or its `v2`."""
-    if module.__name__.endswith("v2"):
-        return [(module.GaussianBlur, "transform", _blur_step)]
-    return [(module.functional, "gaussian_blur", _blur_function)]
+    is_v2 = module.__name__.endswith("v2")
+    home = module.functional._misc if is_v2 else module._functional_tensor
+    blur = functools.partial(_blurred, home._get_gaussian_kernel2d)
+    if is_v2:
+        blur = functools.partial(_with_tv_tensors, home.tv_tensors, blur)
+        return [
+            (module.GaussianBlur, "transform", functools.partial(_step, blur)),
+            (home, "_get_kernel", functools.partial(_dispatch, home, blur)),
+        ]
+    return [
+        (module.functional, "gaussian_blur", functools.partial(_function, blur)),
+        (home, "gaussian_blur", functools.partial(_tensor_function, blur)),
+    ]
 
 
-def _blur_function(original: Function) -> Function:
-    """For `gaussian_blur` of the first API, which its GaussianBlur calls."""
-
+def _function(blur: Function, original: Function) -> Function:
     def gaussian_blur(img: Any, kernel_size: Any, sigma: Any = None) -> Any:
-        return _blurred(img, kernel_size, sigma) or original(img, kernel_size, sigma)
+        result = blur(img, kernel_size, sigma)
+        return original(img, kernel_size, sigma) if result is None else result
 
     return gaussian_blur
 
 
-def _blur_step(original: Function) -> Function:
+def _tensor_function(blur: Function, original: Function) -> Function:
+    """For the function behind v1's. A script that has imported v1's by name reaches only this."""
+
+    def gaussian_blur(img: Any, kernel_size: Any, sigma: Any) -> Any:
+        is_usual = not is_pillows(img) and {type(kernel_size), type(sigma)} <= {list, tuple}
+        result = blur(img, kernel_size, sigma) if is_usual else None
+        return original(img, kernel_size, sigma) if result is None else result
+
+    return gaussian_blur
+
+
+def _step(blur: Function, original: Function) -> Function:
     """For `GaussianBlur.transform` of v2."""
 
     def transform(self: Any, inpt: Any, params: Any) -> Any:
-        return _blurred(inpt, self.kernel_size, params.get("sigma")) or original(self, inpt, params)
+        result = blur(inpt, self.kernel_size, params["sigma"]) if "sigma" in params else None
+        return original(self, inpt, params) if result is None else result
 
     return transform
 
 
-def _blurred(image: Any, sizes: Any, sigmas: Any) -> Image.Image | None:
-    """Return the blurred image, or None if torchvision must do it. Ours may differ by one level."""
-    is_allowed = lazy_images() and not context.current().is_exact
-    if not (is_allowed and is_pillows(image) and image.mode in ("RGB", "L")):
+def _dispatch(home: ModuleType, blur: Function, original: Function) -> Function:
+    """For v2's `gaussian_blur`. It cannot be replaced, since it is the key of its own kernels."""
+
+    def get_kernel(functional: Any, *arguments: Any, **keywords: Any) -> Any:
+        kernel = original(functional, *arguments, **keywords)
+        return _function(blur, kernel) if functional is home.gaussian_blur else kernel
+
+    return get_kernel
+
+
+def _with_tv_tensors(tv_tensors: ModuleType, blur: Function, image: Any, *arguments: Any) -> Any:
+    if type(image) is not tv_tensors.Image:
+        return blur(image, *arguments)
+    result = blur(image.as_subclass(sys.modules["torch"].Tensor), *arguments)
+    return None if result is None else tv_tensors.wrap(result, like=image)
+
+
+def _blurred(make_weights: Function, image: Any, kernel_size: Any, sigma: Any) -> Any:
+    """Return the blurred image or tensor, or None if torchvision must do it."""
+    torch = sys.modules["torch"]
+    shape = _shape_of(image) if lazy_images() else None
+    sizes = _pair(kernel_size)
+    if shape is None or list(map(type, sizes)) != [int, int]:
         return None
-    sizes, sigmas = (
-        each if type(each) in (list, tuple) else [each] * 2 for each in (sizes, sigmas)
-    )
-    if list(map(type, sizes)) != [int, int] or list(map(type, sigmas)) != [float, float]:
+    sigmas = [size * 0.15 + 0.35 for size in sizes] if sigma is None else _pair(sigma)
+    if len(sigmas) != 2 or not all(type(each) in (int, float) for each in sigmas):
         return None
-    for size, sigma, side in zip(sizes, sigmas, image.size, strict=True):
-        if not (size % 2 and 0 < size < 2 * side and 1e-3 < sigma < 1e6):
+    for size, each, side in zip(sizes, sigmas, (shape.width, shape.height), strict=True):
+        if not (size % 2 and 0 < size < 2 * side and side > 1 and 1e-3 < each < 1e6):
             return None
+    if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
+        return None
+    if not _sums_match(shape, _Shape(1, sizes[1], sizes[0]), _settings()):
+        return None
+    weights = make_weights(sizes, sigmas, torch.float32, torch.device("cpu")).numpy()
+    if not is_pillows(image):
+        pixels = photometric.convolve_as_torch(_interleaved(image.numpy()), weights)
+        return None if pixels is None else _planar(pixels)
     image.load()
-    return Pending(photometric.gaussian(pixels_of(image), sizes, sigmas), image.mode).to_image()
+    pixels = photometric.convolve_as_torch(pixels_of(image), weights)
+    return None if pixels is None else Pending(pixels, image.mode).to_image()
+
+
+class _Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+
+def _shape_of(image: Any) -> _Shape | None:
+    """Return None for anything but one RGB or grey image of bytes."""
+    if is_pillows(image):
+        is_usual = image.mode in ("RGB", "L")
+        return _Shape(len(image.mode), image.height, image.width) if is_usual else None
+    torch = sys.modules["torch"]
+    if type(image) is not torch.Tensor or image.dtype != torch.uint8 or image.is_nested:
+        return None
+    is_usual = image.is_cpu and image.layout == torch.strided and image.ndim == 3
+    if not is_usual or torch._C._functorch.is_functorch_wrapped_tensor(image):
+        return None
+    return _Shape(*image.shape) if len(image) in (1, 3) else None
+
+
+def _pair(value: Any) -> list[Any]:
+    return list(value) if type(value) in (list, tuple) else [value, value]
+
+
+def _interleaved(planes: Pixels) -> Pixels:
+    pixels = planes.transpose(1, 2, 0)
+    if len(planes) == 1 or planes.strides[0] == 1:
+        return np.ascontiguousarray(pixels)
+    out = np.empty(pixels.shape, np.uint8)
+    red, green, blue = np.ascontiguousarray(planes)[..., None]
+    engines.kernels.merge(out, red, green, blue, engines.simd)
+    return out
+
+
+def _planar(pixels: Pixels) -> Any:
+    """Return a contiguous tensor, as torchvision does for one image of any layout."""
+    height, width, channels = pixels.shape
+    planes = pixels
+    if channels == 3:
+        planes = np.empty((3 * height, width, 1), np.uint8)
+        engines.kernels.split(planes, pixels, engines.simd)
+    return sys.modules["torch"].from_numpy(planes.reshape(channels, height, width)).clone()
+
+
+def _settings() -> tuple[object, ...]:
+    """Return all but the shapes that decides which code `conv2d` runs."""
+    torch = sys.modules["torch"]
+    onednn = torch.backends.mkldnn
+    precision = getattr(getattr(onednn, "conv", None), "fp32_precision", None)
+    return onednn.enabled, precision, torch.get_num_threads()
+
+
+@functools.lru_cache(1024)
+def _sums_match(image: _Shape, kernel: _Shape, settings: object) -> bool:
+    """Return whether `conv2d` adds the terms for this image as our kernel does.
+
+    For a 1 x 1 kernel, or a small one on a small grey image, torch multiplies matrices. The order
+    then varies with the sizes. oneDNN's does not, so images of similar sizes share one probe.
+    """
+    height, width = (min(2 ** side.bit_length() - 1, _LARGEST_PROBE) for side in image[1:])
+    similar = _Shape(image.channels, height, width)
+    uses_onednn = _uses_onednn(image, kernel) and _uses_onednn(similar, kernel)
+    return uses_onednn and _probe(similar, kernel, settings)
+
+
+def _padded(image: _Shape, kernel: _Shape) -> tuple[int, ...]:
+    return 1, image.channels, image.height + kernel.height - 1, image.width + kernel.width - 1
+
+
+def _uses_onednn(image: _Shape, kernel: _Shape) -> bool:
+    torch = sys.modules["torch"]
+    zero = torch.zeros((), dtype=torch.float32, device="cpu")
+    tensors = zero.expand(_padded(image, kernel)), zero.expand(image.channels, *kernel)
+    options = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1], "transposed": False}
+    try:
+        backend = torch._C._select_conv_backend(
+            *tensors, bias=None, **options, output_padding=[0, 0], groups=image.channels
+        )
+    except (AttributeError, TypeError):  # the function is private, and may change
+        return False
+    return bool(backend.name == "Mkldnn")
+
+
+@functools.lru_cache(1024)
+def _probe(image: _Shape, kernel: _Shape, settings: object) -> bool:
+    """Compare the float sums of a few rows of noise. Bytes would hide nearly every difference."""
+    torch, rng = sys.modules["torch"], np.random.default_rng(0)
+    levels = rng.integers(0, 256, _padded(image, kernel)).astype(np.float32)
+    weights = rng.random((kernel.height, kernel.width), np.float32)
+    expanded = torch.from_numpy(weights).expand(image.channels, *kernel)
+    theirs = torch.conv2d(torch.from_numpy(levels), expanded, groups=image.channels).numpy()
+    rows = np.array([0, image.height // 2, image.height - 1])
+    ours = np.zeros_like(theirs[:, :, rows])
+    for y, row_of_weights in enumerate(weights):
+        wide = levels[:, :, rows + y].astype(np.float64)  # so that only the sum is rounded
+        for x, weight in enumerate(row_of_weights):
+            ours = (ours + wide[..., x : x + image.width] * weight).astype(np.float32)
+    return np.array_equal(ours, theirs[:, :, rows])

@@ -68,8 +68,16 @@ def filter_3x3(
 def box_blurs(out: Any, pixels: Any, sigma_x: float, sigma_y: float, simd: int, /) -> bool:
     """Apply Pillow's GaussianBlur."""
 
-def convolve(out: Any, pixels: Any, weights_x: Any, weights_y: Any, simd: int, /) -> bool:
-    """Apply a symmetric kernel along each axis. The float32 weights go from the centre outwards."""
+def convolve(
+    out: Any, pixels: Any, weights_x: Any, weights_y: Any, ties: Any, margin: float, simd: int, /
+) -> bool:
+    """Apply a symmetric kernel along each axis. The float32 weights go from the centre outwards.
+
+    Unless `ties` is None, it gets 1 where a sum was within `margin` of a rounding tie, or else 0.
+    """
+
+def convolve_ties(out: Any, pixels: Any, weights: Any, ties: Any, simd: int, /) -> bool:
+    """Apply a 2-D float32 kernel with torch's roundings, but only where `ties` is 1."""
 
 def affine(out: Any, pixels: Any, matrix: Any, resample: int, simd: int, /) -> bool:
     """Apply Pillow's affine transform. Where it gives no pixel, `out` stays as it is."""

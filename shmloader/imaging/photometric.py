@@ -81,7 +81,7 @@ def gaussian(pixels: Pixels, kernel_size: Sequence[int], sigma: Sequence[float])
     across, down = map(_half_kernel, kernel_size, sigma)
     pixels = np.ascontiguousarray(pixels)
     out, fits = np.empty_like(pixels), context.current().is_native and pixels.shape[2] in (1, 3)
-    if fits and engines.kernels.convolve(out, pixels, across, down, engines.simd):
+    if fits and engines.kernels.convolve(out, pixels, across, down, None, 0, engines.simd):
         return out
     sums = _convolved(_convolved(pixels.astype(np.float32), down).swapaxes(0, 1), across)
     out[...] = (sums.swapaxes(0, 1) + np.float32(0.5)).clip(0, 255)
@@ -105,3 +105,45 @@ def _convolved(rows: NDArray[np.float32], weights: NDArray[np.float32]) -> NDArr
     for tap in range(1, radius + 1):
         sums += weights[tap] * (padded[radius - tap :][:count] + padded[radius + tap :][:count])
     return sums
+
+
+_HALF_ULP = 2.0**-17  # the most that float32 rounds a sum below 256 by
+_SMALLEST_WEIGHT = 3e-7  # a smaller one takes longer to apply than the ties that it saves
+_MOST_TIES = 1 / 8  # of the pixels; with more, torch is quicker
+
+
+def convolve_as_torch(pixels: Pixels, weights: NDArray[np.float32]) -> Pixels | None:
+    """Return the bytes of a float32 sum over a 2-D Gaussian, or None if that would gain nothing.
+
+    The sum has one fused multiply-add for each weight, row by row. A separable blur comes so close
+    to it that the two can round differently only near a tie. Only those pixels get the whole sum.
+    """
+    wide = weights.astype(np.float64)
+    if not (wide.min() >= 0 and 0.999 < wide.sum() < 1.001):  # or a sum could reach 256
+        return None
+    across, down = _symmetric(wide.sum(0)), _symmetric(wide.sum(1))
+    half_x, half_y = _from_centre(across), _from_centre(down)
+    # The margin is the sum of three bounds. A term changes the error of the whole sum by at most
+    # half an ulp, and by at most the term itself. The separable blur has slightly other weights.
+    # And it rounds once for each tap, and by at most 8 half ulps in all of its other steps.
+    margin = np.minimum(255 * wide, _HALF_ULP).sum()
+    margin += 255 * np.abs(wide - down[:, None] * across).sum()
+    margin += (len(half_x) + len(half_y) + 8) * _HALF_ULP
+    if 2 * margin > _MOST_TIES:
+        return None
+    out, ties = np.empty_like(pixels), np.empty(pixels.shape, bool)
+    if not engines.kernels.convolve(out, pixels, half_x, half_y, ties, margin, engines.simd):
+        return None
+    if np.count_nonzero(ties) > _MOST_TIES * ties.size:
+        return None
+    return out if engines.kernels.convolve_ties(out, pixels, weights, ties, engines.simd) else None
+
+
+def _symmetric(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the weights that the separable blur will use: symmetric, float32, with no tails."""
+    nearest = np.maximum(weights, weights[::-1]).astype(np.float32).astype(np.float64)
+    return nearest * (nearest > _SMALLEST_WEIGHT)
+
+
+def _from_centre(weights: NDArray[np.float64]) -> NDArray[np.float32]:
+    return weights[len(weights) // 2 : weights.nonzero()[0][-1] + 1].astype(np.float32)

@@ -7,19 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from augmentation_calls import KERNELS
-from lazy_support import count_kernels, is_lazy, lazily, opened, outcome, plainly
+from lazy_support import count_kernels, lazily, opened, outcome, plainly
 from PIL import Image
-from support import Computed, encode, noise, photo
-from torch_support import Ours, torch
+from support import encode, photo
+from torch_support import torch
 
 # isort: split
 from torchvision import transforms as v1
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
-from shmloader.hooks import cores, registry
+from shmloader.hooks import cores
 from shmloader.imaging import engines
-from shmloader.torch import verify
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
 needs_floats = pytest.mark.skipif(not cores.FLOATS_MATCH, reason="Pillow rounds otherwise")
@@ -77,71 +76,6 @@ def test_timms_rand_augment_gives_the_same(monkeypatch, policy):
     timm = pytest.importorskip("timm.data.auto_augment")
     step = timm.rand_augment_transform(policy, {"img_mean": (124, 116, 104)})
     assert_same_from_each_seed(monkeypatch, step, AUTOMATIC)
-
-
-def approximately(function, *arguments):
-    with (hooks := registry.Hooks(is_exact=False)).installed():
-        return hooks.call(function, *arguments)
-
-
-BLURS = {
-    "v1": lambda image, size, sigma: v1.GaussianBlur(size, sorted(sigma))(image),
-    "v2": lambda image, size, sigma: v2.GaussianBlur(size, sorted(sigma))(image),
-    "functional": lambda image, size, sigma: F.gaussian_blur(image, size, sigma),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BLURS)
-def test_the_blur_is_within_one_level_and_untouched_if_exact(monkeypatch, name):
-    def blurred(seed):
-        rng = random.Random(seed)
-        torch.default_generator.manual_seed(seed)
-        sizes = rng.choices([1, 3, 5, 9, 23], k=2)
-        sides = [size // 2 + rng.choice([1, 2, 30]) for size in sizes]
-        image = opened(encode(noise(*sides, seed, rng.choice([1, 3])), rng.choice(["PNG", "BMP"])))
-        image = BLURS[name](image, sizes, [rng.uniform(0.1, rng.choice([2, 9])) for _ in sizes])
-        return np.array(image, int), (image.mode, image.info, torch.rand(1).item())
-
-    runs = count_kernels(monkeypatch, ["convolve"])
-    for seed in range(40):
-        (theirs, rest), (exact, _) = blurred(seed), lazily(blurred, seed)
-        assert np.array_equal(exact, theirs) and runs["convolve"] == seed
-        ours, our_rest = approximately(blurred, seed)
-        assert ours.shape == theirs.shape and np.abs(ours - theirs).max() <= 1
-        assert our_rest == rest and runs["convolve"] == seed + 1
-
-
-@pytest.mark.parametrize(
-    ("mode", "size", "sigma"),
-    [
-        *(("RGB", size, 1.0) for size in (4, -3, 0, 3.0, True, [3], [3, 3, 3], 19, None)),
-        *(("RGB", 3, sigma) for sigma in (0.0, -1.0, np.nan, np.inf, 1e-30, "1", [1.0] * 3, None)),
-        *((mode, 3, 1.0) for mode in ("RGBA", "P", "1", "F", "HSV")),
-    ],
-)
-def test_an_unusual_blur_is_left_to_torchvision(mode, size, sigma):
-    def blurred():
-        return F.gaussian_blur(noise(9, 9).convert(mode), size, sigma).tobytes()
-
-    assert approximately(outcome, blurred) == outcome(blurred)
-
-
-def is_blurred_natively(index):
-    return is_lazy(v1.GaussianBlur(5)(opened(FILES[index]).convert("L")))
-
-
-@pytest.mark.parametrize("num_workers", [0, 1])
-@pytest.mark.parametrize("exact", [False, True])
-def test_a_loader_blurs_natively_unless_it_is_exact(exact, num_workers):
-    with Ours(Computed(3, is_blurred_natively), num_workers=num_workers, exact=exact) as loader:
-        assert [bool(each) for each in loader] == [not exact] * 3
-        assert "may differ by one level" in loader.explain()
-
-
-def test_verify_compares_with_torchvisions_blur_and_names_the_difference():
-    report = verify(Computed(3, lambda index: v1.GaussianBlur(23)(opened(FILES[index]))))
-    assert report and "GaussianBlur" in repr(report) and "may differ by one level" in repr(report)
 
 
 CROPS = [((0.08, 1.0), ratio) for ratio in ((3 / 4, 4 / 3), [0.1, 9.0], (1.0, 1.0), (1, 2))]

@@ -20,7 +20,7 @@ from shmloader.transforms.compose import Transform
 from .entry_point_cases import check_entry_points
 from .file_cases import check_read_many
 from .inflate_cases import check_inflate
-from .kernel_cases import check_kernels, check_render_with_table
+from .kernel_cases import check_blur, check_kernels, check_render_with_table
 from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
 from .run_cases import check_run
@@ -70,6 +70,7 @@ def run_case(number: int) -> str:
     check_kernels(rng)
     if number % 16 == 0:  # files are slow to make
         check_read_many(rng)
+        check_blur(rng)
     check_render_with_table(rng)
     if postponed:
         return "postponed"

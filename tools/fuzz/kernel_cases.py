@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmloader.imaging import engines
+from shmloader.imaging import engines, photometric
 from shmloader.imaging.plan import Axis, Form
 from shmloader.imaging.sources import Pixels
 
@@ -26,6 +26,23 @@ def check_kernels(rng: random.Random) -> None:
             arguments[at] = _spoiled(arguments[at], rng)
         vector, plain = (_outcome(name, arguments, simd) for simd in (True, False))
         assert vector == plain, f"the two versions of {name} differ"
+
+
+def check_blur(rng: random.Random) -> None:
+    """The blur that sums only its ties in full must equal the one that sums every pixel so."""
+    levels = _pixels(rng, _side(rng), _side(rng), rng.choice([1, 3]))
+    pixels = levels | np.uint8(rng.choice([0, 0xFE]))  # two high levels have many ties
+
+    def gaussian(side: int) -> Any:
+        radius = rng.randrange(side)
+        weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / 10 ** rng.uniform(-1, 1)) ** 2)
+        return (weights / weights.sum()).astype(np.float32)
+
+    weights = np.outer(*map(gaussian, pixels.shape[:2]))
+    expected = np.empty_like(pixels)
+    assert engines.kernels.convolve_ties(expected, pixels, weights, np.ones_like(pixels), True)
+    ours = photometric.convolve_as_torch(pixels, weights)
+    assert ours is None or np.array_equal(ours, expected), "a blur has missed a tie"
 
 
 def check_render_with_table(rng: random.Random) -> None:
@@ -58,6 +75,9 @@ def _calls(rng: random.Random) -> dict[str, list[Any]]:
         return [_number(rng, low, high) for _ in range(count)]
 
     conversion, other_size = rng.randrange(3), _pixels(rng, _side(rng), _side(rng), channels)
+    halves = _weights(rng, width), _weights(rng, height)
+    with np.errstate(all="ignore"):
+        weights = np.outer(_weights(rng, 2 * height), _weights(rng, 2 * width))
     return {
         "convert": [image(3 if conversion else 1), image(3), conversion],
         "blend": [image(), image(), image(), *numbers(1, -2, 3)],
@@ -66,7 +86,8 @@ def _calls(rng: random.Random) -> dict[str, list[Any]]:
         "histogram": [image()],
         "filter_3x3": [image(), image(), *numbers(2, -20, 20), numbers(9, -3, 3)],
         "box_blurs": [image(), image(), *numbers(2, 0, rng.choice([2, 33]))],
-        "convolve": [image(), image(), _weights(rng, width), _weights(rng, height)],
+        "convolve": [image(), image(), *halves, rng.choice([None, image()]), *numbers(1, 0, 1)],
+        "convolve_ties": [image(), image(), weights, image() % 3],
         "affine": [other_size, image(), numbers(6, -2, 2), rng.choice([0, 2, 3])],
     }
 

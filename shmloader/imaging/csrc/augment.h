@@ -47,7 +47,20 @@ struct half_kernel {
     const float *weights;
     size_t radius;
 };
-bool convolve(bool simd, const struct image *in, const struct image *out, struct half_kernel x, struct half_kernel y);
+/* Unless `ties` is NULL, it gets a byte for each of `out`: 1 if the sum was within `margin` of the
+   middle between two levels, or else 0. */
+bool convolve(bool simd, const struct image *in, const struct image *out, struct half_kernel x, struct half_kernel y,
+              uint8_t *ties, float margin);
+
+/* Rows of weights. Both sizes are odd, and less than twice the image's. */
+struct full_kernel {
+    const float *weights;
+    size_t height, width;
+};
+/* Computes the bytes of `out` whose byte in `ties` is 1, as torch does: with one fused multiply-add
+   for each weight, row by row, and a tie rounded to the even level. */
+bool convolve_ties(bool simd, const struct image *in, const struct image *out, struct full_kernel kernel,
+                   const uint8_t *ties);
 
 /* affine.c: `filter` is NEAREST, BILINEAR or BICUBIC. Pixels from outside `in` are left as they are. */
 bool affine(bool simd, const struct image *in, const struct image *out, const double *matrix, int filter);

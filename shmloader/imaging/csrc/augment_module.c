@@ -100,27 +100,52 @@ static PyObject *py_box_blurs(PyObject *Py_UNUSED(module), PyObject *args) {
     RUN_IF(fits, box_blurs, &in, &out, x, y);
 }
 
-static int read_half_kernel(PyObject *array, void *address) {
+/* An array with one dimension counts as one row. */
+static int read_full_kernel(PyObject *array, void *address) {
     Py_buffer view;
     if (PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return 0;
     const float *weights = view.buf;
     size_t count = strcmp(view.format, "f") || (uintptr_t)weights % sizeof(float) ? 0 : view.len / sizeof(float);
+    size_t height = count && view.ndim == 2 ? view.shape[0] : 1;
     float total = 0;
     for (size_t i = 0; i < count; i++) total += fabsf(weights[i]);
-    *(struct half_kernel *)address = (struct half_kernel){weights, count - 1};
+    *(struct full_kernel *)address = (struct full_kernel){weights, height, count / height};
     PyBuffer_Release(&view);
     if (count && total <= 2) return 1;
     PyErr_SetString(PyExc_ValueError, "the weights must be float32, and add up to about 1");
     return 0;
 }
 
+static int read_half_kernel(PyObject *array, void *address) {
+    struct full_kernel all;
+    if (!read_full_kernel(array, &all)) return 0;
+    *(struct half_kernel *)address = (struct half_kernel){all.weights, all.height * all.width - 1};
+    return 1;
+}
+
+static int output_or_none(PyObject *array, void *image) { return array == Py_None || output(array, image); }
+
 static PyObject *py_convolve(PyObject *Py_UNUSED(module), PyObject *args) {
-    struct image in, out;
+    struct image in, out, ties = {0};
     struct half_kernel x, y;
+    float margin;
     int simd;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, &in, read_half_kernel, &x, read_half_kernel, &y, &simd))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&fp", output, &out, input, &in, read_half_kernel, &x, read_half_kernel, &y,
+                          output_or_none, &ties, &margin, &simd))
         return NULL;
-    RUN_IF(are_alike(&in, &out) && x.radius < in.width && y.radius < in.height, convolve, &in, &out, x, y);
+    bool fits = are_alike(&in, &out) && (!ties.bytes || are_alike(&in, &ties));
+    RUN_IF(fits && x.radius < in.width && y.radius < in.height, convolve, &in, &out, x, y, ties.bytes, margin);
+}
+
+static PyObject *py_convolve_ties(PyObject *Py_UNUSED(module), PyObject *args) {
+    struct image in, out, ties;
+    struct full_kernel kernel;
+    int simd;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&p", output, &out, input, &in, read_full_kernel, &kernel, input, &ties, &simd))
+        return NULL;
+    bool fits = are_alike(&in, &out) && are_alike(&in, &ties) && kernel.width % 2 && kernel.height % 2;
+    fits &= kernel.width / 2 < in.width && kernel.height / 2 < in.height;
+    RUN_IF(fits, convolve_ties, &in, &out, kernel, ties.bytes);
 }
 
 static PyObject *py_affine(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -146,6 +171,7 @@ PyMethodDef AUGMENT_METHODS[] = {
     {"filter_3x3", py_filter_3x3, METH_VARARGS, NULL},
     {"box_blurs", py_box_blurs, METH_VARARGS, NULL},
     {"convolve", py_convolve, METH_VARARGS, NULL},
+    {"convolve_ties", py_convolve_ties, METH_VARARGS, NULL},
     {"affine", py_affine, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -111,13 +111,17 @@ INLINE bool box_blurs_loops(const struct image *in, const struct image *out, flo
 COMPILE_TWICE(box_blurs, (const struct image *in, const struct image *out, float sigma_x, float sigma_y),
               (in, out, sigma_x, sigma_y))
 
-/* `imaging/blur.py` does the same operations in the same order, for when this is not built. */
+INLINE void mark_ties(const float *restrict sums, float margin, uint8_t *restrict ties, size_t count) {
+    for (size_t i = 0; i < count; i++) ties[i] = fabsf(sums[i] - (int32_t)sums[i] - 0.5f) <= margin;
+}
+
+/* `imaging/photometric.py` does the same operations in the same order, for when this is not built. */
 INLINE bool convolve_loops(const struct image *in, const struct image *out, struct half_kernel x,
-                           struct half_kernel y) {
-    size_t count = row_bytes(in), step = in->channels, margin = x.radius * step, last = in->height - 1;
-    float *floats = malloc((2 * count + 2 * margin) * sizeof(float));
+                           struct half_kernel y, uint8_t *ties, float margin) {
+    size_t count = row_bytes(in), step = in->channels, border = x.radius * step, last = in->height - 1;
+    float *floats = malloc((2 * count + 2 * border) * sizeof(float));
     if (!floats) return false;
-    float *restrict sums = floats, *restrict column = floats + count + margin;
+    float *restrict sums = floats, *restrict column = floats + count + border;
     for (size_t row = 0; row <= last; row++) {
         const uint8_t *restrict centre = in->bytes + row * count;
         for (size_t i = 0; i < count; i++) column[i] = y.weights[0] * centre[i];
@@ -128,7 +132,7 @@ INLINE bool convolve_loops(const struct image *in, const struct image *out, stru
             for (size_t i = 0; i < count; i++) column[i] += weight * (above[i] + below[i]);
             KEEP_LOOPS_APART;
         }
-        for (size_t at = step; at <= margin; at += step)
+        for (size_t at = step; at <= border; at += step)
             for (size_t i = 0; i < step; i++) {
                 (column - at)[i] = column[at + i];
                 column[count - step + at + i] = column[count - step - at + i];
@@ -142,9 +146,81 @@ INLINE bool convolve_loops(const struct image *in, const struct image *out, stru
         }
         uint8_t *restrict result = out->bytes + row * count;
         for (size_t i = 0; i < count; i++) result[i] = clamp_level((int32_t)(sums[i] + 0.5f));
+        if (ties) mark_ties(sums, margin, ties + row * count, count);
     }
     free(floats);
     return true;
 }
-COMPILE_TWICE(convolve, (const struct image *in, const struct image *out, struct half_kernel x, struct half_kernel y),
-              (in, out, x, y))
+COMPILE_TWICE(convolve,
+              (const struct image *in, const struct image *out, struct half_kernel x, struct half_kernel y,
+               uint8_t *ties, float margin),
+              (in, out, x, y, ties, margin))
+
+/* The index that `padded` mirrors, in a line of `size` with `radius` more at each end. */
+INLINE size_t mirrored(size_t padded, size_t radius, size_t size) {
+    size_t at = padded < radius ? radius - padded : padded - radius;
+    return at < size ? at : 2 * (size - 1) - at;
+}
+
+/* Returns a copy with a mirrored border, whose rows are `stride` bytes long, or NULL. */
+static uint8_t *with_border(const struct image *in, size_t radius_x, size_t radius_y, size_t stride) {
+    size_t step = in->channels, height = in->height + 2 * radius_y;
+    uint8_t *padded = malloc(height * stride);
+    for (size_t y = 0; padded && y < height; y++) {
+        const uint8_t *row = in->bytes + mirrored(y, radius_y, in->height) * row_bytes(in);
+        uint8_t *first = padded + y * stride + radius_x * step, *last = first + row_bytes(in) - step;
+        memcpy(first, row, row_bytes(in));
+        for (size_t at = step; at <= radius_x * step; at += step)
+            for (size_t i = 0; i < step; i++) {
+                (first - at)[i] = (first + at)[i];
+                (last + at)[i] = (last - at)[i];
+            }
+    }
+    return padded;
+}
+
+/* Each step of a sum waits for the one before, so several sums run side by side. */
+enum { SUMS = 8 };
+
+INLINE bool convolve_ties_loops(const struct image *in, const struct image *out, struct full_kernel kernel,
+                                const uint8_t *ties) {
+    size_t count = row_bytes(in), step = in->channels, stride = count + (kernel.width - 1) * step;
+    uint8_t *padded = with_border(in, kernel.width / 2, kernel.height / 2, stride);
+    if (!padded) return false;
+    const uint8_t *end = ties + in->height * count, *tie = memchr(ties, 1, end - ties);
+    while (tie) {
+        size_t places[SUMS];
+        const uint8_t *corners[SUMS];
+        for (size_t i = 0; i < SUMS; i++) { /* the last tie is repeated, to fill its group */
+            places[i] = tie ? (size_t)(tie - ties) : places[i - 1];
+            corners[i] = padded + places[i] / count * stride + places[i] % count;
+            if (tie) tie = memchr(tie + 1, 1, end - tie - 1);
+        }
+        float sums[SUMS] = {0};
+        for (size_t y = 0; y < kernel.height; y++)
+            for (size_t x = 0; x < kernel.width; x++) {
+                float weight = kernel.weights[y * kernel.width + x];
+                if (weight == 0) continue;
+                for (size_t i = 0; i < SUMS; i++) sums[i] = fmaf(corners[i][y * stride + x * step], weight, sums[i]);
+            }
+        for (size_t i = 0; i < SUMS; i++) out->bytes[places[i]] = clamp_level((int32_t)rintf(sums[i]));
+    }
+    free(padded);
+    return true;
+}
+
+#ifdef BUILD_AVX2
+__attribute__((target("avx2,fma"))) static bool convolve_ties_fma(const struct image *in, const struct image *out,
+                                                                  struct full_kernel kernel, const uint8_t *ties) {
+    return convolve_ties_loops(in, out, kernel, ties);
+}
+#endif
+
+/* Without the instruction, `fmaf` is a slow function with the same result. */
+bool convolve_ties(bool simd, const struct image *in, const struct image *out, struct full_kernel kernel,
+                   const uint8_t *ties) {
+#ifdef BUILD_AVX2
+    if (simd && __builtin_cpu_supports("fma")) return convolve_ties_fma(in, out, kernel, ties);
+#endif
+    return (void)simd, convolve_ties_loops(in, out, kernel, ties);
+}
