@@ -25,7 +25,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-cold bench-datasets profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-formats bench-cold bench-datasets profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -104,11 +104,14 @@ bench-augmentation: $(PEER_VENV)/.installed ## Measure only the RandAugment and 
 	$(PEER_VENV)/bin/python -m tools.benchmark augmentation $(BENCH_OPTIONS)
 
 # SCRIPTS_PYTHON=path names an interpreter that has the libraries already, and then nothing is installed.
-bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.installed) ## Measure the drop-in on real training pipelines
+bench-scripts: $(if $(filter file,$(origin SCRIPTS_PYTHON)),$(SCRIPTS_VENV)/.installed) ## Measure `shmloader run` and the drop-in on real training pipelines
 	$(SCRIPTS_PYTHON) -m tools.benchmark.scripts $(BENCH_OPTIONS)
 
 bench-routes: $(VENV)/.installed-test ## Measure `shmloader run` with spawned workers, PyTorch's workers and no workers
 	$(RUN) -m tools.benchmark.scripts.routes $(BENCH_OPTIONS)
+
+bench-formats: $(VENV)/.installed-bench $(VENV)/.installed-test ## Measure each interface on JPEG, PNG and WebP files of three sizes
+	$(RUN) -m tools.benchmark.scripts.formats $(BENCH_OPTIONS)
 
 bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)

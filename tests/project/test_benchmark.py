@@ -100,13 +100,13 @@ def test_the_report_on_scripts_is_made_again_from_its_json(tmp_path):
     def workload(*speeds):
         rest = dict(cpu_ms_per_image=1, peak_pss_mb=500, peak_memory_mb=600, native_share=None)
         runs = [[dict(images_per_second=speed, **rest) for speed in each] for each in speeds]
-        kinds = "PyTorch", "Drop-in", "Drop-in, exact=True"
+        kinds = "PyTorch", "shmloader run", "Drop-in"
         return dict(files="9 files", runs=dict(zip(kinds, runs, strict=True)))
 
     workloads = dict(
         csv=workload([10, 20, 40], [40, 100, 120], [20, 40, 80]),
         dino=workload([10, 10, 10], [10, 10, 10], [5, 5, 5]),
-        simclr=workload([10, 10, 10], [90, 90, 90], [70, 70, 70]),
+        simclr=workload([10, 10, 10], [20, 20, 20], [10, 10, 10]),
     )
     figures = dict(machine="", libraries="", workers=2, rounds=3, failed=["clip"])
     (saved := tmp_path / "saved.json").write_text(json.dumps(figures | dict(workloads=workloads)))
@@ -115,6 +115,6 @@ def test_the_report_on_scripts_is_made_again_from_its_json(tmp_path):
     text = (tmp_path / "scripts.md").read_text()
     assert "| csv | 4.00 (3.00-5.00) | 2.00 (2.00-2.00) |" in text  # each round has its own ratio
     assert "| Geometric mean | 2.00 | 1.00 |" in text and "left out: clip" in text
-    assert "| simclr (not in the mean) | 9.00 (9.00-9.00) |" in text
+    assert "| simclr | 2.00 (2.00-2.00) |" in text
     with Image.open(tmp_path / "scripts.png") as chart:
         assert chart.width > 300

@@ -34,16 +34,16 @@ def speeds(panels: dict[str, dict[str, Runs]], highlight: str, path: Path) -> No
 
 
 def gains(series: dict[str, dict[str, list[float]]], title: str, label: str, path: Path) -> None:
-    """Two series of ratios as pairs of bars: the median, with whiskers for the range."""
+    """One or two series of ratios as bars: the median, with whiskers for the range."""
     names = list(next(iter(series.values())))
-    figure = Figure((8.6, 1.5 + 0.47 * len(names)), layout="constrained")
+    figure = Figure((8.6, 1.5 + 0.4 * len(names)), layout="constrained")
     axes = figure.add_subplot()
-    styles = (-0.2, _OURS), (0.2, _OURS_LIGHT)
+    styles = [(-0.2, _OURS), (0.2, _OURS_LIGHT)] if len(series) == 2 else [(0.0, _OURS)]
     for (legend, ratios), (shift, colour) in zip(series.items(), styles, strict=True):
         for row, name in enumerate(names):
             middle, y = statistics.median(ratios[name]), row + shift
             low, high = min(ratios[name]), max(ratios[name])
-            axes.barh(y, middle, 0.38, color=colour, label=None if row else legend)
+            axes.barh(y, middle, 0.76 / len(series), color=colour, label=None if row else legend)
             axes.plot([low, high], [y, y], color="black", linewidth=0.8)
             backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # hides the line at 1x
             axes.annotate(

@@ -1,4 +1,4 @@
-"""Times the drop-in on training pipelines, and writes Markdown, JSON and a chart."""
+"""Times shmloader on training pipelines, and writes Markdown, JSON and a chart."""
 
 from __future__ import annotations
 
@@ -14,11 +14,9 @@ from typing import Any
 from shmloader import system
 
 from .. import harness, tables
-from ..jobs import JOBS, REPO, SAMPLE_FOLDER, STD, source_of, stage
-from . import DROP_IN, EXACT, PYTORCH, WORKLOADS, report
+from ..jobs import JOBS, REPO, SAMPLE_FOLDER, source_of, stage
+from . import PYTORCH, ROUTES, WORKLOADS, report
 
-TOLERANCE = 1e-5
-_ONE_LEVEL = 1 / 255 / min(STD)  # after Normalize
 _JOB = JOBS["jpeg"]._replace(suffixes=JOBS["jpeg"].suffixes + JOBS["png"].suffixes)
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -30,12 +28,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tools.benchmark.scripts", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    add("--without", nargs="+", default=[], metavar="WORKLOAD", help="leave these out")
+    add("--routes", nargs="+", choices=ROUTES, default=list(ROUTES), help="default: both")
     add("--data", type=Path, help="a folder of images to use")
     add("--samples", type=Path, default=SAMPLE_FOLDER, help="small real sets")
     add("--limit", type=int, help="files in an epoch")
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=2, help="the least time that a trial is timed for")
-    add("--cache", metavar="SIZE", help="time the drop-in from a warm cache of this size, as 8GB")
+    add("--cache", metavar="SIZE", help="time shmloader from a warm cache of this size, as 8GB")
     add("--check", action="store_true", help="compare the samples with PyTorch's; time nothing")
     add("--redraw", type=Path, metavar="JSON", help="make the chart and Markdown of an earlier run")
     add("--name", help="of the output files; default: scripts, or scripts-cached")
@@ -43,19 +43,27 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 1 or (arguments.limit is not None and arguments.limit < 1):
         parser.error("--rounds and --limit must be at least 1")
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+    named = arguments.workloads + arguments.without
+    if unknown := [name for name in named if name not in WORKLOADS]:
         parser.error(f"{unknown[0]} is not a workload. Choose from {', '.join(WORKLOADS)}.")
-    arguments.workloads = arguments.workloads or list(WORKLOADS)
+    chosen = arguments.workloads or WORKLOADS
+    arguments.workloads = [name for name in chosen if name not in arguments.without]
+    arguments.routes = [route for name, route in ROUTES.items() if name in arguments.routes]
     arguments.name = arguments.name or ("scripts-cached" if arguments.cache else "scripts")
     return arguments
 
 
 def run_workload(name: str, order: list[str], arguments: argparse.Namespace) -> Any:
     """Run a trial for each loader in `order`. Returns None if one fails, after its traceback."""
-    source = source_of("jpeg", arguments.data, arguments.samples)
-    files = arguments.limit or WORKLOADS[name].files_per_worker * system.cpu_share()
+    workload = WORKLOADS[name]
+    files = arguments.limit or workload.files_per_worker * system.cpu_share()
     with tempfile.TemporaryDirectory() as scratch:
-        if not (described := stage(source, _JOB, root := Path(scratch, "images"), files)):
+        root = Path(scratch, "images")
+        described: str | None = "none"
+        if workload.images:
+            source = source_of(workload.images, arguments.data, arguments.samples)
+            described = stage(source, _JOB, root, files)
+        if not described:
             raise SystemExit("Found no jpeg or png files to run on.")
         request = {"name": name, "root": str(root), "scratch": scratch, "files": files}
         request |= {"order": order, "seconds": arguments.seconds, "check": arguments.check}
@@ -71,15 +79,16 @@ def check(arguments: argparse.Namespace) -> list[str]:
     """Print each workload's largest difference from PyTorch, and return those that failed."""
     failed = []
     for name in arguments.workloads:
-        if not (result := run_workload(name, [DROP_IN, EXACT], arguments)):
+        if not (result := run_workload(name, arguments.routes, arguments)):
             failed.append(name)
             continue
-        [default], [exact] = result["runs"][DROP_IN], result["runs"][EXACT]
-        if default is None:
+        differences = {route: difference for route, [difference] in result["runs"].items()}
+        if None in differences.values():
             print(f"{name}: not compared, because a stream has no indices", flush=True)
             continue
-        print(f"{name}: largest difference {default:.2g}, and {exact:.2g} if exact", flush=True)
-        if not (default < TOLERANCE + WORKLOADS[name].levels * _ONE_LEVEL and exact == 0):
+        found = ", ".join(f"{each:.2g} ({route})" for route, each in differences.items())
+        print(f"{name}: largest difference {found}", flush=True)
+        if any(differences.values()):
             failed.append(name)
     return failed
 
@@ -95,7 +104,8 @@ def time_workloads(arguments: argparse.Namespace, stem: Path) -> list[str]:
     """Write the report, and return the workloads that failed."""
     harness.compile_sources(sys.executable)
     # PyTorch is in the middle, so that both ratios compare trials that are next to each other.
-    order = harness.running_order([DROP_IN, PYTORCH, EXACT], arguments.rounds)
+    first, *others = arguments.routes
+    order = harness.running_order([first, PYTORCH, *others], arguments.rounds)
     failed: list[str] = []
     results: dict[str, Any] = {}
     figures = {

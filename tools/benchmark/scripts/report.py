@@ -9,10 +9,7 @@ from typing import Any
 from .. import plots
 from ..harness import Runs
 from ..tables import SPEED, median, ratio, ratios, spread, table, values
-from . import DROP_IN, EXACT, PYTORCH, WORKLOADS
-
-_MODES = DROP_IN, EXACT
-_KINDS = PYTORCH, *_MODES
+from . import DROP_IN, PYTORCH, ROUTES, WORKLOADS
 
 Results = dict[str, dict[str, Runs]]  # by workload, and then by loader
 
@@ -26,7 +23,8 @@ def write(figures: dict[str, Any], stem: Path) -> str:
     parts = [
         "# Training scripts",
         f"{figures['machine']}, {figures['libraries']}. Every loader has {figures['workers']} "
-        f"persistent workers. Median (range) of {figures['rounds']} alternating rounds; "
+        "persistent workers, except in no_workers. "
+        f"Median (range) of {figures['rounds']} alternating rounds; "
         "docs/performance.md has the method.",
         f"![Speed against PyTorch's loader]({chart.name})",
         "## Speed and memory against PyTorch's loader",
@@ -39,7 +37,7 @@ def write(figures: dict[str, Any], stem: Path) -> str:
         table(["", "Files"], files),
     ]
     if cache := figures.get("cache"):
-        parts.insert(2, f"**The drop-in runs from a warm cache of {cache}.**")
+        parts.insert(2, f"**shmloader runs from a warm cache of {cache}.**")
     if figures["failed"]:
         parts.insert(2, f"**These failed, and are left out: {', '.join(figures['failed'])}.**")
     Path(f"{stem}.md").write_text(text := "\n\n".join(parts) + "\n", encoding="utf-8")
@@ -47,36 +45,29 @@ def write(figures: dict[str, Any], stem: Path) -> str:
 
 
 def headline(runs: dict[str, Runs]) -> str:
-    return "; ".join(f"{mode} {ratio(runs[mode], runs[PYTORCH])}x" for mode in _MODES)
+    return "; ".join(f"{route} {ratio(runs[route], runs[PYTORCH])}x" for route in _routes(runs))
 
 
-def _label(name: str) -> str:
-    return name if WORKLOADS[name].in_mean else f"{name} (not in the mean)"
+def _routes(runs: dict[str, Runs]) -> list[str]:
+    return [route for route in ROUTES.values() if route in runs]
 
 
-def _in_mean(results: Results) -> Results:
-    return {name: runs for name, runs in results.items() if WORKLOADS[name].in_mean}
-
-
-def _geometric_mean(results: Results, mode: str, key: str = SPEED) -> float:
+def _geometric_mean(results: Results, route: str, key: str = SPEED) -> float:
     """The geometric mean of the workloads' median ratios."""
-    each = (ratios(runs[mode], runs[PYTORCH], key) for runs in results.values())
+    each = (ratios(runs[route], runs[PYTORCH], key) for runs in results.values())
     return statistics.geometric_mean(map(statistics.median, each))
 
 
 def _summary(results: Results) -> str:
-    columns = [(mode, key) for key in (SPEED, "peak_pss_mb", "peak_memory_mb") for mode in _MODES]
-
-    def row(label: str, runs: dict[str, Runs]) -> list[str]:
-        return [label, *(ratio(runs[mode], runs[PYTORCH], key) for mode, key in columns)]
-
-    counted = _in_mean(results)
-    rows = [row(name, runs) for name, runs in counted.items()]
-    if counted:
-        rows.append(["Geometric mean", *(f"{_geometric_mean(counted, *c):.2f}" for c in columns)])
-    rows += [row(_label(name), runs) for name, runs in results.items() if name not in counted]
-    titles = "Speed", "Peak PSS", "PSS + unmapped"
-    return table(["", *(title + mode for title in titles for mode in ("", ", exact"))], rows)
+    titles = {SPEED: "Speed", "peak_pss_mb": "Peak PSS", "peak_memory_mb": "PSS + unmapped"}
+    routes = _routes(next(iter(results.values())))
+    columns = [(route, key) for key in titles for route in routes]
+    rows = [
+        [name, *(ratio(runs[route], runs[PYTORCH], key) for route, key in columns)]
+        for name, runs in results.items()
+    ]
+    rows.append(["Geometric mean", *(f"{_geometric_mean(results, *each):.2f}" for each in columns)])
+    return table(["", *(f"{titles[key]}, {route}" for route, key in columns)], rows)
 
 
 def _details(results: Results) -> str:
@@ -86,11 +77,11 @@ def _details(results: Results) -> str:
             spread(values(runs[kind], "cpu_ms_per_image"), 2),
             spread(values(runs[kind], "peak_pss_mb"), 0),
             spread(values(runs[kind], "peak_memory_mb"), 0),
-            "" if kind == PYTORCH else _share(runs[kind], "native_share"),
-            "" if kind == PYTORCH else _share(runs[kind], "cached_share"),
+            _share(runs[kind], "native_share") if kind == DROP_IN else "",
+            _share(runs[kind], "cached_share") if kind == DROP_IN else "",
         ]
         for name, runs in results.items()
-        for kind in _KINDS
+        for kind in (PYTORCH, *_routes(runs))
     ]
     header = ["", "Loader", "Images/s", "CPU ms/image", "Peak PSS MB", "PSS + unmapped MB"]
     return table([*header, "Decoded natively", "From the cache"], rows)
@@ -101,19 +92,17 @@ def _share(runs: Runs, key: str) -> str:
 
 
 def _draw(results: Results, workers: int, rounds: int, path: Path) -> None:
-    def gains(name: str, mode: str) -> list[float]:
-        return ratios(results[name][mode], results[name][PYTORCH])
+    def gains(name: str, route: str) -> list[float]:
+        return ratios(results[name][route], results[name][PYTORCH])
 
-    def legend(mode: str) -> str:
-        counted = _in_mean(results)
-        return f"{mode} (geometric mean {_geometric_mean(counted, mode):.2f}x)" if counted else mode
+    def legend(route: str) -> str:
+        return f"{route} (geometric mean {_geometric_mean(results, route):.2f}x)"
 
-    names = sorted(results, key=lambda name: -statistics.median(gains(name, EXACT)))
+    routes = _routes(next(iter(results.values())))
+    names = sorted(results, key=lambda name: -statistics.median(gains(name, routes[0])))
     series = {
-        legend(mode): {
-            f"{_label(name)}\n{WORKLOADS[name].summary}": gains(name, mode) for name in names
-        }
-        for mode in (EXACT, DROP_IN)
+        legend(route): {f"{name}\n{WORKLOADS[name].summary}": gains(name, route) for name in names}
+        for route in routes
     }
     label = f"Speed against PyTorch, {workers} workers (median, range of {rounds} rounds)"
     plots.gains(

@@ -1,6 +1,6 @@
 """The process of one workload. It prepares the dataset once, and forks a child for each trial.
 
-Only the children that use the drop-in import shmloader, so PyTorch's trials have none of it.
+Only the children that use shmloader import it, so PyTorch's trials have none of it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch.utils import _pytree, data
 from .. import memory
 from ..peers import CPUS
 from ..trial import tree_cpu_seconds
-from . import EXACT, PYTORCH, user_code, workloads
+from . import DROP_IN, PYTORCH, RUN, user_code, workloads
 
 _WARM_UP_BATCHES = 2 * CPUS
 _FILLING_EPOCHS = 2  # a worker's first batch is not cached if that batch imports cv2
@@ -31,11 +31,16 @@ _CHECKED_SAMPLES = 96
 
 
 def make_loader(kind: str, dataset: Any, cache: str | None = None, **options: Any) -> Any:
+    options = {"num_workers": CPUS} | options
+    options["persistent_workers"] = options["num_workers"] > 0
     if kind == PYTORCH:
-        return data.DataLoader(dataset, num_workers=CPUS, **options)
-    from shmloader.torch import DataLoader
+        return data.DataLoader(dataset, **options)
+    import shmloader.torch
 
-    return DataLoader(dataset, num_workers=CPUS, exact=kind == EXACT, cache=cache, **options)
+    if kind == RUN:  # this lasts until the trial's process ends
+        shmloader.torch.install(cache=cache)
+        return data.DataLoader(dataset, **options)
+    return shmloader.torch.DataLoader(dataset, cache=cache, **options)
 
 
 def seed_generators(seed: int) -> None:
@@ -49,32 +54,39 @@ def measure(
 ) -> dict[str, Any]:
     """Warm up, and then time whole epochs until `seconds` have passed."""
     dataset, options = script
-    loader = make_loader(kind, dataset, cache, persistent_workers=True, **options)
+    loader = make_loader(kind, dataset, cache, **options)
     if cache and kind != PYTORCH:
         for _ in range(_FILLING_EPOCHS):
             sum(map(batch_length, loader))
     peak, with_unmapped = warm_up(loader)
-    epochs, cpu_before, started = 0, tree_cpu_seconds(), time.perf_counter()
-    while not epochs or time.perf_counter() - started < seconds:
-        count = sum(map(batch_length, loader))
-        assert count == files, f"An epoch had {count} images, and not {files}."
-        epochs += 1
-    elapsed, cpu = time.perf_counter() - started, tree_cpu_seconds() - cpu_before
+    result = time_epochs(loader, len(dataset) if isinstance(dataset, Sized) else files, seconds)
     peak = max(peak, tree_pss())
-    result = {
-        "epochs": epochs,
-        "images_per_second": epochs * files / elapsed,
-        "cpu_ms_per_image": 1e3 * cpu / (epochs * files),
+    result |= {
         "peak_pss_mb": peak,
         "peak_memory_mb": max(peak, with_unmapped),
         "native_share": None,
     }
-    if kind != PYTORCH:
+    if kind == DROP_IN:
         stats = loader.stats()
         result |= {"native_share": stats.native_share, "full_decodes": stats.full_decodes}
         result |= {"cached_share": stats.cache_hits / stats.images}
         loader.close()
     return result
+
+
+def time_epochs(loader: Any, images: int, seconds: float) -> dict[str, Any]:
+    """Time whole epochs, each of this many images, until `seconds` have passed."""
+    epochs, cpu_before, started = 0, tree_cpu_seconds(), time.perf_counter()
+    while not epochs or time.perf_counter() - started < seconds:
+        count = sum(map(batch_length, loader))
+        assert count == images, f"An epoch had {count} images, and not {images}."
+        epochs += 1
+    elapsed, cpu = time.perf_counter() - started, tree_cpu_seconds() - cpu_before
+    return {
+        "epochs": epochs,
+        "images_per_second": epochs * images / elapsed,
+        "cpu_ms_per_image": 1e3 * cpu / (epochs * images),
+    }
 
 
 def warm_up(loader: Any) -> tuple[float, float]:
@@ -113,7 +125,7 @@ def tree_pss() -> float:
 def batch_length(batch: Any) -> int:
     if isinstance(batch, dict):
         return len(batch["pixel_values"])
-    return len(batch) if torch.is_tensor(batch) else batch_length(batch[0])
+    return len(batch) if hasattr(batch, "shape") else batch_length(batch[0])
 
 
 class SeededByIndex(user_code.RowDataset):
@@ -121,22 +133,25 @@ class SeededByIndex(user_code.RowDataset):
 
     def __getitem__(self, index: int) -> Any:
         seed_generators(index)
-        if isinstance(self.rows, user_code.OpenCvDataset):
+        if isinstance(self.rows, user_code.OpenCvDataset | user_code.NamedFileDataset):
             self.rows.transform.set_random_seed(index)  # Albumentations has its own generators
         return self.rows[index]
 
 
-def compare(kind: str, dataset: Any, cache: str | None) -> float | None:
+def compare(kind: str, script: workloads.Script, cache: str | None) -> float | None:
     """The largest difference from PyTorch's samples. None for a stream, which has no indices."""
+    dataset, given = script
     if isinstance(dataset, data.IterableDataset):
         return None
-    options = {"batch_size": None, "sampler": range(min(len(dataset), _CHECKED_SAMPLES))}
+    options = {name: given[name] for name in given.keys() & {"collate_fn", "num_workers"}}
+    options |= {"batch_size": 1, "sampler": range(min(len(dataset), _CHECKED_SAMPLES))}
     seeded = SeededByIndex(dataset)
-    loaders = [make_loader(each, seeded, cache, **options) for each in (PYTORCH, kind)]
+    expected = list(make_loader(PYTORCH, seeded, **options))  # before anything is installed
+    loader = make_loader(kind, seeded, cache, **options)
     if cache:
-        list(loaders[1])
+        list(loader)
     differences = []
-    for samples in zip(*loaders, strict=True):
+    for samples in zip(expected, loader, strict=True):
         for theirs, ours in zip(*map(_pytree.tree_leaves, samples), strict=True):
             if torch.is_tensor(theirs):
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "Tensors differ."
@@ -170,7 +185,7 @@ def main(request: dict[str, Any]) -> None:
     for kind in request["order"]:
         call: tuple[Any, ...] = measure, kind, script, request["files"], request["seconds"], cache
         if request["check"]:
-            call = compare, kind, script[0], cache
+            call = compare, kind, script, cache
         results.setdefault(kind, []).append(in_child(scratch / "trial.json", *call))
     (scratch / "results.json").write_text(json.dumps(results))
 

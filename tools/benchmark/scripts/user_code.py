@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,6 +44,32 @@ class OpenCvDataset(RowDataset):
         path, label = self.rows[index]
         pixels = cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB)
         return self.transform(image=pixels)["image"], label
+
+
+@dataclass
+class NamedFileDataset(RowDataset):
+    """Its rows are a dict of names below a folder. A sample is one array, with channels last."""
+
+    folder: str = "."
+
+    def __getitem__(self, index: int) -> Any:
+        import cv2
+
+        pixels = np.array(cv2.imread(os.path.join(self.folder, self.rows[index])))
+        return self.transform(image=pixels)["image"]
+
+
+class DecodedTensorDataset(RowDataset):
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        from torchvision.io import decode_image
+
+        path, label = self.rows[index]
+        return self.transform(decode_image(path, mode="RGB")), label
+
+
+class ArrayDataset(RowDataset):
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.transform(Image.fromarray(self.rows[index])), index % 10
 
 
 class ProcessorDataset(RowDataset):

@@ -10,6 +10,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torchvision import transforms
@@ -35,12 +36,16 @@ def _augment(first: Any, *more: Any) -> Any:
     return transforms.Compose([first, transforms.RandomHorizontalFlip(), *more, *to_floats])
 
 
+def classic_steps(side: int = 224) -> Any:
+    return _augment(transforms.RandomResizedCrop(side))
+
+
 def csv(root: Path, scratch: Path) -> Script:
     import pandas
 
     path = scratch / "labels.csv"
     pandas.DataFrame(ImageFolder(root).samples, columns=["path", "label"]).to_csv(path, index=False)
-    transform = _augment(transforms.RandomResizedCrop(224))
+    transform = classic_steps()
     return user_code.TableDataset(pandas.read_csv(path), transform), _shuffled()
 
 
@@ -110,6 +115,51 @@ def albumentations(root: Path, scratch: Path) -> Script:
     return user_code.OpenCvDataset(ImageFolder(root).samples, Compose(steps)), _shuffled()
 
 
+albumentations_png = albumentations  # only the files differ
+
+
+def landmarks(root: Path, scratch: Path) -> Script:
+    import cv2
+    from albumentations import ChannelDropout, Compose, Normalize, Resize, Rotate
+
+    cv2.setNumThreads(0)
+    transform = Compose([Resize(400, 400), Rotate(limit=15), ChannelDropout(p=0.1), Normalize()])
+    names = (str(Path(path).relative_to(root)) for path, _ in ImageFolder(root).samples)
+    return user_code.NamedFileDataset(dict(enumerate(names)), transform, str(root)), _shuffled(64)
+
+
+def kaggle(root: Path, scratch: Path) -> Script:
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(0)
+    steps = [
+        A.RandomResizedCrop((384, 384)),
+        A.Transpose(),
+        A.HorizontalFlip(),
+        A.VerticalFlip(),
+        A.Affine(scale=(0.9, 1.1), rotate=(-45, 45), p=0.5),
+        A.HueSaturationValue(),
+        A.RandomBrightnessContrast(),
+        A.Normalize(),
+        A.CoarseDropout(),
+        A.ToTensorV2(),
+    ]
+    return user_code.OpenCvDataset(ImageFolder(root).samples, A.Compose(steps)), _shuffled()
+
+
+def tensors(root: Path, scratch: Path) -> Script:
+    from torchvision.transforms import v2
+
+    steps = [
+        v2.RandomResizedCrop(224, antialias=True),
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(MEAN, STD),
+    ]
+    return user_code.DecodedTensorDataset(ImageFolder(root).samples, v2.Compose(steps)), _shuffled()
+
+
 def segmentation(root: Path, scratch: Path) -> Script:
     rows = []
     for number, (path, _) in enumerate(ImageFolder(root).samples):
@@ -130,7 +180,7 @@ def huggingface(root: Path, scratch: Path) -> Script:
     images = [{"bytes": Path(path).read_bytes()} for path in paths]
     table = datasets.Dataset.from_dict({"image": images, "label": list(labels)})
     table.cast_column("image", datasets.Image()).to_parquet(file := str(scratch / "data.parquet"))
-    transform = _augment(transforms.RandomResizedCrop(224))
+    transform = classic_steps()
 
     def add_pixels(rows: dict[str, Any]) -> dict[str, Any]:
         pixels = [transform(image.convert("RGB")) for image in rows["image"]]
@@ -157,7 +207,7 @@ def webdataset(root: Path, scratch: Path) -> Script:
                 path = Path(name)
                 writer.write({"__key__": path.stem, "jpg": path.read_bytes(), "cls": label})
     stream = WebDataset(shards, shardshuffle=len(shards)).shuffle(1000).decode("pil")
-    transform = _augment(transforms.RandomResizedCrop(224))
+    transform = classic_steps()
     return stream.to_tuple("jpg", "cls").map_tuple(transform, int), {"batch_size": 32}
 
 
@@ -179,11 +229,41 @@ def clip(root: Path, scratch: Path) -> Script:
     return user_code.ProcessorDataset(ImageFolder(root).samples, CLIPImageProcessor()), _shuffled()
 
 
+def collating_processor(root: Path, scratch: Path) -> Script:
+    from transformers import ViTImageProcessor
+
+    processor = ViTImageProcessor()
+
+    def collate(samples: list[Any]) -> dict[str, Any]:
+        images = [image for image, _ in samples]
+        return dict(processor(images=images, return_tensors="pt"))
+
+    return ImageFolder(root), _shuffled(collate_fn=collate)
+
+
 def simclr(root: Path, scratch: Path) -> Script:
     view = _augment(
         transforms.RandomResizedCrop(224),
         transforms.RandomApply([transforms.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
         transforms.RandomGrayscale(p=0.2),
-        transforms.GaussianBlur(kernel_size=23),
+        transforms.RandomApply([transforms.GaussianBlur(kernel_size=23)], p=0.5),
     )
     return ImageFolder(root, user_code.Views([view, view])), _shuffled()
+
+
+def cifar(root: Path, scratch: Path) -> Script:
+    pixels = np.random.default_rng(0).integers(256, size=(10_000, 32, 32, 3), dtype=np.uint8)
+    transform = _augment(transforms.RandomCrop(32, padding=4))
+    return user_code.ArrayDataset(pixels, transform), _shuffled(128)
+
+
+def no_workers(root: Path, scratch: Path) -> Script:
+    """A text-to-image script that keeps PyTorch's default of no workers."""
+
+    def collate(samples: list[Any]) -> dict[str, Any]:
+        images = torch.stack([image for image, _ in samples])
+        return {"pixel_values": images.to(memory_format=torch.contiguous_format).float()}
+
+    resize = transforms.Resize(512, InterpolationMode.LANCZOS)
+    transform = transforms.Compose([resize, *_augment(transforms.RandomCrop(512)).transforms])
+    return ImageFolder(root, transform), _shuffled(16, num_workers=0, collate_fn=collate)
