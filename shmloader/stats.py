@@ -83,7 +83,8 @@ class Stats:
         batch_ring: The same figures for the batch ring.
         copies: The number of batches that were copied because too many were being held.
         side_path_samples: The number of samples with strings or other objects to pickle.
-        pillow_fallbacks: The number of files that Pillow decoded in place of the native engine.
+        pillow_fallbacks: The number of files that the native engine left to Pillow, OpenCV or
+            another library.
         errors: The number of samples that failed.
         restarts: The number of decoders that were replaced.
         bottleneck: "storage", "decode" or "consumer". It is None before the first batch.

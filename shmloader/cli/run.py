@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seed the augmentation so that it does not depend on num_workers, unlike PyTorch's",
     )
     parser.add_argument(
-        "--report", action="store_true", help="at exit, print how much of each loader was native"
+        "--report",
+        action="store_true",
+        help="at exit, print the time spent waiting for data, what ran natively, and what to try",
     )
     parser.add_argument(
         "--cache",

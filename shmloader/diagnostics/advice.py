@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import system
 from ..imaging import engines
@@ -24,6 +24,32 @@ _SLOW_PLAN = 5.0  # milliseconds; that is several times what a usual crop and re
 _NATIVE_FORMATS = {"JPEG", "PNG"}
 
 
+class Wording(NamedTuple):
+    """The words for the remedies, which depend on how the user runs the loader."""
+
+    workers: str
+    worker_option: str
+    cache: str
+    where: str  # our other options are passed there
+    without_workers: str  # it may name the `cause` of slow decoding
+
+
+FOR_LOADERS = Wording(
+    workers="decoders",
+    worker_option="n_decoders (num_workers in the drop-in)",
+    cache="cache=",
+    where="",
+    without_workers="{cause} DataLoader overlaps the three stages.",
+)
+FOR_SCRIPTS = Wording(
+    workers="workers",
+    worker_option="num_workers",
+    cache="--cache 8GB (cache= in Python)",
+    where=" in shmloader.torch.install()",
+    without_workers="Set num_workers above 0, so that batches load while the loop trains.",
+)
+
+
 def verdict(
     stats: Stats,
     usage: Usage,
@@ -31,6 +57,7 @@ def verdict(
     waited: float,
     storage: str | None,
     given: Mapping[str, Any],
+    wording: Wording = FOR_LOADERS,
 ) -> tuple[str, str]:
     """Return the bottleneck and the advice.
 
@@ -38,39 +65,47 @@ def verdict(
     the user passed them.
     """
     steady = stats.seconds - (stats.first_batch_seconds or 0)
+    if waited < _KEEPS_UP * steady:
+        return "consumer", _advice_if_keeping_up(stats)
     if not stats.parameters.get("n_decoders"):
         times = {
             "storage": usage.reading,
             "decode": usage.decoding,
             "consumer": 1e9 * (steady - waited),
         }
-        slowest, text = max(times, key=times.__getitem__), "DataLoader overlaps the three stages."
-        cause = _cause(stats, profile) if slowest == "decode" else None
-        return slowest, f"{cause} {text}" if cause else text
-    if waited < _KEEPS_UP * steady:
-        return "consumer", "The loader keeps up: only a faster training step will help."
+        slowest = max(times, key=times.__getitem__)
+        cause = _cause(stats, profile, wording) if slowest == "decode" else None
+        return slowest, wording.without_workers.format(cause=cause or "").lstrip()
     starved = usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding)
     blocked = usage.decoders_blocked > _STARVED * usage.decoding
     # A __getitem__ reads inside the decoder, so there a slow disk blocks the decoder.
     if starved or (blocked and not stats.read_ring and read_from(usage, None) == "disk"):
         return "storage", _storage_advice(
-            usage, storage, given, reads_separately=bool(stats.read_ring)
+            usage, storage, given, wording, reads_separately=bool(stats.read_ring)
         )
-    text = _decode_advice(stats, usage, profile)
+    text = _decode_advice(stats, usage, profile, wording)
     if stats.parameters["backend"] == "thread" and system.has_gil():
         text += ' Threads may also wait for the GIL: try backend="process".'
     return "decode", text
 
 
-def _decode_advice(stats: Stats, usage: Usage, profile: Profile) -> str:
+def _advice_if_keeping_up(stats: Stats) -> str:
+    restarts = stats.decoders.workers and not stats.parameters.get("persistent_workers")
+    if restarts and (stats.first_batch_seconds or 0) > _KEEPS_UP * stats.seconds:
+        return "The loader keeps up once its workers have started: pass persistent_workers=True."
+    return "The loader keeps up: only a faster training step will help."
+
+
+def _decode_advice(stats: Stats, usage: Usage, profile: Profile, wording: Wording) -> str:
     lacks_slots = usage.decoders_putting > usage.decoding / 2
-    if not lacks_slots and (cause := _cause(stats, profile)):
+    if not lacks_slots and (cause := _cause(stats, profile, wording)):
         return cause
+    more_slots = f"raise batch_slots{wording.where}"
     if stats.copies > stats.batches / 2:
-        return "Most batches are copies because many are held: keep fewer, or raise batch_slots."
+        return f"Most batches are copies because many are held: keep fewer, or {more_slots}."
     if lacks_slots:
-        return "The decoders often have no free slot to write to: raise batch_slots."
-    return _too_few_cpus(stats, profile)
+        return f"The {wording.workers} often have no free slot to write to: {more_slots}."
+    return _too_few_cpus(stats, profile, wording)
 
 
 def read_from(usage: Usage, storage: str | None) -> str | None:
@@ -85,12 +120,18 @@ def read_from(usage: Usage, storage: str | None) -> str | None:
 
 
 def _storage_advice(
-    usage: Usage, storage: str | None, given: Mapping[str, Any], *, reads_separately: bool
+    usage: Usage,
+    storage: str | None,
+    given: Mapping[str, Any],
+    wording: Wording,
+    *,
+    reads_separately: bool,
 ) -> str:
     origin = read_from(usage, storage)
     if not usage.bytes_read and origin == "disk":
         return (
-            "__getitem__ waits for reads from the disk: pass path_of= to have its files read ahead."
+            f"__getitem__ waits for reads from the disk: pass path_of={wording.where} to have its "
+            "files read ahead."
         )
     remedies = []
     if given["read_slots"] and usage.readers_putting > usage.reading:
@@ -103,41 +144,43 @@ def _storage_advice(
         else:
             remedies.append('pass shuffle="blocks" if the classes are mixed, as in a pack')
     if reads_separately and not _has_cache(given):
-        remedies.append("pass cache= so that later epochs read less")
+        remedies.append(f"pass {wording.cache} so that later epochs read less")
     remedies.append("use faster storage")
     where = {
         "disk": "which come from the disk, not the page cache",
         "network": "which come from the network",
         "page cache": "which come from the page cache or a FUSE mount, not a local disk",
     }.get(origin or "", "which come from the page cache or a network, not a local disk")
-    return f"The decoders wait for reads, {where}. To help: {'; or '.join(remedies)}."
+    return f"The {wording.workers} wait for reads, {where}. To help: {'; or '.join(remedies)}."
 
 
-def _cause(stats: Stats, profile: Profile) -> str | None:
+def _cause(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     """Return the advice for a slow step, engine, file or dataset, or None if none stands out.
 
     Each rule returns its advice, or None if it does not apply.
     """
     rules = _slow_step, _missing_engine, _large_images, _slow_resize, _slow_format, _own_code
-    return next(filter(None, (rule(stats, profile) for rule in rules)), None)
+    return next(filter(None, (rule(stats, profile, wording) for rule in rules)), None)
 
 
-def _too_few_cpus(stats: Stats, profile: Profile) -> str:
+def _too_few_cpus(stats: Stats, profile: Profile, wording: Wording) -> str:
     """Return the advice for decoders whose work has no part that stands out."""
     cpus, decoders = system.cpu_share(), stats.decoders.workers
     if decoders < cpus:
         text = (
-            f"There are fewer decoders ({decoders}) than CPUs ({cpus}): raise n_decoders, or "
-            "num_workers in the drop-in."
+            f"There are fewer {wording.workers} ({decoders}) than CPUs ({cpus}): raise "
+            f"{wording.worker_option}."
         )
     else:
-        text = f"There are too few CPUs: this process has {cpus}. Give it more{_or_cache(stats)}."
+        decodes_files = profile.files or stats.native_share is not None
+        or_cache = _or_cache(stats, wording) if decodes_files else ""
+        text = f"There are too few CPUs: this process has {cpus}. Give it more{or_cache}."
     if milliseconds := profile.milliseconds(profile.cpu.total()):
         text += f" Each CPU can load about {1000 / milliseconds:.0f} images/s."
     return text
 
 
-def _slow_step(stats: Stats, profile: Profile) -> str | None:
+def _slow_step(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     if not (steps := profile.steps):
         return None
     step = max(steps, key=profile.cpu.__getitem__)
@@ -154,12 +197,12 @@ def _slow_step(stats: Stats, profile: Profile) -> str | None:
     if profile.led[step] > profile.images / 2 and milliseconds > _NOTICEABLE:
         return (
             f"The step {step} is slow: it takes {milliseconds:.1f} ms for each image, and waits "
-            "for much of that time. Remove the wait, or use more decoders than CPUs."
+            f"for much of that time. Remove the wait, or use more {wording.workers} than CPUs."
         )
     return None
 
 
-def _missing_engine(stats: Stats, profile: Profile) -> str | None:
+def _missing_engine(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     formats = profile.decoding.most_common(1)
     if formats and formats[0][0] not in _NATIVE_FORMATS:
         return None  # Pillow would decode these files anyway
@@ -174,18 +217,18 @@ def _missing_engine(stats: Stats, profile: Profile) -> str | None:
     return None
 
 
-def _large_images(stats: Stats, profile: Profile) -> str | None:
+def _large_images(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     if (share := profile.share(profile.large_cpu)) <= _MOST:
         return None
     megapixels = profile.large_pixels / profile.large_files / 1e6
-    remedy = _or_cache(stats, "start the transform with Resize and pass cache=")
+    remedy = _or_cache(stats, wording, "start the transform with Resize and pass {cache}")
     return (
         f"The source images are very large: decoding and resizing files of about {megapixels:.1f} "
         f"megapixels takes {share:.0%} of the CPU time. Store smaller copies{remedy}."
     )
 
 
-def _slow_resize(stats: Stats, profile: Profile) -> str | None:
+def _slow_resize(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     """A resize is postponed, even in a user's step, so its time is not that of any one step."""
     share, milliseconds = profile.share(profile.cpu[PLAN]), profile.milliseconds(profile.cpu[PLAN])
     if share <= _MOST or milliseconds <= _SLOW_PLAN:
@@ -196,28 +239,31 @@ def _slow_resize(stats: Stats, profile: Profile) -> str | None:
     )
 
 
-def _slow_format(stats: Stats, profile: Profile) -> str | None:
+def _slow_format(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     for format, cpu in profile.decoding.most_common(1):
         if format != "JPEG" and profile.share(cpu) > _MOST:
             return (
                 f"{format} is a slow format: decoding it takes {profile.share(cpu):.0%} of the CPU "
-                f"time. Store the images as JPEG{_or_cache(stats)}."
+                f"time. Store the images as JPEG{_or_cache(stats, wording)}."
             )
     if stats.pillow_fallbacks > stats.images / 2 and not _is_own_code_slow(stats, profile):
         return (
-            "Pillow decoded most files, because the native engine does not handle their format. "
-            f"Store the images as JPEG in RGB{_or_cache(stats)}."
+            "The native engine left most files to another decoder, as it does not handle them. "
+            f"Store the images as JPEG in RGB{_or_cache(stats, wording)}."
         )
     return None
 
 
-def _own_code(stats: Stats, profile: Profile) -> str | None:
+def _own_code(stats: Stats, profile: Profile, wording: Wording) -> str | None:
     if not _is_own_code_slow(stats, profile):
         return None
     method = "The dataset's decode" if stats.read_ring else "__getitem__"
     if not stats.decoders.workers:
         return "The dataset's own code is the slow part: make it cheaper."
-    return f"{method} is the slow part: raise n_decoders if it waits, or make it cheaper."
+    return (
+        f"{method} is the slow part: make it cheaper, or raise {wording.worker_option} if it waits "
+        "or if CPUs are idle."
+    )
 
 
 def _is_own_code_slow(stats: Stats, profile: Profile) -> bool:
@@ -229,6 +275,8 @@ def _has_cache(parameters: Mapping[str, Any]) -> bool:
     return bool(parameters.get("cache") or parameters.get("cache_dir"))
 
 
-def _or_cache(stats: Stats, remedy: str = "pass cache= so that later epochs decode less") -> str:
+def _or_cache(
+    stats: Stats, wording: Wording, remedy: str = "pass {cache} so that later epochs decode less"
+) -> str:
     lacks_one = "cache" in stats.parameters and not _has_cache(stats.parameters)
-    return f", or {remedy}" if lacks_one else ""
+    return f", or {remedy.format(cache=wording.cache)}" if lacks_one else ""

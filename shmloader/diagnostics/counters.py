@@ -52,7 +52,7 @@ class EpochCounters:
             engines.warn_if_missing()
 
     def decodes(self) -> tuple[int, int]:
-        """Return how many images the native engine decoded, and how many Pillow decoded."""
+        """Return how many images the native engine decoded, and how many it left to others."""
         return self._native, self._fallbacks
 
     @property
@@ -69,7 +69,7 @@ class EpochCounters:
             self._first_batch, self._waited_for_first = self._latest - self._started, self._waited
             self._usage_at_first_batch = self._usage
 
-    def stats(self, errors: int) -> Stats:
+    def stats(self, errors: int, wording: advice.Wording = advice.FOR_LOADERS) -> Stats:
         usage, seconds = self._usage, self._latest - self._started
         decoded = self._native + self._fallbacks
         profile = self._profile if self._profile.images else self._first_tasks
@@ -116,7 +116,9 @@ class EpochCounters:
         if self._batches > _FEW_BATCHES:  # so is a decoder's wait while the rings are allocated
             early = self._usage_at_first_batch.decoders_starved
             usage = usage._replace(decoders_starved=usage.decoders_starved - early)
-        bottleneck, text = advice.verdict(stats, usage, profile, waited, self._storage, self._given)
+        bottleneck, text = advice.verdict(
+            stats, usage, profile, waited, self._storage, self._given, wording
+        )
         return dataclasses.replace(stats, bottleneck=bottleneck, advice=text)
 
     def _stage(self, count: str, *nanoseconds: int) -> StageStats:

@@ -36,7 +36,7 @@ def note_native(files: int = 1) -> None:
 
 
 def note_pillow() -> None:
-    """Count a file that Pillow decoded in place of the native engine."""
+    """Count a file that the native engine left to Pillow, or to another library."""
     _counts.pillow += not _counts.is_cached
     _counts.is_cached = False
 

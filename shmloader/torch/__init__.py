@@ -2,6 +2,7 @@
 
 from .loader import DataLoader
 from .patching.installation import install, uninstall
+from .patching.report import report
 from .verify import verify
 
-__all__ = ["DataLoader", "install", "uninstall", "verify"]
+__all__ = ["DataLoader", "install", "report", "uninstall", "verify"]

@@ -138,6 +138,15 @@ def patch_iterator_start(wrap: Callable[[Any, Any], Any]) -> list[Patch]:
     return _patch(_find(_BASE_ITERATOR), "__init__", make_hook)
 
 
+def patch_next(make_hook: MakeHook) -> list[Patch]:
+    """Replace the `__next__` that PyTorch's iterators share."""
+    return _patch(_find(_BASE_ITERATOR), "__next__", make_hook)
+
+
+def is_next_patched() -> bool:
+    return hasattr(_find(f"{_BASE_ITERATOR}.__next__", None), "_unhooked")
+
+
 def patch_fetching(make_hook: MakeHook) -> list[Patch]:
     """Replace the methods that load and collate one batch. They take a fetcher and its keys."""
     return [each for path in _FETCHERS for each in _patch(_find(path), "fetch", make_hook)]
@@ -153,6 +162,15 @@ def _patch(owner: Any, name: str, make_hook: MakeHook) -> list[Patch]:
 
 _SingleProcess, _MultiProcessing = (_find(path, object) for path in _ITERATORS)
 _is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", lambda: True)
+
+
+def collate_fn_of(iterator: Any) -> Any:
+    return getattr(iterator, "_collate_fn", None)
+
+
+def is_at_start(iterator: Any) -> bool:
+    """Return whether one of PyTorch's iterators has yielded no batch of its epoch yet."""
+    return getattr(iterator, "_num_yielded", None) == 0
 
 
 def profiled(*, has_workers: bool) -> AbstractContextManager[object]:
@@ -173,6 +191,7 @@ class SingleProcessIterator(_SingleProcess):  # type: ignore[misc,valid-type]
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._num_yielded = 0
+        self._is_timed = is_next_patched()
         self._profile_name = f"enumerate(DataLoader)#{_SingleProcess.__name__}.__next__"
 
     @staticmethod
@@ -184,7 +203,8 @@ class SingleProcessIterator(_SingleProcess):  # type: ignore[misc,valid-type]
 
     def __next__(self) -> Any:
         length = self._IterableDataset_len_called  # PyTorch warns of a stream that exceeds it
-        if _is_profiling() or (length is not None and self._num_yielded >= length):
+        is_too_long = length is not None and self._num_yielded >= length
+        if is_too_long or self._is_timed or _is_profiling():
             return super().__next__()
         batch = self._next_data()
         self._num_yielded += 1
@@ -311,6 +331,27 @@ def pin_memory(batch: Any) -> Any:
 def has_tensors(storage: Any) -> bool:
     """Return whether any tensor still uses an UntypedStorage."""
     return bool(_use_count(storage) > _use_count(torch.empty(1).untyped_storage()))
+
+
+def counts_references() -> bool:
+    """Return whether this torch has the names that `is_only_in` needs. It needs no `check`."""
+    return hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.UntypedStorage, "_cdata")
+
+
+def is_only_in(storages: list[Any], index: int) -> bool:
+    """Return whether nothing but this list refers to one of its UntypedStorages, or to its data."""
+    return _references(storages, index) == _references_when_unused()
+
+
+def _references(storages: list[Any], index: int) -> tuple[int, int]:
+    """Tensors count in C++. `untyped_storage()` returns the one Python object, which does not."""
+    return _use_count(storages[index]), sys.getrefcount(storages[index])
+
+
+@functools.cache
+def _references_when_unused() -> tuple[int, int]:
+    storages = [torch.empty(1, device="cpu").untyped_storage()]
+    return _references(storages, 0)
 
 
 def _use_count(storage: Any) -> Any:

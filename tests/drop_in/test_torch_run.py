@@ -94,6 +94,7 @@ def test_no_exact_and_the_report_reach_ranks_and_loaders_that_have_ended(folder,
         "  DataLoader of Photos: epochs 2, batches 6, samples 12\n"
         "    decoded natively: 100% of 12 images\n"
         "    full decodes were forced by: [^\n]*getextrema[^\n]* \\(4\\)\n"
+        "    waited for data: .*\n(?:    .*\n)+"
     )
     last = "  DataLoader of list: epochs 1, batches 0, samples 0\n.*no image.*\n"
     assert re.fullmatch(f"(shmloader report:\n{entry}{entry}{last}){{2}}", err), err

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,10 @@ from ...hooks.patches import Function, Patch
 from ...hooks.tensors import empty
 from ...imaging import context
 from .. import internals
+
+_form_of = operator.attrgetter("shape", "dtype")
+_kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "is_nested", "is_quantized")
+_PLAIN = True, torch.strided, False, False, False  # its dtype, shape and bytes describe it
 
 
 def _register_uncollated() -> None:
@@ -117,15 +123,19 @@ def _stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     return torch.stack(tensors, 0, out=out)
 
 
-def stacking_in_slot() -> Patch:
-    """Within this patch's block, `torch.stack` may put its result straight into the batch slot."""
-    return Patch.of(torch, "stack", _stack_hook)
+def stacking_in_slot() -> AbstractContextManager[object]:
+    """Within this block, `torch.stack` may take its result from the context's allocator.
+
+    All threads share one patch, so that none can take another's hook for the original.
+    """
+    return _STACK_PATCH if torch.stack is _STACK_PATCH.original else nullcontext()
 
 
 def _stack_hook(original: Function) -> Function:
     def stack(tensors: Any, dim: Any = 0, **keywords: Any) -> Any:
         allocate = context.current().allocate
-        if keywords or not allocate or dim != 0 or not _are_contiguous_rows(tensors):
+        is_usual = keywords.keys() <= {"out"} and keywords.get("out") is None
+        if not is_usual or not allocate or dim != 0 or not _are_contiguous_rows(tensors):
             return original(tensors, **keywords) if dim == 0 else original(tensors, dim, **keywords)
         shape = len(tensors), *tensors[0].shape
         try:
@@ -136,25 +146,26 @@ def _stack_hook(original: Function) -> Function:
     return stack
 
 
+_STACK_PATCH = Patch.of(torch, "stack", _stack_hook)
+
+
 def _are_contiguous_rows(tensors: Any) -> bool:
-    if type(tensors) not in (list, tuple) or {type(each) for each in tensors} != {torch.Tensor}:
+    if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {torch.Tensor}:
         return False
-    return _are_alike(tensors) and all(each.is_contiguous() for each in tensors)
+    return _are_alike(tensors) and all(map(torch.Tensor.is_contiguous, tensors))
 
 
 def _are_alike(tensors: Any) -> bool:
     """Return whether these have one shape and dtype, and give a plain stack that is not empty."""
     first = tensors[0]
-    alike = all(_is_plain(t) and (t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors)
-    return alike and first.numel() > 0 and type(first.new_empty(0)) is torch.Tensor
+    if not all(map(_is_plain_class, set(map(type, tensors)))):
+        return False
+    # This runs for each sample, so it is all done in C.
+    if set(map(_kind_of, tensors)) != {_PLAIN} or len(set(map(_form_of, tensors))) > 1:
+        return False
+    return bool(first.numel() > 0 and type(first.new_empty(0)) is torch.Tensor)
 
 
-def _is_plain(value: Any) -> bool:
-    """Return whether this is a tensor that its dtype, shape and bytes describe."""
-    kind = type(value)
-    return (
-        (kind is torch.Tensor or kind.__module__.startswith("torchvision.tv_tensors"))
-        and isinstance(value, torch.Tensor)
-        and (value.device.type, value.layout) == ("cpu", torch.strided)
-        and not (value.requires_grad or value.is_nested or value.is_quantized)
-    )
+def _is_plain_class(kind: type) -> bool:
+    is_tv_tensor = kind.__module__.startswith("torchvision.tv_tensors")
+    return kind is torch.Tensor or (is_tv_tensor and issubclass(kind, torch.Tensor))

@@ -18,6 +18,7 @@ from ...memory.ring import Ring
 from .. import internals
 from ..arguments import Arguments
 from .placement import Placement
+from .pool import TensorPool
 from .tensor_parts import Kept, batch_of, parts_of
 
 
@@ -75,6 +76,12 @@ class UnsharedFormat(BatchFormat):
     """A collated batch that was loaded in the calling thread, and so needs no slot."""
 
     layout = Layout.of((), "")
+
+    def __init__(self) -> None:
+        self._pool = TensorPool()
+
+    def filling(self, slot: int) -> AbstractContextManager[None]:
+        return self._pool.filling()
 
     def columns(self, slot: Bytes) -> Columns:
         return []

@@ -7,87 +7,94 @@ place, and carries all that the workers need. A patch in PyTorch's fetchers look
 from __future__ import annotations
 
 import functools
-import multiprocessing
 import time
 import weakref
-from collections import Counter
 from collections.abc import Sized
+from contextlib import nullcontext
 from typing import Any
-
-import numpy as np
-from torch.utils import data
 
 from ... import interrupts
 from ...diagnostics import decodes
 from ...hooks.patches import Function, Patch
 from ...hooks.registry import Hooks
 from .. import internals
-from ..batches.collation import bfloat16_arrays
-from .report import Totals
+from ..batches.collation import bfloat16_arrays, stacking_in_slot
+from ..batches.pool import TensorPool
+from .meter import IteratorMeter
 
 # Seconds. Putting the hooks in place would cost a quicker batch more than a few percent.
 _QUICK_BATCH = 0.001
 
 
-class FetchCounts:
-    """What one loader's fetchers have loaded, in any process."""
-
-    def __init__(self, workers: int) -> None:
-        self.epochs = 0
-        self._workers = max(1, workers)
-        self._shared = multiprocessing.RawArray("q", 4 * self._workers)
-        self._full_decodes: Counter[str] = Counter()  # of this process only
-
-    def add(self, batches: int, samples: int, counts: decodes.Decodes) -> None:
-        worker = info.id % self._workers if (info := data.get_worker_info()) else 0
-        self._rows()[worker] += batches, samples, counts.native, counts.pillow
-        self._full_decodes.update(counts.full)
-
-    def totals(self) -> Totals:
-        batches, samples, native, pillow = self._rows().sum(axis=0).tolist()
-        return Totals(self.epochs, batches, samples, native, pillow, 0, self._full_decodes)
-
-    def _rows(self) -> Any:
-        return np.frombuffer(self._shared, np.int64).reshape(self._workers, 4)
-
-
 class Hooking:
     """Runs one loader's batches with the hooks, except while they are too quick to gain."""
 
-    def __init__(self, counts: FetchCounts | None = None) -> None:
-        self.counts = counts
+    def __init__(self, *, is_measured: bool = False) -> None:
+        self._is_measured = is_measured
         self._hooks, self._is_quick = Hooks(), False
 
-    def fetch(self, fetch: Function, fetcher: Any, keys: Any) -> Any:
+    def fetch(self, fetch: Function, fetcher: Any, keys: Any, pool: TensorPool | None) -> Any:
         started = time.perf_counter()
         if self._is_quick:
             batch = fetch(fetcher, keys)
             self._is_quick = time.perf_counter() - started < _QUICK_BATCH
             return batch
         decodes.take()
-        with self._hooks.installed():
+        with self._hooks.installed(), pool.filling() if pool else nullcontext():
             batch = self._hooks.call(fetch, fetcher, keys)
         # Both ways give the same batch. A report needs the hooks, which count the images.
-        may_skip = not self.counts and not decodes.take().native
+        may_skip = not self._is_measured and not decodes.take().native
         self._is_quick = may_skip and time.perf_counter() - started < _QUICK_BATCH
         return batch
 
 
 class HookedCollate:
-    """A loader's `collate_fn`. The fetcher that has it runs with the image hooks."""
+    """One iterator's `collate_fn`. The fetcher that has it runs with the image hooks."""
 
-    def __init__(self, collate_fn: Function, hooking: Hooking, *, is_batched: bool) -> None:
-        self.hooking = hooking
-        self._collate_fn, self._is_batched = collate_fn, is_batched
+    def __init__(
+        self,
+        collate_fn: Function,
+        hooking: Hooking,
+        meter: IteratorMeter | None,
+        *,
+        is_batched: bool,
+    ) -> None:
+        self.meter, self._fetches = meter, meter.fetches if meter else None
+        self._collate_fn, self._hooking, self._is_batched = collate_fn, hooking, is_batched
+        self._pool = TensorPool()
         self._patches = FetcherPatches.held()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"meter": None}  # a spawned worker needs only its `fetches`
+
     def __call__(self, samples: Any) -> Any:
-        count = len(samples) if self._is_batched and isinstance(samples, Sized) else 1
+        if self._fetches:
+            is_sized = self._is_batched and isinstance(samples, Sized)
+            self._fetches.samples = len(samples) if is_sized else 1
         with bfloat16_arrays:
-            batch = self._collate_fn(samples)
-        if counts := self.hooking.counts:
-            counts.add(1, count, decodes.take())
-        return batch
+            if not self._pool.is_in_use:
+                return self._collate_fn(samples)
+            with stacking_in_slot():
+                return self._collate_fn(samples)
+
+    def fetch(self, fetch: Function, fetcher: Any, keys: Any) -> Any:
+        if not self._fetches:
+            return self._hooking.fetch(fetch, fetcher, keys, self._pool)
+        with self._fetches.measuring():
+            return self._hooking.fetch(fetch, fetcher, keys, self._pool)
+
+
+def timed_next(original: Function) -> Function:
+    """Return a `__next__` for PyTorch's iterators that tells their meter how long it took."""
+
+    def next_batch(iterator: Any) -> Any:
+        collate_fn = internals.collate_fn_of(iterator)
+        if type(collate_fn) is not HookedCollate or not collate_fn.meter:
+            return original(iterator)
+        with collate_fn.meter.waiting(is_first=internals.is_at_start(iterator)):
+            return original(iterator)
+
+    return next_batch
 
 
 class FetcherPatches:
@@ -124,9 +131,9 @@ def _undo(patches: list[Patch]) -> None:
 def _fetch_hook(owner: weakref.ref[FetcherPatches], original: Function) -> Function:
     def fetch(fetcher: Any, keys: Any) -> Any:
         if type(collate_fn := getattr(fetcher, "collate_fn", None)) is HookedCollate:
-            return collate_fn.hooking.fetch(original, fetcher, keys)
+            return collate_fn.fetch(original, fetcher, keys)
         if (patches := owner()) and patches.default:
-            return patches.default.fetch(original, fetcher, keys)
+            return patches.default.fetch(original, fetcher, keys, pool=None)
         return original(fetcher, keys)
 
     return fetch

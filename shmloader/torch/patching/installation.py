@@ -16,13 +16,15 @@ from ...datasets.readers import PathOf
 from ...errors import OptionError
 from ...hooks import registry
 from ...hooks.patches import Function, Patch, is_from
+from ...options import flag
 from .. import internals
 from ..arguments import Extras, added_options
 from ..internals import IteratorState, MultiProcessingIterator, NeedsPyTorch, SingleProcessIterator
 from ..loader import DataLoader
 from ..runner import TorchRunner
-from .fallback import FetcherPatches, Hooking
+from .fallback import FetcherPatches, Hooking, timed_next
 from .records import record_of
+from .report import is_wanted
 
 
 class InstalledIterator(MultiProcessingIterator):
@@ -62,13 +64,15 @@ _extras: Extras | None = None  # the same, once checked
 _patches: list[Patch | FetcherPatches] = []
 
 
-def install(**options: Any) -> None:
+def install(*, report: bool = False, **options: Any) -> None:
     """Run every PyTorch `DataLoader` on shmloader's pipeline, from its next `iter()` on.
 
     This covers subclasses, loaders that exist already, and the Python processes that this one
     starts afterwards. A second call replaces the options of the first.
 
     Args:
+        report: True measures each loader, for `shmloader.torch.report()`. That text is also printed
+            to standard error when the process ends.
         options: The options that `shmloader.torch.DataLoader` adds to PyTorch's. Here `exact` is
             True by default, so the batches are PyTorch's, bit for bit. If an option does not apply
             to one loader, that loader runs without it, with a warning.
@@ -85,11 +89,12 @@ def install(**options: Any) -> None:
     """
     global _options, _extras
     if unknown := sorted(options.keys() - _OPTION_NAMES):
-        known = ", ".join(_OPTION_NAMES)
+        known = ", ".join([*_OPTION_NAMES, "report"])
         raise OptionError(f"install() has no option {unknown[0]}. It has {known}")
     options = {"exact": True} | options
     extras = Extras.of(**options)
-    environment.enable(_for_json(options, extras))
+    wanted = {"report": True} if flag("report", report) else {}
+    environment.enable(_for_json(options, extras) | wanted)
     if options.get("path_of"):
         options["path_of"] = functools.partial(_path_if_any, options["path_of"])
     _options, _extras = options, extras
@@ -99,6 +104,8 @@ def install(**options: Any) -> None:
         _patches.append(fetchers := FetcherPatches.held())
         if not at_start and extras.options.native:  # no iterator can be given a HookedCollate
             fetchers.default = Hooking()
+    if is_wanted() and not internals.is_next_patched():
+        _patches.extend(internals.patch_next(timed_next))
 
 
 def uninstall() -> None:

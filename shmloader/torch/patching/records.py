@@ -12,7 +12,8 @@ from ...diagnostics.counters import EpochCounters
 from ...errors import warn
 from ..runner import TorchRunner
 from . import report
-from .fallback import FetchCounts, HookedCollate, Hooking
+from .fallback import HookedCollate, Hooking
+from .meter import IteratorMeter
 
 _records: dict[int, LoaderRecord] = {}  # by id, since a subclass may not be hashable
 
@@ -52,19 +53,26 @@ class LoaderRecord:
 
     def note_epoch(self, counters: EpochCounters) -> None:
         if entry := self._report_entry():
-            entry.parts.append(functools.partial(report.Totals.of, counters))
+            entry.epochs.append(counters)
 
     def hooked_collate(self, loader: Any) -> HookedCollate:
         """Return the `collate_fn` for one of PyTorch's iterators, which turns the hooks on."""
-        if entry := self._report_entry():
-            if not self._hooking.counts:
-                self._hooking.counts = FetchCounts(loader.num_workers)
-                entry.parts.append(self._hooking.counts.totals)
-            self._hooking.counts.epochs += 1
+        entry = self._report_entry()
+        meter = IteratorMeter(_parameters_of(loader), entry.epochs.append) if entry else None
         is_batched = getattr(loader, "batch_sampler", None) is not None
-        return HookedCollate(loader.collate_fn, self._hooking, is_batched=is_batched)
+        return HookedCollate(loader.collate_fn, self._hooking, meter, is_batched=is_batched)
 
     def _report_entry(self) -> report.Entry | None:
         if report.is_wanted() and not (self._entry and self._entry.pid == os.getpid()):
-            self._entry, self._hooking = report.add_entry(self._name), Hooking()
+            self._entry, self._hooking = report.add_entry(self._name), Hooking(is_measured=True)
         return self._entry
+
+
+def _parameters_of(loader: Any) -> dict[str, Any]:
+    """Return what the advice must know of a loader on PyTorch's iterator. It can have no cache."""
+    return {
+        "n_decoders": loader.num_workers,
+        "persistent_workers": getattr(loader, "persistent_workers", False),
+        "backend": "process",
+        "engine": None,
+    }

@@ -1,85 +1,148 @@
-"""What `shmloader run --report` prints when a process ends."""
+"""The report of what each loader has gained. It is made from the counters behind `stats()`."""
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.util
-import operator
 import os
 import sys
+import textwrap
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from ... import environment
+from ...diagnostics import advice, timing
 from ...diagnostics.counters import EpochCounters
+from ...stats import Stats
 
 _CALLS_SHOWN = 3
+_LEAST_SHARE = 0.05  # of the CPU time, for a call to be shown
+_WIDTH = 100
 
-
-class Totals(NamedTuple):
-    """What some epochs have loaded."""
-
-    epochs: int
-    batches: int
-    samples: int
-    native: int
-    pillow: int
-    cache_hits: int
-    full_decodes: Counter[str]
-
-    @classmethod
-    def of(cls, epoch: EpochCounters) -> Totals:
-        stats, (native, pillow) = epoch.stats(errors=0), epoch.decodes()
-        calls = Counter(stats.full_decodes)
-        return cls(1, stats.batches, stats.images, native, pillow, stats.cache_hits, calls)
-
-    def plus(self, other: Totals) -> Totals:
-        return Totals._make(map(operator.add, self, other))
+_NOT_MEASURED = (
+    "shmloader report: nothing has been measured. Call shmloader.torch.install(report=True) before "
+    "the loop, or start the script with `shmloader run --report`."
+)
+_NO_LOADER = "shmloader report: no loader has started an epoch in this process yet."
 
 
 class Entry:
     """One loader's work in one process. It outlives the loader."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.pid = name, os.getpid()
-        self.parts: list[Callable[[], Totals]] = []  # each is called at exit
+        self.name, self.pid, self.title = name, os.getpid(), _title()
+        self.epochs: list[EpochCounters] = []
         self.why_pytorch: str | None = None
 
     def lines(self) -> list[str]:
-        nothing = Totals(0, 0, 0, 0, 0, 0, Counter())
-        total = functools.reduce(Totals.plus, (part() for part in self.parts), nothing)
-        counts = f"epochs {total.epochs}, batches {total.batches}, samples {total.samples}"
-        lines = [f"{self.name}: {counts}"]
-        if self.why_pytorch:
-            lines.append(f"  ran on PyTorch's own workers: {self.why_pytorch}")
-        if decoded := total.native + total.pillow:
-            lines.append(f"  decoded natively: {total.native / decoded:.0%} of {decoded} images")
-        else:
-            lines.append("  decoded natively: no image was seen being decoded")
-        if total.cache_hits:
-            lines.append(f"  from the cache: {total.cache_hits} samples")
-        if calls := total.full_decodes.most_common(_CALLS_SHOWN):
-            most = ", ".join(f"{call} ({count})" for call, count in calls)
-            lines.append(f"  full decodes were forced by: {most}")
-        return lines
+        epochs = [each.stats(errors=0, wording=advice.FOR_SCRIPTS) for each in self.epochs]
+        batches, samples = sum(each.batches for each in epochs), sum(each.images for each in epochs)
+        details = [f"ran on PyTorch's own workers: {self.why_pytorch}"] if self.why_pytorch else []
+        details.append(self._native_share())
+        if hits := sum(each.cache_hits for each in epochs):
+            details.append(f"from the cache: {hits} samples")
+        details += _full_decodes(epochs)
+        if batches:
+            # The latest whole epoch has a warm cache, and is not a look at one batch.
+            typical = max(reversed(epochs), key=lambda each: each.batches)
+            details += [_waiting(epochs), *_slowest_calls(typical)]
+            details += textwrap.wrap(
+                f"try next: {typical.advice}",
+                _WIDTH,
+                subsequent_indent="  ",
+                break_on_hyphens=False,
+            )
+        counts = f"epochs {len(epochs)}, batches {batches}, samples {samples}"
+        return [f"{self.name}: {counts}", *(f"  {line}" for line in details)]
+
+    def _native_share(self) -> str:
+        counts = [each.decodes() for each in self.epochs]
+        native = sum(native for native, _ in counts)
+        if decoded := sum(map(sum, counts)):
+            return f"decoded natively: {native / decoded:.0%} of {decoded} images"
+        return "decoded natively: no image was seen being decoded"
+
+
+def _full_decodes(epochs: list[Stats]) -> list[str]:
+    calls: Counter[str] = Counter()
+    for epoch in epochs:
+        calls.update(epoch.full_decodes)
+    most = ", ".join(f"{call} ({count})" for call, count in calls.most_common(_CALLS_SHOWN))
+    return [f"full decodes were forced by: {most}"] if most else []
+
+
+def _waiting(epochs: list[Stats]) -> str:
+    waited = sum(each.consumer.blocked_getting for each in epochs)
+    seconds = sum(each.seconds for each in epochs)
+    share = waited / seconds
+    return f"waited for data: {share:.0%} of the loop's time ({waited:.1f} s of {seconds:.1f} s)"
+
+
+def _slowest_calls(epoch: Stats) -> list[str]:
+    """Return lines for the parts of the work that the native engine has left to other code."""
+    times = {part: time.cpu for part, time in epoch.step_times.items()}
+    total = sum(times.values()) or 1.0
+    times.pop(timing.PLAN, None)
+    decoding = times.pop(timing.DECODING, 0.0)
+    if epoch.native_share is not None and epoch.native_share < 0.5:
+        times["decoding by the script's own library"] = decoding
+    times["other code in the dataset and collate_fn"] = times.pop(timing.OTHER, 0.0)
+    slowest = sorted(times, key=times.__getitem__, reverse=True)[:_CALLS_SHOWN]
+    lines = [
+        f"  {1e3 * times[part]:.2f} ms ({times[part] / total:.0%}): {part}"
+        for part in slowest
+        if times[part] >= _LEAST_SHARE * total
+    ]
+    title = "slowest calls outside native decoding and resizing, in CPU time for one sample:"
+    return [title, *lines] if lines else []
+
+
+class _Text(str):
+    """A notebook shows it as `print` would."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 _entries: list[Entry] = []
 os.register_at_fork(after_in_child=_entries.clear)
 
 
+def report() -> str:
+    """Return what each loader of this process has gained so far, and what to try next.
+
+    The text says how much of the loop's time it waited for data, what share of the images was
+    decoded natively, and which other calls are the slowest. Loaders are measured only after
+    `install(report=True)`, or under `shmloader run --report`.
+
+    Raises:
+        Nothing. If no loader has been measured, the text says so.
+
+    Example:
+        >>> import shmloader.torch, torch
+        >>> shmloader.torch.install(report=True)
+        >>> batches = list(torch.utils.data.DataLoader([1, 2, 3], batch_size=2))
+        >>> "waited for data" in shmloader.torch.report()
+        True
+        >>> shmloader.torch.uninstall()
+    """
+    if not _entries:
+        return _Text(_NO_LOADER if is_wanted() else _NOT_MEASURED)
+    lines = [line for entry in _entries for line in entry.lines()]
+    return _Text("\n  ".join([f"{_entries[0].title}:", *lines]))
+
+
 def is_wanted() -> bool:
-    return bool(os.environ.get(environment.REPORT))
+    """`--report` has a variable of its own, so that a script's own `install()` does not undo it."""
+    options = environment.settings().get("options", {})
+    return bool(os.environ.get(environment.REPORT) or options.get("report"))
 
 
 def add_entry(name: str) -> Entry:
     """Return a new entry of this process's report."""
     if not _entries:
         # Unlike atexit, this also runs in a rank that multiprocessing ends with os._exit.
-        multiprocessing.util.Finalize(None, _print, (_title(),), exitpriority=0)
+        multiprocessing.util.Finalize(None, _print, exitpriority=0)
     _entries.append(Entry(name))
     return _entries[-1]
 
@@ -90,7 +153,7 @@ def _title() -> str:
     return "shmloader report" if rank is None else f"shmloader report for rank {rank}"
 
 
-def _print(title: str) -> None:
-    lines = [line for entry in _entries for line in entry.lines()]
-    sys.stderr.write("\n  ".join([f"{title}:", *lines]) + "\n")  # one write, as ranks share stderr
-    sys.stderr.flush()
+def _print() -> None:
+    if is_wanted():
+        sys.stderr.write(f"{report()}\n")  # one write, as ranks share stderr
+        sys.stderr.flush()
