@@ -67,7 +67,8 @@ class CacheOwner:
             self._has_warned = True
             warn(
                 "The cache has kept nothing, so it saves no time. It keeps only the images that "
-                "your dataset decodes with Pillow, OpenCV or shmloader.decode_image."
+                "your dataset decodes with Pillow, OpenCV, torchvision.io, torchcodec or "
+                "shmloader.decode_image."
             )
 
     def cache_for(self, source: SampleSource, options: Options) -> Cache | None:

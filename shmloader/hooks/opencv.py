@@ -1,4 +1,4 @@
-"""Caches `cv2.imread` and `cv2.imdecode`. OpenCV does all decoding, and raises all errors."""
+"""Brings the native decoders and the cache to `cv2.imread` and `cv2.imdecode`."""
 
 from __future__ import annotations
 
@@ -15,82 +15,126 @@ import numpy as np
 
 from ..cache.pixels import Record, current_cache
 from ..cache.store import key_of
+from ..imaging.pillow import Data
+from . import decoders
+from .decoders import AS_STORED, FORMATS, Decoder, Request
 from .patches import Library, Patch
 
 _LARGEST_FILE = 1 << 28
+
+# OpenCV's IMREAD flags.
+_UNCHANGED, _GRAYSCALE, _COLOR, _ANYDEPTH = -1, 0, 1, 2
 _LOAD_GDAL = 8  # with this flag, other files beside the image can change its pixels
+_IGNORE_ORIENTATION, _COLOR_RGB = 128, 256
+
+
+class _Decoder(Decoder):
+    def __init__(self, function: str, flags: int) -> None:
+        self._flags = flags
+        variables = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_"))
+        has_limits = any(name.startswith("OPENCV_IO_MAX_IMAGE") for name, _ in variables)
+        build = key_of(sys.modules["cv2"].getBuildInformation(), repr(variables))
+        super().__init__(f"cv2 {build} {function} {flags}", None if has_limits else _request(flags))
+
+    def decode_by_library(self, data: bytes) -> Any:
+        imdecode = inspect.unwrap(sys.modules["cv2"].imdecode)
+        return imdecode(np.frombuffer(data, np.uint8), self._flags)
+
+    def empty(self, height: int, width: int, channels: int) -> tuple[Any, Any]:
+        pixels = np.empty((height, width, channels) if channels > 1 else (height, width), np.uint8)
+        return pixels, pixels
+
+    def record_of(self, result: Any) -> Record | None:
+        return Record(result) if type(result) is np.ndarray else None
+
+    def result_of(self, record: Record) -> Any:
+        return record.array.copy()
+
+    def size_of(self, result: Any) -> tuple[int, int]:
+        return result.shape[1], result.shape[0]
+
+
+_decoder = functools.lru_cache(64)(_Decoder)
+
+
+def _request(flags: int) -> Request | None:
+    if flags == _UNCHANGED:
+        return Request(AS_STORED, applies_orientation=False, is_bgr=True)
+    colours = flags & ~(_ANYDEPTH | _IGNORE_ORIENTATION)  # a plain file has 8 bits
+    if colours not in (_GRAYSCALE, _COLOR, _COLOR_RGB):
+        return None
+    channels = 1 if colours == _GRAYSCALE else 3
+    return Request(channels, not flags & _IGNORE_ORIENTATION, is_bgr=colours == _COLOR)
 
 
 class Hook:
     """Replaces one function. Like a built-in function, it is not bound if a class holds it."""
 
-    parameters: tuple[str, ...]
+    parameters: tuple[str, str]
+    default_flags: int | None
 
     def __init__(self, original: Any) -> None:
-        self.original, self._recipe = original, _recipe()
+        self.original = original
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"cv2:{self.original.__name__}",)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        cache = current_cache()
-        key = self._key(arguments, keywords) if cache else None
-        if not cache or key is None:
-            return self.original(*arguments, **keywords)
-        if record := cache.get(key):
-            return record.array.copy()
-        pixels = self.original(*arguments, **keywords)
-        if type(pixels) is np.ndarray:
-
-            def if_unchanged() -> Record | None:
-                return Record(pixels) if self._key(arguments, keywords) == key else None
-
-            cache.offer(key, pixels.nbytes, if_unchanged)
-        return pixels
-
-    def _key(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int | None:
-        """Return None for any unusual call, such as one with `dst`."""
+        call = functools.partial(self.original, *arguments, **keywords)
         if len(arguments) > 2 or not keywords.keys() <= set(self.parameters[len(arguments) :]):
-            return None
-        given = dict(zip(self.parameters, arguments, strict=False)) | keywords
-        flags, source = given.get("flags", 1), given.get(self.parameters[0])
-        if type(flags) is not int or (flags != -1 and flags & _LOAD_GDAL):
-            return None
-        if (data := self._bytes(source)) is None:
-            return None
-        # Some versions refuse a Path, or a call with no flags.
-        call = flags, list(given), type(source).__name__, getattr(source, "shape", None)
-        return key_of(self._recipe, self.original.__name__, repr(call), data)
+            return call()  # such as one with `dst`
+        given = dict(zip(self.parameters, arguments, strict=False), **keywords)
+        flags = given.get("flags", self.default_flags)
+        if type(flags) is not int or (flags != _UNCHANGED and flags & _LOAD_GDAL):
+            return call()
+        read = functools.partial(self._read, given.get(self.parameters[0]))
+        return _decoder(self.original.__name__, flags).answer(read, call)
 
-    def _bytes(self, source: Any) -> bytes | memoryview | None:
+    def _read(self, source: Any) -> Data | None:
+        """Return the file's bytes, or None if they are of no use or OpenCV may refuse `source`."""
         raise NotImplementedError
 
 
 class _Imread(Hook):
     parameters = "filename", "flags"
+    default_flags = _COLOR
 
-    def _bytes(self, source: Any) -> bytes | None:
-        if not isinstance(source, str | pathlib.PurePath):
+    def _read(self, source: Any) -> bytes | None:
+        is_path = isinstance(source, pathlib.PurePath) and _takes_paths()
+        if not is_path and not isinstance(source, str):
             return None
         try:
             status = os.stat(path := os.fspath(source).encode())
             if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
                 return None  # a pipe can be read only once
             with open(path, "rb", 0) as file:
-                return file.read()
+                is_of_use = current_cache() or os.pread(file.fileno(), 3, 0) in FORMATS
+                return file.read() if is_of_use else None
         except (OSError, ValueError):
             return None
 
 
 class _Imdecode(Hook):
     parameters = "buf", "flags"
+    default_flags = None
 
-    def _bytes(self, source: Any) -> memoryview | None:
-        is_array = type(source) in (np.ndarray, np.memmap) and source.dtype == np.uint8
-        return source.data if is_array and source.size and source.flags.c_contiguous else None
+    def _read(self, source: Any) -> memoryview | None:
+        if type(source) not in (np.ndarray, np.memmap) or source.dtype != np.uint8:
+            return None
+        is_vector = source.size and source.shape in ((source.size,), (source.size, 1))
+        return source.data.cast("B") if is_vector and source.flags.c_contiguous else None
 
 
 _HOOKS: dict[str, type[Hook]] = {"imread": _Imread, "imdecode": _Imdecode}
+
+
+@functools.cache
+def _takes_paths() -> bool:
+    """Return whether a file name may be a Path. Older versions refuse one."""
+    try:
+        return bool(sys.modules["cv2"].haveImageWriter(pathlib.PurePath("any.png")))
+    except Exception:
+        return False
 
 
 def _why_unfit() -> str | None:
@@ -104,11 +148,11 @@ def _make_patches() -> list[Patch]:
     return [Patch.of(cv2, name, _HOOKS[name]) for name in stock]
 
 
-@functools.cache
-def _recipe() -> str:
-    """Return a short text for OpenCV's version, its codecs' versions, and its limits."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_"))
-    return f"cv2 {key_of(sys.modules['cv2'].getBuildInformation(), repr(variables))}"
+def _explain() -> str:
+    if reason := _why_unfit():
+        return f"OpenCV: runs as it is, since {reason}."
+    decoder = _decoder("imread", _COLOR)
+    return decoders.explain("OpenCV", jpeg=decoder, png=decoder)
 
 
 LIBRARY = Library(
@@ -116,6 +160,7 @@ LIBRARY = Library(
     _why_unfit,
     _make_patches,
     owners=lambda: [sys.modules["cv2"]],
-    serves_cache_alone=True,
+    serves_cache_too=True,
+    explain=_explain,
     has_aliases=True,
 )

@@ -61,6 +61,8 @@ class Library:
     owners: Callable[[], list[Any]]  # the modules and classes that decide what those two return
     on_apply: Callable[[], None] = lambda: None
     serves_cache_alone: bool = False
+    serves_cache_too: bool = False  # so it is also hooked for a loader with no lazy images
+    explain: Callable[[], str] | None = None  # its line in `explain()`
     has_aliases: bool = False  # whether scripts bind its functions, as in `from cv2 import imread`
     is_active: bool = field(default=False, init=False)
 

@@ -16,11 +16,18 @@ from PIL import Image, ImageOps
 
 from ..cache.pixels import PixelCache
 from ..imaging import context, engines
-from . import opencv, pillow, pillow_frames, torchvision
+from . import albumentations, opencv, pillow, pillow_frames, torch_decoders, torchvision
 from .patches import Library, Namespace, replaced_in
 from .pending import LazyImages
 
-LIBRARIES = (pillow.LIBRARY, *torchvision.LIBRARIES, pillow_frames.LIBRARY, opencv.LIBRARY)
+LIBRARIES = (
+    pillow.LIBRARY,
+    *torchvision.LIBRARIES,
+    pillow_frames.LIBRARY,
+    opencv.LIBRARY,
+    *torch_decoders.LIBRARIES,
+    albumentations.LIBRARY,
+)
 
 _Result = TypeVar("_Result")
 
@@ -80,7 +87,10 @@ class Hooks:
             context.variable.reset(token)
 
     def _wants(self, library: Library) -> bool:
-        return self._cache is not None if library.serves_cache_alone else self._is_lazy
+        has_cache = self._cache is not None
+        if library.serves_cache_alone:
+            return has_cache
+        return self._is_lazy or (has_cache and library.serves_cache_too)
 
     def _apply(self) -> None:
         for library in [each for each in self._waiting if each.is_imported()]:
@@ -107,7 +117,7 @@ def why_replaced() -> str | None:
 def explain() -> list[str]:
     """Return lines that say which hooks would act."""
     if reason := why_off():
-        return [f"Pillow: runs as it is, since {reason}."]
+        return [f"Pillow: runs as it is, since {reason}. So do all other libraries."]
     lines = ["Pillow: images are lazy, so decoding, resizes and augmentation run natively."]
     reasons = [each.why_unfit() for each in torchvision.LIBRARIES if each.is_imported()]
     if any(reasons):
@@ -118,7 +128,7 @@ def explain() -> list[str]:
             "torchvision's GaussianBlur: it runs natively, and may differ by one level, "
             "except with exact=True and in verify()."
         )
-    return lines
+    return lines + [each.explain() for each in LIBRARIES if each.explain and each.is_imported()]
 
 
 def remove_traces() -> None:

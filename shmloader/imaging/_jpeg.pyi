@@ -34,6 +34,24 @@ def decode(
     file can have one.
     """
 
+def plain_header(data: bytes | bytearray | memoryview, /) -> tuple[int, int, int, int] | None:
+    """Return (width, height, channels, the bytes before the scan), or None unless it is plain.
+
+    A plain file has one scan, is grey, 4:4:4, 4:2:2 or 4:2:0, and has its markers in order.
+    """
+
+def decode_whole(
+    data: bytes | bytearray | memoryview,
+    width: int,
+    height: int,
+    out: Any,
+    channels: int,
+    is_bgr: bool,
+    simd: int,
+    /,
+) -> bool:
+    """Decode a file into dense rows of 1 or 3 channels. Returns False if libjpeg might warn."""
+
 def load_run(
     samples: tuple[Sample, ...],
     operations: tuple[tuple[object, ...], ...],

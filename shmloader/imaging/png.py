@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -36,20 +37,15 @@ class Png(Encoded):
     def recognise(cls, data: pillow.Data, exif_transpose: bool) -> Png | None:
         """Return a Png if the native engine can decode `data`, or else None."""
         data = memoryview(data)
-        if data[:16] != _START or len(data) < 16 + _HEADER.size:
+        if not (header := read_header(data)):
             return None
-        width, height, depth, colour, methods, crc = _HEADER.unpack_from(data, 16)
-        if depth != 8 or colour not in _CHANNELS or any(methods) or crc != zlib.crc32(data[12:29]):
-            return None
-        size = height * (1 + width * _CHANNELS[colour])
-        if not width or not 0 < size < min(2**31, _MAX_INFLATION * len(data)):
-            return None
+        width, height, channels = header
         if not pillow.allows_native("PNG", width, height) or not (chunks := _image_chunks(data)):
             return None
         # Do this even without exif_transpose, because Pillow also validates the metadata chunks.
         orientation = pillow.header_orientation(data) if chunks.before else 1
         png = cls(data, width, height, orientation if exif_transpose else 1)
-        png._channels, png._chunks = _CHANNELS[colour], chunks
+        png._channels, png._chunks = channels, chunks
         png.has_transparency = png._channels == 4 or b"tRNS" in chunks.before
         return png
 
@@ -67,6 +63,29 @@ class Png(Encoded):
         if self._channels == 1:
             return np.stack([rows[:, left:right]] * 3, axis=-1)
         return rows[:, 3 * left : 3 * right].reshape(bottom - top, right - left, 3)
+
+
+def read_header(data: memoryview) -> tuple[int, int, int] | None:
+    """Return the width, the height and the channels, or None unless the kernels can decode it."""
+    if data[:16] != _START or len(data) < 16 + _HEADER.size:
+        return None
+    width, height, depth, colour, methods, crc = _HEADER.unpack_from(data, 16)
+    if depth != 8 or colour not in _CHANNELS or any(methods) or crc != zlib.crc32(data[12:29]):
+        return None
+    size = height * (1 + width * _CHANNELS[colour])
+    if not width or not 0 < size < min(2**31, _MAX_INFLATION * len(data)):
+        return None
+    return width, height, _CHANNELS[colour]
+
+
+def chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview, int]]:
+    """Yield the kind, the body and the end of each chunk after the header. The last may be cut."""
+    position = 16 + _HEADER.size
+    while position + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, position)
+        body = data[position + 8 : position + 8 + length]
+        position += length + 12
+        yield kind, body, position
 
 
 def scanlines(
@@ -99,15 +118,11 @@ def idat_chunks(data: memoryview, position: int) -> tuple[list[memoryview], int]
 
 def _image_chunks(data: memoryview) -> _Chunks | None:
     """Return the chunks that matter, or None for an unusual file."""
-    compressed, before, texts_after = chunks = _Chunks([], set(), [])
+    compressed, before, texts_after = found = _Chunks([], set(), [])
     has_trailer = False
-    position = 16 + _HEADER.size
-    while position + _CHUNK.size <= len(data):
-        length, kind = _CHUNK.unpack_from(data, position)
-        body = data[position + 8 : position + 8 + length]
-        position += length + 12
+    for kind, body, end in chunks(data):
         if kind == b"IEND":
-            return chunks if compressed and position <= len(data) else None
+            return found if compressed and end <= len(data) else None
         if kind == b"IDAT" and not has_trailer:
             compressed.append(body)
         elif not compressed and kind not in (b"IHDR", b"acTL", b"fcTL", b"fdAT"):

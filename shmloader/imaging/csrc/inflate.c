@@ -273,3 +273,8 @@ enum inflated inflate_block(struct inflater *z) {
     uint32_t expected = (uint32_t)sum[0] << 24 | sum[1] << 16 | sum[2] << 8 | sum[3];
     return z->checksum == expected ? INFLATE_DONE : INFLATE_FAILED;
 }
+
+bool has_spare_input(struct inflater *z) {
+    uint8_t byte;
+    return read_bytes(z, &byte, 1);
+}

@@ -43,3 +43,6 @@ enum inflated { INFLATE_MORE, INFLATE_DONE, INFLATE_FAILED };
 enum inflated start_inflating(struct inflater *inflater, const struct piece *pieces, size_t count,
                               uint8_t *out, size_t size, enum simd simd);
 enum inflated inflate_block(struct inflater *inflater);
+
+/* Call once, after INFLATE_DONE. Whether any byte follows the stream. */
+bool has_spare_input(struct inflater *inflater);

@@ -9,7 +9,7 @@
 
 enum {
     GROUP = 16, /* MCUs that are read at once; their blocks stay in the CPU's first cache */
-    STEP = 32,  /* pixels that one step of a row makes, and so the most that it overruns */
+    STEP = 32,  /* pixels that one step of a row makes, and so the most that it reads past the end */
 };
 
 /* One component's levels, for the last two rows of MCUs. */
@@ -127,6 +127,11 @@ AVX2 INLINE void store_rgb(__m256i channels[3], uint8_t *out) {
 
 AVX2 static void write_row(const struct work *work, size_t y, uint8_t *out) {
     const uint8_t *luma = row_of(&work->planes[0], y) + work->start, *blue = work->chroma[0], *red = blue;
+    if (work->info->out_color_space == JCS_GRAYSCALE) {
+        memcpy(out, luma, work->width);
+        return;
+    }
+    bool is_bgr = work->info->out_color_space == JCS_EXT_BGR;
     if (work->info->num_components == 3) blue = upsample(work, 1, y), red = upsample(work, 2, y);
     const __m256i zero = _mm256_setzero_si256();
     for (size_t x = 0, width = work->width; x < width; x += STEP) {
@@ -134,7 +139,10 @@ AVX2 static void write_row(const struct work *work, size_t y, uint8_t *out) {
         convert(_mm256_unpacklo_epi8(l, zero), _mm256_unpacklo_epi8(b, zero), _mm256_unpacklo_epi8(r, zero), low);
         convert(_mm256_unpackhi_epi8(l, zero), _mm256_unpackhi_epi8(b, zero), _mm256_unpackhi_epi8(r, zero), high);
         for (int n = 0; n < 3; n++) low[n] = _mm256_packus_epi16(low[n], high[n]);
-        store_rgb(low, out + 3 * x);
+        __m256i channels[3] = {is_bgr ? low[2] : low[0], low[1], is_bgr ? low[0] : low[2]};
+        uint8_t last[3 * STEP]; /* the row may have no room for a whole step */
+        store_rgb(channels, x + STEP <= width ? out + 3 * x : last);
+        if (x + STEP > width) memcpy(out + 3 * x, last, 3 * (width - x));
     }
 }
 
@@ -174,7 +182,7 @@ int pixels_from_avx2(j_decompress_ptr info, struct bytes file, const struct jpeg
     work.range = mcus_of(info, region, region->left ? region->left - margin : 0, right);
     work.start = first - work.range.first_column * DCTSIZE * work.across;
     work.width = region->right - first;
-    if (3 * (work.width + STEP) > region->stride) return -1;
+    if (info->output_components * work.width > region->stride) return -1;
     struct scan *scan = open_scan(info, file, region, work.range.end_row, idct_place);
     if (!scan) return NOT_SUITED;
 

@@ -46,7 +46,8 @@ static bool has_every_scan(j_decompress_ptr info) {
 /* Returns the image column at which the output starts, or -1. */
 static int read_region(j_decompress_ptr info, struct bytes file, const struct jpeg_region *region) {
     if (region->right > (int)info->image_width || region->bottom > (int)info->image_height) return -1;
-    info->out_color_space = JCS_RGB;
+    static const J_COLOR_SPACE SPACES[] = {[AS_RGB] = JCS_RGB, [AS_BGR] = JCS_EXT_BGR, [AS_GREY] = JCS_GRAYSCALE};
+    info->out_color_space = SPACES[region->channels];
     jpeg_start_decompress(info);
     if (!has_every_scan(info)) return -1;
     int first = NOT_SUITED;
@@ -91,6 +92,25 @@ static bool cannot_fail(struct decoder *decoder, struct bytes file) {
     for (unsigned restarts = 0; (at = memchr(at, 0xFF, end - at)) && ++at < end;)
         if (*at && (!info->restart_interval || *at != JPEG_RST0 + restarts++ % 8)) return *at == JPEG_EOI;
     return false;
+}
+
+static bool has_common_chroma(j_decompress_ptr info) {
+    const jpeg_component_info *components = info->comp_info;
+    for (int n = 1; n < info->num_components; n++)
+        if (components[n].h_samp_factor != 1 || components[n].v_samp_factor != 1) return false;
+    return info->jpeg_color_space != JCS_RGB && components->h_samp_factor <= 2 &&
+           components->v_samp_factor <= components->h_samp_factor;
+}
+
+bool read_plain_jpeg(struct bytes file, struct plain_jpeg *plain) {
+    struct decoder decoder = {0};
+    j_decompress_ptr info = &decoder.info;
+    bool is_plain = cannot_fail(&decoder, file) && has_common_chroma(info);
+    if (is_plain)
+        *plain = (struct plain_jpeg){info->image_width, info->image_height, info->num_components,
+                                     info->src->next_input_byte - file.start};
+    jpeg_destroy_decompress(info);
+    return is_plain;
 }
 
 bool read_jpeg_header(struct bytes file, struct jpeg_header *header) {

@@ -17,10 +17,20 @@ struct jpeg_header {
     bool may_be_turned; /* by an EXIF or XMP orientation */
 };
 
+/* A file with one scan and a common kind of chroma. All releases of libjpeg-turbo decode it alike. */
+struct plain_jpeg {
+    int width, height, channels;
+    size_t header_bytes;
+};
+
+enum jpeg_channels { AS_RGB, AS_BGR, AS_GREY };
+
 struct jpeg_region {
     int left, top, right, bottom;
     uint8_t *out; /* `band` rows of RGB that are EXTRA_COLUMNS wider than the region */
-    size_t stride;
+    size_t stride; /* the whole image needs no extra columns */
+    enum jpeg_channels channels; /* a region with `take_band` must be RGB */
+    bool is_strict; /* whether unused bytes in the scan count as damage; libjpeg warns of them */
     int band;
     /* Optional if the band is as high as the region. It gets each band, from the region's left edge.
        If the decoder starts again, so do the bands. */
@@ -40,3 +50,6 @@ int decode_jpeg(struct bytes file, const struct jpeg_region *region);
 
 /* Whether Pillow is sure to decode the file without an error. */
 bool jpeg_cannot_fail(struct bytes file);
+
+/* False unless the file is plain, and its markers are in order. */
+bool read_plain_jpeg(struct bytes file, struct plain_jpeg *plain);

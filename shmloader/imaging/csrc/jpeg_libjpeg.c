@@ -49,7 +49,7 @@ int pixels_from_libjpeg(j_decompress_ptr info, struct bytes file, const struct j
     JDIMENSION first = region->left > margin ? region->left - margin : 0;
     JDIMENSION columns = (region->right + margin < width ? region->right + margin : width) - first;
     jpeg_crop_scanline(info, &first, &columns);
-    if (3 * (size_t)info->output_width > region->stride) return -1;
+    if (info->output_components * (size_t)info->output_width > region->stride) return -1;
     struct scan *scan = take_over_scan(info, file, region, mcus_of(info, region, first, first + columns));
     if (region->top) jpeg_skip_scanlines(info, region->top);
     for (int y = region->top; y < region->bottom; y++) {

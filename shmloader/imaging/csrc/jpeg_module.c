@@ -52,6 +52,38 @@ static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return first < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(first);
 }
 
+static PyObject *py_plain_header(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    struct plain_jpeg plain;
+    bool is_plain = read_plain_jpeg(bytes_of(&data), &plain);
+    PyBuffer_Release(&data);
+    if (!is_plain) Py_RETURN_NONE;
+    return Py_BuildValue("iiin", plain.width, plain.height, plain.channels, (Py_ssize_t)plain.header_bytes);
+}
+
+static PyObject *py_decode_whole(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data, out;
+    struct jpeg_region r = {.is_strict = true};
+    int channels, is_bgr, simd;
+    if (!PyArg_ParseTuple(args, "y*iiw*ipi", &data, &r.right, &r.bottom, &out, &channels, &is_bgr, &simd))
+        return NULL;
+    bool is_done = false;
+    if (r.right > 0 && r.bottom > 0) {
+        r.out = out.buf;
+        r.band = r.bottom;
+        r.stride = out.len / r.band;
+        r.channels = channels == 1 ? AS_GREY : is_bgr ? AS_BGR : AS_RGB;
+        r.simd = usable_simd(simd);
+        Py_BEGIN_ALLOW_THREADS
+        is_done = decode_jpeg(bytes_of(&data), &r) == 0;
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(is_done);
+}
+
 extern PyMethodDef RUN_METHODS[];
 
 static int add_members(PyObject *module) {
@@ -63,6 +95,8 @@ static PyMethodDef methods[] = {
     {"header", py_header, METH_VARARGS, NULL},
     {"cannot_fail", py_cannot_fail, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
+    {"plain_header", py_plain_header, METH_VARARGS, NULL},
+    {"decode_whole", py_decode_whole, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

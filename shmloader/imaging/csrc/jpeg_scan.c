@@ -37,6 +37,7 @@ struct scan {
     const uint8_t **segments; /* the starts of the restart intervals, and the end of the last */
     const uint8_t *segment_end;
     size_t interval, next_restart;
+    bool is_strict; /* whether each interval must use all its bytes */
 
     struct bytes file;
     const struct entry_points *known; /* or NULL */
@@ -118,6 +119,8 @@ INLINE bool read_until(struct scan *scan, size_t mcu, JBLOCK *blocks, bool keeps
             if (reader.next - reader.count / 8 > scan->segment_end) return false;
         }
         scan->reader = reader, scan->at += count;
+        bool must_end = scan->is_strict && scan->at == least(scan->next_restart, scan->mcus);
+        if (must_end && reader.next - reader.count / 8 != scan->segment_end) return false;
     }
     return true;
 }
@@ -209,6 +212,7 @@ struct scan *open_scan(j_decompress_ptr info, struct bytes file, const struct jp
         .interval = info->restart_interval ? info->restart_interval : mcus,
         .columns = info->MCUs_per_row,
         .mcus = mcus,
+        .is_strict = region->is_strict,
         .file = file,
         .read = read_plain,
     };

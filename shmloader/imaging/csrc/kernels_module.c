@@ -120,14 +120,19 @@ static PyObject *decode_chunks(struct png_job *job) {
 
 static PyObject *py_decode_png(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *chunks;
-    int width, height, channels, columns, rows, keep_alpha, simd;
-    if (!PyArg_ParseTuple(args, "O!iiiiipi", &PyTuple_Type, &chunks, &width, &height, &channels, &columns,
-                          &rows, &keep_alpha, &simd))
+    Py_buffer out = {0};
+    int width, height, channels, columns, rows, keep_alpha, simd, out_channels = 0, is_bgr = 0;
+    if (!PyArg_ParseTuple(args, "O!iiiiipi|w*ip", &PyTuple_Type, &chunks, &width, &height, &channels, &columns,
+                          &rows, &keep_alpha, &simd, &out, &out_channels, &is_bgr))
         return NULL;
+    bool out_fits = channels != 2 && (out_channels == channels || out_channels == 3) &&
+                    (uint64_t)out.len == (uint64_t)columns * rows * out_channels;
     int64_t stride = 1 + (int64_t)width * channels;
     if (channels < 1 || channels > 4 || columns < 1 || columns > width || rows < 1 || rows > height ||
-        stride > (PY_SSIZE_T_MAX - INFLATE_SLACK) / height)
+        stride > (PY_SSIZE_T_MAX - INFLATE_SLACK) / height || (out.obj && !out_fits)) {
+        PyBuffer_Release(&out);
         return PyErr_Format(PyExc_ValueError, "no such region");
+    }
     size_t count = PyTuple_GET_SIZE(chunks), held = 0;
     Py_buffer *buffers = PyMem_New(Py_buffer, count);
     struct piece *pieces = PyMem_New(struct piece, count);
@@ -138,10 +143,12 @@ static PyObject *py_decode_png(PyObject *Py_UNUSED(module), PyObject *args) {
             pieces[held] = (struct piece){buffers[held].buf, buffers[held].len};
         }
         struct scanlines image = {NULL, stride, height, channels};
-        struct png_job job = {pieces, count, image, rows, columns, keep_alpha, usable_simd(simd)};
+        struct png_job job = {pieces, count, image, rows, columns, keep_alpha, usable_simd(simd),
+                              out.buf, out_channels, is_bgr};
         if (held == count) result = decode_chunks(&job);
     }
     while (held) PyBuffer_Release(buffers + --held);
+    PyBuffer_Release(&out);
     PyMem_Free(buffers);
     PyMem_Free(pieces);
     return result;

@@ -3,6 +3,42 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* All but the pointers and `width` are constants in each caller, so the compiler can use vectors. */
+INLINE void copy_row_as(const uint8_t *restrict in, uint8_t *restrict out, size_t width, int from, int to,
+                        bool is_bgr) {
+    for (size_t x = 0; x < width; x++)
+        for (int n = 0; n < to; n++) out[to * x + n] = in[from * x + (from == 1 ? 0 : is_bgr && n < 3 ? 2 - n : n)];
+}
+
+INLINE void copy_rows(const struct png_job *job, size_t first, size_t end) {
+    size_t width = job->columns;
+    int from = job->image.channels, to = job->out_channels;
+    for (size_t y = first; y < end; y++) {
+        const uint8_t *in = job->image.bytes + y * job->image.stride + 1;
+        uint8_t *out = job->out + y * width * to;
+        if (from == to && (from == 1 || !job->is_bgr)) memcpy(out, in, width * to);
+        else if (from == 1) copy_row_as(in, out, width, 1, 3, false);
+        else if (from == 3) copy_row_as(in, out, width, 3, 3, true);
+        else if (to == 4) copy_row_as(in, out, width, 4, 4, true);
+        else if (job->is_bgr) copy_row_as(in, out, width, 4, 3, true);
+        else copy_row_as(in, out, width, 4, 3, false);
+    }
+}
+
+#ifdef BUILD_AVX2
+AVX2 static void copy_rows_avx2(const struct png_job *job, size_t first, size_t end) { copy_rows(job, first, end); }
+#endif
+
+static void write_out(const struct png_job *job, size_t first, size_t end) {
+#ifdef BUILD_AVX2
+    if (job->simd) {
+        copy_rows_avx2(job, first, end);
+        return;
+    }
+#endif
+    copy_rows(job, first, end);
+}
+
 /* Rows are unfiltered as soon as the inflater has no more use for them, while they are in the cache. */
 static bool inflate_and_unfilter(const struct png_job *job, struct inflater *inflater) {
     struct scanlines image = job->image;
@@ -18,9 +54,10 @@ static bool inflate_and_unfilter(const struct png_job *job, struct inflater *inf
             if (image.bytes[y * image.stride] > FILTER_PAETH) return false;
         size_t wanted = ready < job->rows ? ready : job->rows;
         if (done < wanted && !unfilter(image, done, wanted, job->columns, job->simd)) return false;
+        if (job->out) write_out(job, done, wanted);
         done = ready;
     }
-    return state == INFLATE_DONE;
+    return state == INFLATE_DONE && !(job->out && has_spare_input(inflater));
 }
 
 static void drop_alpha(uint8_t *row, size_t columns) {

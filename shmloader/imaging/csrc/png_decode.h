@@ -11,6 +11,11 @@ struct png_job {
     size_t rows, columns;   /* only this top left part gets valid pixels */
     bool keep_alpha;        /* or else RGBA is packed as RGB */
     enum simd simd;
+    /* Optional: it gets dense rows, of the image's channels or of three. Bytes after the compressed
+       stream then count as damage, because libpng warns of them. */
+    uint8_t *out;
+    int out_channels;
+    bool is_bgr;
 };
 
 /* False if memory ran out or the file is damaged, even if the damage is outside the wanted part. */
