@@ -63,7 +63,7 @@ def passes_in_a_fork(check):
     assert status == 0, "The check failed in a child process. Its traceback is in stderr."
 
 
-def both_give(dataset, make_options=dict, tolerance=0, epochs=2, draws=False, **options):
+def both_give(dataset, make_options=dict, epochs=2, draws=False, **options):
     """Checks ours against PyTorch's under one seed, with the same workers, and returns ours.
 
     `draws`: the samples draw from torch's generator, which in PyTorch's workers would be a copy.
@@ -76,7 +76,7 @@ def both_give(dataset, make_options=dict, tolerance=0, epochs=2, draws=False, **
         return loader, [batches, draws or torch.rand(1)]
 
     def compare():
-        assert_same(seen, run(Theirs)[1], tolerance)
+        assert_same(seen, run(Theirs)[1])
 
     loader, seen = run(Ours)
     loader.close()

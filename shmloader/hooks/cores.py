@@ -221,8 +221,8 @@ def image_of_bytes(size: Any, data: Any) -> Image.Image | None:
 
 def checked_size(size: Any) -> tuple[int, int] | None:
     """Return the size as integers, or None if it is not one that Pillow surely accepts."""
-    if len(size) == 2 and all(hasattr(side, "__index__") for side in size):
-        width, height = (side.__index__() for side in size)
+    if len(size) == 2 and hasattr(size[0], "__index__") and hasattr(size[1], "__index__"):
+        width, height = size[0].__index__(), size[1].__index__()
         if 0 < width < 1 << 15 and 0 < height < 1 << 15:
             return width, height
     return None

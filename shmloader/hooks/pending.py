@@ -36,7 +36,7 @@ _CALLS = {
     "__getitem__": "pixel access",
     "__setitem__": "pixel access",
     "_get_core": "im",
-    "fused": "ToTensor",
+    "compose": "ToTensor",
     "to_tensor": "ToTensor",
 }
 
@@ -175,7 +175,12 @@ def settle() -> None:
 def pixels_of_core(core: Any) -> Pixels:
     """Return a copy of the pixels of a real core with 1 or 3 bytes in a pixel."""
     width, height = core.size
-    return np.frombuffer(Image.Image()._new(core).tobytes(), np.uint8).reshape(height, width, -1)
+    channels = 1 if core.mode in ("L", "P") else 3
+    # This is what `tobytes` does, without the Python that a small image would mostly pay for.
+    encoder = Image.core.raw_encoder(core.mode, core.mode)  # type: ignore[attr-defined]
+    encoder.setimage(core, (0, 0, width, height))
+    data = encoder.encode(width * height * channels)[2]
+    return np.frombuffer(data, np.uint8).reshape(height, width, channels)
 
 
 def pixels_of(image: Image.Image) -> Pixels:

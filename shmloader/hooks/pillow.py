@@ -168,10 +168,12 @@ def _load(original: Function) -> Function:
 def _frombytes(original: Function) -> Function:
     def frombytes(*arguments: Any, **keywords: Any) -> Any:
         # These are the arguments that `fromarray` gives for RGB. The original calls `new`.
-        if len(arguments) == 5 and not keywords and lazy_images() and is_from(Image.new, "PIL"):
+        if len(arguments) == 5 and not keywords and lazy_images():
             mode, size, data, decoder, layout = arguments
             if (mode, decoder, layout) == ("RGB", "raw", ("RGB", 0, 1)):
-                return cores.image_of_bytes(size, data) or original(*arguments)
+                image = cores.image_of_bytes(size, data)
+                if image and is_from(Image.new, "PIL"):
+                    return image
         return original(*arguments, **keywords)
 
     return frombytes

@@ -1,4 +1,4 @@
-"""Turns an image into a tensor in one pass, with the values that torchvision's steps give.
+"""Turns an image into a tensor in one pass, with the values that a library's own steps give.
 
 Those steps treat each level alone. So they are run once on an image of all 256 levels, and the
 result is the table for every other image. It also shows the dtype, the class and the axis order.
@@ -6,72 +6,147 @@ result is the table for every other image. It also shows the dtype, the class an
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from ..imaging import context, engines
-from .pending import is_pillows, pixels_of
+from ..imaging.plan import Conversion, Form
+from ..imaging.planned import PlannedImage
+from ..imaging.sources import Pixels, PixelSource
+from .pending import Pending, is_pillows, pixels_of
 
 _MOST_TABLES = 64
+_SMALL_IMAGE = 1 << 16  # pixels; copying all of it is quicker than cropping it in Pillow first
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
+    """What some steps make of each level, and the kind of tensor that they return."""
+
     entries: bytes  # 256 for each channel
     dtype: Any
     kind: type  # Tensor, or a subclass
     planes: bool  # whether the memory is in the order (C, H, W), and not (H, W, C)
 
+    def write(self, image: PlannedImage | Pixels, out: Any) -> None:
+        """Fill a contiguous tensor."""
+        if isinstance(image, PlannedImage):
+            words = np.dtype(f"u{self.dtype.itemsize}")
+            conversion = Conversion(
+                Form.FLOAT, dtype=words, channels_last=not self.planes, table=self.entries
+            )
+            image.write(memory_of(out, (out.nbytes,)), conversion)
+        else:
+            memory = memory_of(out, (out.nbytes,))
+            engines.kernels.look_up(image, image.shape[2], self.entries, memory, self.planes)
 
-_tables: dict[object, _Table | None] = {}
+    def tensor_of(self, image: PlannedImage | Pixels) -> Any:
+        height, width, channels = (
+            (*image.size[::-1], 3) if isinstance(image, PlannedImage) else image.shape
+        )
+        out = empty(
+            (channels, height, width) if self.planes else (height, width, channels), self.dtype
+        )
+        self.write(image, out)
+        out = out if self.planes else out.permute(2, 0, 1)
+        return out if self.kind is type(out) else out.as_subclass(self.kind)
 
 
-def convert(image: Any, key: object, steps: Callable[[Any], Any]) -> Any:
-    """Return `steps(image)`. `key` is a hashable value that changes whenever `steps` do."""
-    torch = sys.modules["torch"]
-    if not is_pillows(image):
-        return steps(image)
-    image.load()
-    if image.mode not in ("RGB", "L") or min(image.size) < 2:  # one row or column has odd strides
-        return steps(image)
-    key = key, image.mode, torch.get_default_dtype()
-    if (table := _tables.get(key, False)) is False:
+_tables: dict[object, Table | None] = {}
+
+
+def table_for(key: object, channels: int, convert_levels: Callable[[], Any]) -> Table | None:
+    """Return the table, or None if the steps raise or give something unexpected.
+
+    `convert_levels` runs them on `levels()`. `key` is hashable, and changes whenever they do.
+    """
+    key = key, channels, sys.modules["torch"].get_default_dtype()
+    try:
+        return _tables[key]
+    except KeyError:
         if len(_tables) >= _MOST_TABLES:
             _tables.clear()
-        table = _tables[key] = _make_table(image.mode, steps)
-    if not isinstance(table, _Table):
-        return steps(image)
-    pixels = pixels_of(image)
-    height, width, channels = pixels.shape
-    out = empty((channels, height, width) if table.planes else pixels.shape, table.dtype)
-    # `numpy()` would make the tensor's storage unresizable.
-    memory = (ctypes.c_char * out.nbytes).from_address(out.data_ptr())
-    engines.kernels.look_up(pixels, channels, table.entries, memory, table.planes)
-    out = out if table.planes else out.permute(2, 0, 1)
-    return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+    table = _tables[key] = _make_table(channels, convert_levels)
+    return table
 
 
-def _make_table(mode: str, steps: Callable[[Any], Any]) -> _Table | None:
-    """Return the table, or None if the steps raise or give something unexpected."""
+def levels(mode: str = "RGB") -> Image.Image:
+    """Return an image with two rows of all 256 levels."""
+    return Image.fromarray(np.tile(np.arange(256, dtype=np.uint8), (2, 1))).convert(mode)
+
+
+def _make_table(channels: int, convert_levels: Callable[[], Any]) -> Table | None:
     torch = sys.modules["torch"]
-    levels = Image.fromarray(np.tile(np.arange(256, dtype=np.uint8), (2, 1))).convert(mode)
     try:
         with context.changed(is_native=False):
-            result = steps(levels)
+            result = convert_levels()
         plain = result.as_subclass(torch.Tensor)
         entries = plain[:, 0].contiguous().view(torch.uint8).numpy().tobytes()
     except Exception:
         return None
     planes = _has_planes(plain)
     is_dense = planes or plain.permute(1, 2, 0).is_contiguous()
-    if plain.shape != (len(mode), 2, 256) or not is_dense or plain.itemsize > 8 or vars(result):
+    if plain.shape != (channels, 2, 256) or not is_dense or plain.itemsize > 8 or vars(result):
         return None
-    return _Table(entries, plain.dtype, type(result), planes)
+    return Table(entries, plain.dtype, type(result), planes)
+
+
+def convert(image: Any, key: object, steps: Callable[[Any], Any]) -> Any:
+    """Return `steps(image)`, where `key` is as for `table_for`."""
+    if not is_pillows(image):
+        return steps(image)
+    image.load()
+    if image.mode not in ("RGB", "L") or min(image.size) < 2:  # one row or column has odd strides
+        return steps(image)
+    table = table_for(key, len(image.mode), lambda: steps(levels(image.mode)))
+    if not table:
+        return steps(image)
+    planned = planned_image(image) if Pending.of(image) else None
+    return table.tensor_of(planned if planned and not planned.is_whole else pixels_of(image))
+
+
+def planned_image(image: Any) -> PlannedImage | None:
+    """Return a PIL image as a PlannedImage, if it is in RGB and cannot fail to load."""
+    if not is_pillows(image) or image.mode != "RGB" or getattr(image, "tile", None):
+        return None
+    if pending := Pending.of(image):
+        if getattr(pending.planned.source, "channels", 3) == 3:
+            return pending.planned
+    elif image.width * image.height > _SMALL_IMAGE:
+        return PlannedImage(image)
+    return PlannedImage(PixelSource.of(pixels_of(image))) if all(image.size) else None
+
+
+def planned_tensor(tensor: Any) -> PlannedImage | None:
+    """Return a plain uint8 tensor of shape (3, H, W) as a PlannedImage. It may share the memory."""
+    torch = sys.modules["torch"]
+    if tensor.dtype != torch.uint8 or not tensor.is_cpu or tensor.layout != torch.strided:
+        return None
+    if tensor.is_nested or tensor.ndim != 3 or tensor.shape[0] != 3 or min(tensor.shape) < 2:
+        return None
+    try:
+        planes = memory_of(tensor, tuple(tensor.shape), tensor.stride())
+    except RuntimeError:  # it has no memory, as under `vmap`
+        return None
+    pixels = planes.transpose(1, 2, 0)
+    if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * pixels.shape[1]:
+        pixels = np.empty(pixels.shape, np.uint8)
+        red, green, blue = np.ascontiguousarray(planes)[..., None]
+        engines.kernels.merge(pixels, red, green, blue, engines.simd)
+    return PlannedImage(PixelSource.of(pixels))
+
+
+def memory_of(tensor: Any, shape: tuple[int, ...], strides: Any = None) -> NDArray[np.uint8]:
+    """Return a view of a tensor's bytes. `numpy()` would make its storage unresizable."""
+    interface = {"version": 3, "typestr": "|u1", "shape": shape, "strides": strides}
+    interface["data"] = tensor.data_ptr(), False
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
 def normalize(tensor: Any, mean: Any, std: Any) -> Any:

@@ -1,7 +1,4 @@
-"""The hooks in torchvision: for the steps that make a tensor, for ColorJitter and for the blur.
-
-They draw no random numbers of their own. All other steps run as they are.
-"""
+"""The hooks in torchvision: which functions are replaced, and the probe for that."""
 
 from __future__ import annotations
 
@@ -9,32 +6,21 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from PIL import Image, ImageEnhance
 
-from ..diagnostics import timing
-from ..diagnostics.names import name_of
 from ..imaging import photometric
 from ..imaging.context import lazy_images
 from ..imaging.photometric import LARGEST_FACTOR
 from ..imaging.sources import Pixels
-from . import blur, crop_draws, tensors
-from .patches import Function, Library, MakeHook, Patch, is_from, is_patched, replaced_in
+from . import blur, draws, tensors
+from .patches import Function, Library, MakeHook, Patch, is_from, replaced_in
 from .pending import Pending
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
-# The steps that can be fused, each with the attributes that decide its result.
-_FIRST: dict[str, tuple[str, ...]] = {"ToTensor": (), "PILToTensor": (), "ToImage": ()}
-_FUSED = _FIRST | {
-    "ToPureTensor": (),
-    "ConvertImageDtype": ("dtype",),
-    "ToDtype": ("dtype", "scale"),
-    "Normalize": ("mean", "std"),
-}
-_CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
 # By torchvision's function: ours, the largest factor, and names in the versions that ours fits.
 _ADJUSTMENTS: dict[str, tuple[Callable[[Pixels, float], Pixels], float, set[str]]] = {
     "adjust_brightness": (photometric.brightness, LARGEST_FACTOR, {"Brightness", "enhance"}),
@@ -45,25 +31,18 @@ _ADJUSTMENTS: dict[str, tuple[Callable[[Pixels, float], Pixels], float, set[str]
 
 
 def _targets(package: str) -> list[tuple[Any, str, MakeHook]]:
+    from . import compose, resize  # they import torch
+
     module = sys.modules[package]
-    steps = {
-        kind: name
-        for name in _FUSED
-        if isinstance(kind := vars(module).get(name), type) and _is_stock(kind)
-    }
-    # timm's pipelines have this subclass, which is ToTensor for anything but a tensor.
-    timms = getattr(sys.modules.get("timm.data.transforms"), "MaybeToTensor", None)
-    if timms and is_from(vars(timms).get("__call__"), "timm"):
-        steps[timms] = "ToTensor"
-    compose = functools.partial(_compose, steps)
     if package == V2:
         return [
-            (module.Compose, "forward", compose),
+            (module.Compose, "forward", functools.partial(compose.hook, module)),
+            (module.functional._geometry, "interpolate", resize.hook),
             *blur.targets(module),
         ]
     return [
-        (module.Compose, "__call__", compose),
-        (module.RandomResizedCrop, "get_params", crop_draws.hook),
+        (module.Compose, "__call__", functools.partial(compose.hook, module)),
+        (module.RandomResizedCrop, "get_params", draws.hook),
         *blur.targets(module),
         (module.functional, "to_tensor", _to_tensor),
         (module._functional_tensor, "normalize", _normalize),
@@ -81,7 +60,7 @@ def _why_unfit(package: str) -> str | None:
     except AttributeError as error:
         return f"torchvision has changed ({error})"
     for owner, name, _ in targets:
-        if not is_from(getattr(owner, name, None), "torchvision"):
+        if not is_from(getattr(owner, name, None), "torch", "torchvision"):
             return _replaced(owner, name)
     return why_replaced()
 
@@ -130,7 +109,9 @@ def _functional_modules() -> list[ModuleType]:
 def _owners(package: str) -> list[Any]:
     """Return the modules and classes on which the hooks for V1 or V2 depend."""
     module = sys.modules[package]
-    names = "Compose", "GaussianBlur", "RandomResizedCrop", "Transform", *_FUSED
+    from . import compose
+
+    names = "Compose", "GaussianBlur", "Transform", *compose.GEOMETRIC, *compose.FUSED
     steps = [step for name in names if (step := vars(module).get(name))]
     functional = (
         each for each in _functional_modules() if package == V2 or V2 not in each.__name__
@@ -139,77 +120,13 @@ def _owners(package: str) -> list[Any]:
 
 
 def _make_patches(package: str) -> list[Patch]:
-    return [Patch.of(*target) for target in _targets(package)]
+    from . import resize
 
-
-def _is_stock(kind: type) -> bool:
-    own = [base for base in kind.__mro__ if base.__module__.startswith("torchvision.")]
-    return own[:1] == [kind] and not any(map(is_patched, own))
-
-
-def _compose(stock: dict[type, str], original: Function) -> Function:
-    modules = sys.modules["torch"].nn.modules.module
-
-    def run(steps: list[Any], *inputs: Any) -> Any:
-        return original(SimpleNamespace(transforms=steps), *inputs)
-
-    def fused(steps: list[Any], key: list[object], *inputs: Any) -> Any:
-        if len(inputs) != 1:
-            return run(steps, *inputs)
-        return tensors.convert(inputs[0], tuple(key), functools.partial(run, steps))
-
-    def shown(step: Any) -> str:
-        is_group = isinstance(step, functools.partial) and step.func is fused
-        return " + ".join(map(name_of, step.args[0] if is_group else [step]))
-
-    def compose(self: Any, *inputs: Any, **keywords: Any) -> Any:
-        if keywords or not lazy_images() or type(self.transforms) not in (list, tuple):
-            return original(self, *inputs, **keywords)
-        if modules._global_forward_hooks or modules._global_forward_pre_hooks:
-            return original(self, *inputs)
-        steps: list[Any] = []
-        group: functools.partial[Any] | None = None
-        for step in self.transforms:
-            name = stock.get(type(step))
-            key = _key(step, name) if name and (group or name in _FIRST) else None
-            if not key:
-                group = None
-                steps.append(step)
-                continue
-            if not group:
-                steps.append(group := functools.partial(fused, [], []))
-            group.args[0].append(step)
-            group.args[1].append(key)
-        if stopwatch := timing.current.stopwatch:
-            steps = [functools.partial(stopwatch.call, shown(step), step) for step in steps]
-        return run(steps, *inputs)
-
-    return compose
-
-
-def _key(step: Any, name: str) -> object:
-    """Return a value that identifies what a step does, or None if it must run as it is."""
-    attributes = vars(step)
-    if any(map(attributes.get, _CHANGES)):
-        return None
-    try:
-        key = type(step), *(_frozen(attributes[each]) for each in _FUSED[name])
-        hash(key)
-    except (KeyError, TypeError, ValueError):
-        return None
-    return key
-
-
-def _frozen(value: Any) -> object:
-    if hasattr(value, "tolist"):  # a tensor or an array, which would be hashed by its identity
-        if value.ndim > 1:
-            raise TypeError("it may differ from pixel to pixel")
-        value = value.tolist()
-    if isinstance(value, dict):
-        return tuple(value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(float, value))
-    return value
+    patches = [Patch.of(*target) for target in _targets(package)]
+    for patch in patches:
+        if patch.name == "interpolate":
+            resize.keep_scriptable(patch.hook)
+    return patches
 
 
 def _to_tensor(original: Function) -> Function:

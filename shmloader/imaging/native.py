@@ -13,7 +13,7 @@ from ..diagnostics import timing
 from . import context, engines
 from .jpeg import Jpeg
 from .pillow import Data
-from .plan import INTERLEAVED, Conversion, Form, Plan, table_for
+from .plan import INTERLEAVED, Conversion, Form, Plan, TorchFilter, table_for
 from .png import Png
 from .sources import Encoded, Pixels, PixelSource
 
@@ -103,6 +103,8 @@ def _vertical_first(plan: Plan) -> bool:
 
     The order must match, because the other order changes pixel values by up to 16.
     """
+    if isinstance(plan.resample, TorchFilter):
+        return False
     narrower, shorter = plan.x.length - plan.x.scaled, plan.y.length - plan.y.scaled
     if PILLOW >= (13, 0):
         return shorter > max(0, 2 * narrower)

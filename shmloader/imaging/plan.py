@@ -24,6 +24,21 @@ SUPPORT = {
 }
 
 
+class TorchFilter(enum.IntEnum):
+    """torch's antialiased filters for uint8. They have Pillow's curves, but coarser weights."""
+
+    LANCZOS = 6
+    BILINEAR = 7
+    BICUBIC = 8
+
+
+Filter = Resampling | TorchFilter
+_RADIUS: dict[int, float] = {
+    **{int(each): radius for each, radius in SUPPORT.items()},
+    **{each: SUPPORT[Resampling[each.name]] for each in TorchFilter},
+}
+
+
 class Axis(NamedTuple):
     """The operations along one axis. They are applied in the order of the fields."""
 
@@ -75,7 +90,7 @@ class Plan(NamedTuple):
 
     x: Axis
     y: Axis
-    resample: Resampling | None = None  # None until there is a resize
+    resample: Filter | None = None  # None until there is a resize
 
     @classmethod
     @functools.lru_cache(256)
@@ -95,13 +110,13 @@ class Plan(NamedTuple):
         x, y, resample = self
         return Plan(x, y.flipped(), resample) if vertical else Plan(x.flipped(), y, resample)
 
-    def resized(self, width: int, height: int, resample: Resampling) -> Plan:
+    def resized(self, width: int, height: int, resample: Filter) -> Plan:
         """Add the resize. A second one needs a new plan, because each resize rounds."""
         return Plan(self.x.resized(width), self.y.resized(height), resample)
 
     def needed(self) -> Box:
         """Return the part of the source that the result depends on."""
-        support = 0.0 if self.resample is None else SUPPORT[self.resample]
+        support = 0.0 if self.resample is None else _RADIUS[self.resample]
         (left, right), (top, bottom) = self.x.needed(support), self.y.needed(support)
         return left, top, right, bottom
 
@@ -125,6 +140,7 @@ class Conversion(NamedTuple):
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
     dtype: np.dtype[Any] = FLOAT32  # to which the floats are rounded
     channels_last: bool = False  # whether the floats are HWC, and not CHW
+    table: bytes | None = None  # each channel's 256 results, if the formula does not give them
 
     @property
     def is_interleaved(self) -> bool:
@@ -145,11 +161,16 @@ def table_for(conversion: Conversion) -> NDArray[Any] | None:
 
     They compute only float32 CHW. A table needs no rounding of theirs, so it is always NumPy's.
     """
-    form, mean, std, dtype, channels_last = conversion
-    if form != Form.FLOAT or (dtype == FLOAT32 and not channels_last):
-        return None
-    shift, spread = (np.array(each, np.float32)[:, None] for each in (mean, std))
+    is_computed = conversion.dtype == FLOAT32 and not (conversion.channels_last or conversion.table)
+    return None if conversion.form != Form.FLOAT or is_computed else results_of(conversion)
+
+
+def results_of(conversion: Conversion) -> NDArray[Any]:
+    """Return what a conversion to floats makes of all 256 levels, with a row for each channel."""
+    if conversion.table:
+        return np.frombuffer(conversion.table, conversion.dtype).reshape(3, 256)
+    shift, spread = (np.array(v, np.float32)[:, None] for v in (conversion.mean, conversion.std))
     with np.errstate(over="ignore"):  # the image may not have the levels that overflow
         unit = np.arange(256, dtype=np.float32) / np.float32(255)
-        table: NDArray[Any] = ((unit - shift) / spread).astype(dtype)
+        table: NDArray[Any] = ((unit - shift) / spread).astype(conversion.dtype)
     return table

@@ -14,7 +14,7 @@ from ..errors import ImageError
 from . import context, native, pillow
 from .jpeg import Jpeg, SoundJpeg
 from .modes import Colour
-from .plan import INTERLEAVED, Conversion, Plan
+from .plan import INTERLEAVED, Conversion, Filter, Plan
 from .sources import Encoded, Pixels, PixelSource
 
 
@@ -98,7 +98,7 @@ class PlannedImage:
     def flip(self, *, vertical: bool) -> PlannedImage:
         return PlannedImage(self.source, self.plan.flipped(vertical=vertical), self._info)
 
-    def resize(self, width: int, height: int, resample: Image.Resampling) -> PlannedImage:
+    def resize(self, width: int, height: int, resample: Filter) -> PlannedImage:
         if (width, height) == self.size:
             return self
         if self.plan.resample is not None:

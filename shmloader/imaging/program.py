@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PIL.Image import Resampling
 
-from .plan import Box, Conversion
+from .plan import Box, Conversion, Filter
 
 # The limits of the C code.
 LARGEST_SIDE = 1 << 20
@@ -48,7 +48,7 @@ class Operation(NamedTuple):
     kind: Kind | None = None  # None if it only pads or converts
     width: int = 1
     height: int = 1
-    resample: Resampling = Resampling.NEAREST
+    resample: Filter = Resampling.NEAREST
     p: float = 0.0
     scale: tuple[float, float] = (0.0, 0.0)
     ratio: tuple[float, float] = (0.0, 0.0)

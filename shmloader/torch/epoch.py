@@ -17,6 +17,7 @@ from ..epoch import descriptions
 from ..epoch.iterator import EpochConfig
 from ..epoch.sampler import BatchSampler, Progress
 from ..errors import OptionError
+from ..hooks.translation import NotNative
 from ..imaging.plan import Conversion
 from ..options import Options
 from ..pipeline.job import Launch
@@ -24,13 +25,12 @@ from ..rng.seeds import mix
 from ..transforms.compose import compiled
 from .arguments import Arguments
 from .batches.formats import CollatedFormat, TensorRowFormat, UnsharedFormat
+from .folders import FolderSource, native_source
 from .internals import NeedsPyTorch
 from .sampler import Entry, ExactSampler, SparePool, TorchSampler, collated_entry, row_entry
 from .source import TorchSource
 from .state import EpochState, SamplerSetup, unwrapped
 from .streams import StreamSampler, StreamSource
-from .translation.folders import FolderSource, native_source
-from .translation.steps import NotNative
 
 _SHAPES_DIFFER = "its samples may differ in shape"
 

@@ -16,14 +16,14 @@ from ..datasets.source import source_for
 from ..epoch import descriptions, states
 from ..epoch.runner import EpochRunner
 from ..errors import OptionError, warn
+from ..hooks.translation import NotNative
 from .arguments import Arguments, Extras
 from .epoch import Analysis, check_can_serve, epoch_config
+from .folders import FolderSource
 from .internals import NeedsPyTorch
 from .iterator import TorchIterator
 from .state import EpochState, SamplerSetup
 from .transfer import transfer_for
-from .translation.folders import FolderSource
-from .translation.steps import NotNative
 
 
 class TorchRunner:

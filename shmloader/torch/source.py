@@ -21,15 +21,15 @@ from ..epoch.states import length_of
 from ..errors import Failure, is_quit
 from ..hooks import pending
 from ..hooks.patches import is_patched
+from ..hooks.translation import NotNative
 from ..imaging import context
 from ..rng.reseeding import warning_of_fixed_seed
 from ..rng.seeds import substitutes
 from . import internals
 from .arguments import Arguments
 from .batches import collation
+from .folders import FolderSource, native_source
 from .sampler import is_index_list, like, members
-from .translation.folders import FolderSource, native_source
-from .translation.steps import NotNative
 
 
 def _only_indexes_tensors(loader: Arguments) -> bool:

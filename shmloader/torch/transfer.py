@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import interrupts
 from ..errors import warn
-from ..imaging.plan import Conversion
+from ..imaging.plan import Conversion, results_of
 from ..pipeline.pipeline import Pipeline
 from .arguments import Arguments
 from .internals import pin_memory
@@ -170,20 +170,20 @@ class DeviceTransfer(Transfer):
     def __init__(self, device: Any, floats: Conversion | None) -> None:
         """With `floats`, a batch's first item is uint8 and is to be normalised on the device."""
         self._device = device
-        self._floats = floats and [
-            torch.tensor(values, dtype=torch.float32, device=device).view(3, 1, 1)
-            for values in (floats.mean, floats.std)
-        ]
+        self._table = self._starts = None
+        if floats:  # a table gives the CPU's values, whichever way the device rounds
+            self._table = torch.tensor(results_of(floats).reshape(-1), device=device)
+            self._starts = torch.tensor([[[0]], [[256]], [[512]]], dtype=torch.int32, device=device)
 
     def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
         return lambda: self._finished(batch)
 
     def _finished(self, batch: Any) -> Any:
         batch = _each(lambda left: left.to(self._device), batch)
-        if not self._floats:
+        if self._table is None:
             return batch
-        mean, std = self._floats
-        return [batch[0].float().div_(255).sub_(mean).div_(std), *batch[1:]]
+        entries = batch[0] + self._starts
+        return [self._table.index_select(0, entries.view(-1)).view(entries.shape), *batch[1:]]
 
 
 def _used_on(stream: Any, tensor: Any) -> Any:

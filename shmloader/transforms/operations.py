@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.Image import Resampling
 
 from ..imaging.pillow import Info, pixel_with
 from ..imaging.plan import Box
@@ -30,9 +31,7 @@ def between(draw: Draw, low: float, high: float) -> float:
 
 def run(operation: Operation, image: Any) -> Any:
     """Run it on a PlannedImage or an ArrayImage, and leave the conversion to the caller."""
-    kind, padding = operation.kind, operation.padding
-    if any(padding.border):
-        image = _pad(image, padding.border, padding)
+    kind, image = operation.kind, padded(operation, image)
     if kind is None:
         return image
     width, height = operation.width, operation.height
@@ -42,16 +41,27 @@ def run(operation: Operation, image: Any) -> Any:
     if kind == Kind.CENTER_CROP:
         return _center_crop(image, width, height)
     if kind == Kind.RANDOM_CROP:
-        return _random_crop(image, width, height, padding)
+        return _random_crop(image, width, height)
     if kind == Kind.RANDOM_RESIZED_CROP:
         image = _crop_at_random(image, operation.scale, operation.ratio)
     elif kind == Kind.RESIZE_SHORTER:
         width, height = _with_shorter_side(image.size, width, longest=height)
     resample = operation.resample
     # As in torchvision, the flag means nothing for an image or for the nearest filter.
-    if not operation.antialias and isinstance(image, ArrayImage) and resample != resample.NEAREST:
+    if not operation.antialias and isinstance(image, ArrayImage) and resample != Resampling.NEAREST:
         raise ValueError("arrays are resized with antialias=True only: resize before ToTensor")
     return image.resize(width, height, resample)
+
+
+def padded(operation: Operation, image: Any) -> Any:
+    """Run only the padding of an operation."""
+    padding = operation.padding
+    if any(padding.border):
+        image = _pad(image, padding.border, padding)
+    if padding.if_needed:
+        x, y = max(0, operation.width - image.size[0]), max(0, operation.height - image.size[1])
+        image = _pad(image, (x, y, x, y), padding)
+    return image
 
 
 def _with_shorter_side(size: tuple[int, int], short: int, longest: int) -> tuple[int, int]:
@@ -69,14 +79,12 @@ def _center_crop(image: AnyImage, width: int, height: int) -> AnyImage:
     return image.crop(left, top, width, height)
 
 
-def _random_crop(image: AnyImage, width: int, height: int, padding: Padding) -> AnyImage:
-    short_x, short_y = max(0, width - image.size[0]), max(0, height - image.size[1])
-    if (short_x or short_y) and not padding.if_needed:
+def _random_crop(image: AnyImage, width: int, height: int) -> AnyImage:
+    if image.size[0] < width or image.size[1] < height:
         raise ValueError(
             f"the image is {image.size[0]} wide and {image.size[1]} high, smaller than "
             f"RandomCrop({(height, width)}): resize it first, or pass pad_if_needed=True"
         )
-    image = _pad(image, (short_x, short_y, short_x, short_y), padding)
     return _crop_anywhere(image, width, height, uniform_source())
 
 
@@ -127,8 +135,10 @@ def _pad_pixels(pixels: Pixels, border: Box, fill: Sequence[float], mode: Any) -
     if mode != "constant":
         return np.pad(pixels, [(top, bottom), (left, right), (0, 0)], mode)
     height, width, _ = pixels.shape
-    colour = (tuple(map(int, fill)) * 3)[:3]
-    padded = filled((left + width + right, top + height + bottom), colour)
+    rows, columns, colour = top + height + bottom, left + width + right, tuple(map(int, fill)) * 3
+    padded = (
+        filled((columns, rows), colour[:3]) if any(colour) else np.zeros((rows, columns, 3), "B")
+    )
     padded[top : top + height, left : left + width] = pixels
     return padded
 

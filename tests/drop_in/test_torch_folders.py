@@ -17,7 +17,6 @@ from torchvision import datasets, transforms as v1  # isort: skip
 from torchvision.transforms import v2  # isort: skip
 
 pytestmark = pytest.mark.skipif(not engines.HAS_KERNELS, reason="the native engine is not built")
-LEVEL = 1.01 / 255
 BICUBIC = v1.InterpolationMode.BICUBIC
 data = torch.utils.data
 
@@ -34,22 +33,20 @@ def floats():
     return v2.ToDtype(torch.float32, scale=True)
 
 
-# The steps, how far the result may be off, and how many steps do not run natively.
+# The steps, and how many steps do not run natively.
 RECIPES = {
-    "v1": (lambda: [*usual()[:2], v1.ToTensor(), v1.Normalize(MEAN, STD)], 1e-6, 0),
-    "v2": (lambda: [*usual(v2), v2.Normalize(MEAN, STD, True)], 1e-6, 0),
-    "bytes": (lambda: [v1.Resize((9, 70), BICUBIC), v1.PILToTensor()], 0, 0),
-    "nested": (lambda: [v2.Compose([v1.Compose(usual()), v2.RandomVerticalFlip(1)])], 1e-6, 0),
+    "v1": (lambda: [*usual()[:2], v1.ToTensor(), v1.Normalize(MEAN, STD)], 0),
+    "v2": (lambda: [*usual(v2), v2.Normalize(MEAN, STD, True)], 0),
+    "bytes": (lambda: [v1.Resize((9, 70), BICUBIC), v1.PILToTensor()], 0),
+    "nested": (lambda: [v2.Compose([v1.Compose(usual()), v2.RandomVerticalFlip(1)])], 0),
     "tensor first": (
         lambda: [v2.ToImage(), v2.ToDtype(torch.uint8), v2.Resize(28), v2.CenterCrop(40), floats()],
-        LEVEL,
         0,
     ),
-    "v1 on bytes": (lambda: [v1.PILToTensor(), v1.Resize((20, 20))], 1, 0),
-    "central fallback": (lambda: [v2.RandomResizedCrop(11, (5, 6)), v2.ToImage()], 0, 0),
+    "v1 on bytes": (lambda: [v1.PILToTensor(), v1.Resize((20, 20))], 1),
+    "central fallback": (lambda: [v2.RandomResizedCrop(11, (5, 6)), v2.ToImage()], 0),
     "v1 padding": (
         lambda: [v1.Resize((8, 8)), v1.RandomCrop((14, 12), (1, 2, 3, 4), fill=7), v1.ToTensor()],
-        0,
         0,
     ),
     "v2 padding": (
@@ -59,40 +56,37 @@ RECIPES = {
             v2.ToImage(),
         ],
         0,
-        0,
     ),
-    "after a Lambda": (lambda: [v1.Lambda(ImageOps.mirror), *usual()], 1e-6, 1),
-    "grey": (lambda: [v1.Grayscale(), *usual(), v1.Normalize(0.5, 0.5)], 0, 1),
-    "between": (lambda: [*usual()[:2], v1.RandomInvert(1), v1.ToTensor()], 0, 1),
-    "last": (lambda: [*usual(), v1.Lambda(lambda x: [x.double(), x.flip(1)])], 1e-6, 1),
+    "after a Lambda": (lambda: [v1.Lambda(ImageOps.mirror), *usual()], 1),
+    "grey": (lambda: [v1.Grayscale(), *usual(), v1.Normalize(0.5, 0.5)], 1),
+    "between": (lambda: [*usual()[:2], v1.RandomInvert(1), v1.ToTensor()], 1),
+    "last": (lambda: [*usual(), v1.Lambda(lambda x: [x.double(), x.flip(1)])], 1),
     "ten crops": (
         lambda: [
             v1.Resize(30),
             v1.TenCrop(9),
             lambda crops: torch.stack([*map(v1.ToTensor(), crops)]),
         ],
-        0,
         2,
     ),
-    "resized floats": (lambda: [v1.ToTensor(), v1.Resize((9, 9))], 1e-6, 1),
-    "no antialiasing": (lambda: [v2.ToImage(), v2.Resize((9, 9), antialias=False)], 0, 1),
-    "bicubic bytes": (lambda: [v2.ToImage(), v2.Resize((9, 9), BICUBIC)], 0, 1),
+    "resized floats": (lambda: [v1.ToTensor(), v1.Resize((9, 9))], 1),
+    "no antialiasing": (lambda: [v2.ToImage(), v2.Resize((9, 9), antialias=False)], 1),
+    "bicubic bytes": (lambda: [v2.ToImage(), v2.Resize((9, 9), BICUBIC)], 0),
     "padded after Normalize": (
         lambda: [*usual(), v1.Normalize(MEAN, STD), v1.CenterCrop(30)],
-        1e-6,
         1,
     ),
-    "unscaled": (lambda: [*usual(v2)[:3], v2.ToDtype(torch.float32)], 0, 1),
-    "half": (lambda: [*usual()[:3], v1.ConvertImageDtype(torch.float16)], 0, 1),
+    "unscaled": (lambda: [*usual(v2)[:3], v2.ToDtype(torch.float32)], 1),
+    "half": (lambda: [*usual()[:3], v1.ConvertImageDtype(torch.float16)], 1),
 }
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_deterministic_steps_match_torchvision(folder, recipe, num_workers):
-    steps, tolerance, left = RECIPES[recipe]
+    steps, left = RECIPES[recipe]
     options = {"batch_size": 5, "shuffle": True, "num_workers": num_workers, "epochs": 1}
-    loader = both_give(stock(folder, *steps()), tolerance=tolerance, draws=True, **options)
+    loader = both_give(stock(folder, *steps()), draws=True, **options)
     assert "decoded natively" in loader.explain()
     assert loader.explain().count("runs as it is") == left
 
@@ -100,9 +94,9 @@ def test_deterministic_steps_match_torchvision(folder, recipe, num_workers):
 @needs_shared
 @pytest.mark.parametrize("recipe", ["v1", "tensor first"])
 def test_so_they_do_on_real_photos(recipe):
-    steps, tolerance, _ = RECIPES[recipe]
+    steps, _ = RECIPES[recipe]
     dataset = stock(SHARED / "imagenet-sample", *steps())
-    both_give(dataset, tolerance=tolerance, batch_size=50, num_workers=2, epochs=1)
+    both_give(dataset, batch_size=50, num_workers=2, epochs=1)
 
 
 @pytest.mark.parametrize("steps", [[], [v2.ToImage()], [v1.Resize(20), v1.ToTensor()]], ids=str)
@@ -121,15 +115,13 @@ def test_subsets_concatenations_and_edited_sample_lists(folder, collate_fn):
     parts = [data.Subset(one, torch.tensor([5, -1, 2])), data.Subset(one, []), other]
     dataset = data.random_split(data.ConcatDataset(parts), [12, 3])[0]
     options = {"batch_size": 4, "shuffle": True, "num_workers": 2, "collate_fn": collate_fn}
-    loader = both_give(dataset, tolerance=1e-6, **options)
+    loader = both_give(dataset, **options)
     assert (loader.stats().read_ring is not None) == (collate_fn is None)
 
 
 def test_each_part_keeps_its_own_transform(folder):
     dataset = stock(folder, *usual()) + stock(folder, v1.RandomHorizontalFlip(1), *usual())
-    both_give(
-        dataset, tolerance=1e-6, batch_size=8, shuffle=True, num_workers=2, epochs=1, draws=True
-    )
+    both_give(dataset, batch_size=8, shuffle=True, num_workers=2, epochs=1, draws=True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +134,7 @@ def test_exif_and_sixteen_bits_mean_what_they_do_in_torchvision(tmp_path, first)
     photo(50, 30).save(tmp_path / "a/turned.png", exif=exif)
     photo(50, 30).save(tmp_path / "a/unlisted.gif")
     Image.fromarray(np.arange(1500, dtype=np.uint16).reshape(30, 50)).save(tmp_path / "a/deep.png")
-    both_give(stock(tmp_path, *first, *usual()), tolerance=1e-6, batch_size=3, num_workers=1)
+    both_give(stock(tmp_path, *first, *usual()), batch_size=3, num_workers=1)
 
 
 def test_what_may_behave_differently_runs_unchanged(folder, monkeypatch):
@@ -155,7 +147,7 @@ def test_what_may_behave_differently_runs_unchanged(folder, monkeypatch):
             return super().forward(image).point(lambda level: level // 2)
 
     def check(dataset, reason):
-        assert reason in both_give(dataset, tolerance=1e-6, batch_size=9, epochs=1).explain()
+        assert reason in both_give(dataset, batch_size=9, epochs=1).explain()
 
     check(Inverted(folder, v1.Compose(usual())), "loads in its own way")
     check(stock(folder, *usual(), loader=lambda path: photo(30, 30)), "loader of its own")
@@ -275,7 +267,7 @@ def test_persistent_workers_and_the_device_agree_on_who_normalises(folder):
     with Ours(dataset, 23, num_workers=1, persistent_workers=True, device="cpu") as loader:
         expected = list(loader)
         dataset.transform.transforms.append(v1.RandomErasing(0))
-        assert_same(list(loader), expected, 1e-6)
+        assert_same(list(loader), expected)
         dataset.transform.transforms.pop()
         assert_same(list(loader), expected)
 

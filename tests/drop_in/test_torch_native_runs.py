@@ -8,7 +8,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from shmloader.torch import DataLoader
-from shmloader.torch.translation.folders import FolderSource
+from shmloader.torch.folders import FolderSource
 
 pytestmark = needs_native
 FLOATS = v2.ToDtype(torch.float32, scale=True)

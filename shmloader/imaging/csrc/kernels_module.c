@@ -41,7 +41,7 @@ static PyObject *render_checked(struct job *job, const Py_buffer *pixels, const 
     job->entry_bytes = job->form == FLOATS ? 0 : entry_bytes(table, job->channels);
     size_t element = job->table ? job->entry_bytes : job->form == FLOATS ? sizeof(float) : 1;
     size_t pixel = job->channels * element;
-    if (!pixel || job->left < 0 || job->top < 0 || job->filter > HAMMING ||
+    if (!pixel || job->left < 0 || job->top < 0 || job->filter >= FILTERS ||
         job->form > (job->channels == 3 ? FLOATS : INTERLEAVED) || out->len % pixel ||
         out->len / pixel != area || (uintptr_t)out->buf % element)
         return PyErr_Format(PyExc_ValueError, "the arrays do not fit the plan");

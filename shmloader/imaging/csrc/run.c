@@ -37,6 +37,7 @@ static void add_time(const struct run *run, struct times *last, struct times *pa
 
 static bool is_vertical_first(const struct plan *plan, enum pass_order order) {
     int narrower = plan->x.length - plan->x.scaled, shorter = plan->y.length - plan->y.scaled;
+    if (curve_of(plan->filter) != plan->filter) return false;
     if (order == VERTICAL_IF_CHEAPER) return shorter > 0 && shorter > 2 * narrower;
     return order == VERTICAL_IF_VERY_HIGH && shorter > 0 && plan->y.length > 100 * plan->x.length;
 }

@@ -14,7 +14,7 @@ static bool read_step(PyObject *tuple, struct step *s) {
                      s->scale + 1, s->ratio, s->ratio + 1))
         return false;
     bool has_height = is_side(s->height) || (s->kind == RESIZE_SHORTER && !s->height);
-    if (is_side(s->width) && has_height && s->filter >= 0 && s->filter <= HAMMING) return true;
+    if (is_side(s->width) && has_height && s->filter >= 0 && s->filter < FILTERS) return true;
     PyErr_SetString(PyExc_ValueError, "a step has no valid size or filter");
     return false;
 }

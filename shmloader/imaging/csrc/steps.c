@@ -96,7 +96,7 @@ void needed_range(const struct axis *axis, enum filter filter, int *low, int *hi
                                      [HAMMING] = 1,   [BICUBIC] = 2, [LANCZOS] = 3};
     int from = axis->offset, to = axis->offset + axis->size;
     if (axis->scaled != axis->length) {
-        double scale = (double)axis->length / axis->scaled, reach = SUPPORT[filter] * fmax(scale, 1) + 1;
+        double scale = (double)axis->length / axis->scaled, reach = SUPPORT[curve_of(filter)] * fmax(scale, 1) + 1;
         from = fmax(0, floor(from * scale - reach));
         to = fmin(axis->length, ceil(to * scale + reach));
     }

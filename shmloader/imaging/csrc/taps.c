@@ -30,9 +30,10 @@ INLINE double response(enum filter filter, double x) {
     }
 }
 
-/* Record the normalised weights of the `count` pixels from `first`, for resized pixel `position`. */
+/* Record the normalised weights of the `count` pixels from `first`, for resized pixel `position`.
+   They are rounded to `bits` bits. */
 INLINE void record(struct taps *taps, const struct axis *axis, int position, int first, int count,
-                   const double *weights) {
+                   const double *weights, int bits) {
     int index = position - axis->offset;
     if (axis->flip_after) index = axis->size - 1 - index;
     if (axis->flip_before) first = axis->length - first - count;
@@ -45,7 +46,7 @@ INLINE void record(struct taps *taps, const struct axis *axis, int position, int
     struct tap_pair *pairs = taps->weights + (size_t)index * taps->pairs;
     for (int tap = 0; tap < count; tap++) {
         double weight = weights[axis->flip_before ? count - 1 - tap : tap];
-        int32_t fixed = (int32_t)(weight * (1 << WEIGHT_BITS) + (weight < 0 ? -0.5 : 0.5));
+        int32_t fixed = (int32_t)(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5)) * (1 << (WEIGHT_BITS - bits));
         pairs[tap / 2].high[tap % 2] = (int16_t)(fixed >> LOW_BITS);
         pairs[tap / 2].low[tap % 2] = (int16_t)(fixed & ((1 << LOW_BITS) - 1));
     }
@@ -56,7 +57,7 @@ static void pick_nearest(struct taps *taps, const struct axis *axis, double scal
     double centre = scale * 0.5; /* summed rather than multiplied: that decides ties */
     for (int position = 0; position < axis->offset + axis->size; position++, centre += scale) {
         int nearest = centre < axis->length ? (int)centre : axis->length - 1;
-        if (position >= axis->offset) record(taps, axis, position, nearest, 1, &whole);
+        if (position >= axis->offset) record(taps, axis, position, nearest, 1, &whole, WEIGHT_BITS);
     }
 }
 
@@ -80,23 +81,42 @@ static bool allocate(struct taps *taps, int most) {
     return taps->first && taps->count && taps->weights;
 }
 
+INLINE void normalised_weights(double *weights, enum filter curve, struct span span, double shrink) {
+    double total = 0;
+    for (int tap = 0; tap < span.count; tap++)
+        total += weights[tap] = response(curve, (span.first + tap - span.centre + 0.5) * shrink);
+    for (int tap = 0; tap < span.count && total != 0; tap++) weights[tap] /= total;
+}
+
+/* torch keeps as many bits as let the largest weight of the whole axis fit an int16_t. */
+static int torch_bits(double largest) {
+    int bits = 0;
+    while (bits < WEIGHT_BITS && (int)(0.5 + largest * (2 << bits)) < 1 << 15) bits++;
+    return bits;
+}
+
 static bool weigh(struct taps *taps, const struct axis *axis, enum filter filter, double scale) {
+    enum filter curve = curve_of(filter);
     double stretch = scale < 1 ? 1 : scale; /* a wider filter when shrinking is the antialiasing */
-    double reach = SUPPORT[filter] * stretch, shrink = 1 / stretch;
+    double reach = SUPPORT[curve] * stretch, shrink = 1 / stretch, largest = 0;
     int end = axis->offset + axis->size, most = 1;
     for (int position = axis->offset; position < end; position++) {
         int count = span_of(axis, position, scale, reach).count;
         if (count > most) most = count;
     }
-    double *weights = allocate(taps, most) ? malloc(most * sizeof(double)) : NULL;
+    size_t widest = (size_t)fmin(axis->length, 2 * reach + 2);
+    double *weights = allocate(taps, most) ? malloc(widest * sizeof(double)) : NULL;
     if (!weights) return false;
+    for (int position = 0; curve != filter && position < axis->scaled; position++) {
+        struct span span = span_of(axis, position, scale, reach);
+        normalised_weights(weights, curve, span, shrink);
+        for (int tap = 0; tap < span.count; tap++) largest = weights[tap] > largest ? weights[tap] : largest;
+    }
+    int bits = curve == filter ? WEIGHT_BITS : torch_bits(largest);
     for (int position = axis->offset; position < end; position++) {
         struct span span = span_of(axis, position, scale, reach);
-        double total = 0;
-        for (int tap = 0; tap < span.count; tap++)
-            total += weights[tap] = response(filter, (span.first + tap - span.centre + 0.5) * shrink);
-        for (int tap = 0; tap < span.count && total != 0; tap++) weights[tap] /= total;
-        record(taps, axis, position, span.first, span.count, weights);
+        normalised_weights(weights, curve, span, shrink);
+        record(taps, axis, position, span.first, span.count, weights, bits);
     }
     free(weights);
     return true;

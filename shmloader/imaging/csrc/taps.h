@@ -3,8 +3,11 @@
 
 #include "simd.h"
 
-/* Pillow's numbers for its filters. */
-enum filter { NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING };
+/* Pillow's numbers for its filters, and then plan.TorchFilter. */
+enum filter { NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING, TORCH_LANCZOS, TORCH_BILINEAR, TORCH_BICUBIC, FILTERS };
+
+/* Pillow's filter with the same curve. */
+static inline enum filter curve_of(enum filter filter) { return filter > HAMMING ? filter - HAMMING : filter; }
 
 /* The fields of plan.Axis. */
 struct axis {

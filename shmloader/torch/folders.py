@@ -11,19 +11,19 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ...datasets.file_tables import LooseFiles
-from ...datasets.images import MAX_FILE_BYTES
-from ...datasets.index import LazyList
-from ...datasets.readers import FileReader
-from ...datasets.source import ImageSource, Traits
-from ...diagnostics import decodes, timing
-from ...hooks import registry
-from ...hooks.patches import is_patched
-from ...imaging import context, engines, native, pillow
-from ...imaging.planned import PlannedImage
-from ...rng.reseeding import reseeding_calls
-from ...storage.filesystem import FileSystem
-from .steps import NotNative, Translation, torchvision_value
+from ..datasets.file_tables import LooseFiles
+from ..datasets.images import MAX_FILE_BYTES
+from ..datasets.index import LazyList
+from ..datasets.readers import FileReader
+from ..datasets.source import ImageSource, Traits
+from ..diagnostics import decodes, timing
+from ..hooks import registry
+from ..hooks.patches import is_patched
+from ..hooks.translation import NotNative, Translation, torchvision_value
+from ..imaging import context, engines, native, pillow
+from ..imaging.planned import PlannedImage
+from ..rng.reseeding import reseeding_calls
+from ..storage.filesystem import FileSystem
 
 
 def folders_in(dataset: Any) -> Iterator[Any]:

@@ -7,21 +7,22 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from PIL.Image import Resampling
 
-from ... import transforms as T
-from ...diagnostics import timing
-from ...diagnostics.names import name_of
-from ...errors import OptionError
-from ...hooks.patches import is_patched
-from ...hooks.tensors import empty
-from ...imaging.plan import Conversion, Form
-from ...imaging.program import Line, Operation, Program, Stage
-from ...transforms.compose import compiled
-from ...transforms.geometry import GeometricStep
-from ...transforms.step import Step
-from ...transforms.values import PlannedArray, plain
+from .. import transforms as T
+from ..diagnostics import timing
+from ..diagnostics.names import name_of
+from ..errors import OptionError
+from ..imaging.plan import Conversion, Form, results_of
+from ..imaging.program import Line, Operation, Program, Stage
+from ..transforms.compose import compiled
+from ..transforms.geometry import GeometricStep
+from ..transforms.step import Step
+from ..transforms.values import PlannedArray, plain
+from . import resize
+from .patches import is_patched
+from .tensors import empty
 
 
 class Kind(enum.Enum):
@@ -52,7 +53,7 @@ def _kind_after(conversion: Conversion | None) -> Kind:
         return IMAGE
     if conversion.form == Form.CHW:
         return BYTES
-    return FLOATS if conversion == _TO_FLOATS.conversion else NORMALISED
+    return FLOATS if conversion._replace(table=None) == _TO_FLOATS.conversion else NORMALISED
 
 
 def _moving(ours: GeometricStep, *tensors: Kind) -> Rule:
@@ -61,14 +62,22 @@ def _moving(ours: GeometricStep, *tensors: Kind) -> Rule:
 
 
 def _resizing(ours: GeometricStep, step: Any) -> Rule:
-    # On tensors, only this filter stays within a level of Pillow's.
-    is_alike = step.antialias is True and ours._geometry().resample == Resampling.BILINEAR
-    return _moving(ours, BYTES) if is_alike else _moving(ours)
+    """v1 resizes a uint8 tensor in floats, and v2 with filters that we have."""
+    operation = ours._geometry()
+    fits = (
+        is_v2(step) and step.antialias is True and min(operation.width, operation.height or 2) > 1
+    )
+    resample = resize.filter_named(operation.resample.name.lower()) if fits else None
+    return _moving(ours) | ({BYTES: operation._replace(resample=resample)} if resample else {})
+
+
+def is_v2(step: object) -> bool:
+    return ".v2." in type(step).__module__
 
 
 def _random_crop(step: Any) -> Rule:
     padding = step.padding
-    if padding is not None and ".v2." in type(step).__module__:
+    if padding is not None and is_v2(step):
         padding = [padding[side] for side in (0, 2, 1, 3)]  # it keeps left, right, top, bottom
     if step.pad_if_needed and step.padding_mode != "constant":
         raise NotNative("it pads twice from the image's own pixels")
@@ -141,7 +150,7 @@ def _stock_name(step: object) -> str | None:
     return None if hooked or overridden or any(map(is_patched, own)) else kind.__name__
 
 
-def _rule_for(step: object) -> Rule:
+def rule_for(step: object) -> Rule:
     if (name := _stock_name(step)) is None:
         raise NotNative("it is your own code, or has been changed")
     if name not in _RULES:
@@ -184,6 +193,7 @@ class _Translated(Step):
 
     def __init__(self, theirs: Any, rule: Rule, why_not: str = "") -> None:
         self._theirs, self._rule, self._why_not = theirs, rule, why_not
+        self._operations: dict[Conversion | None, Operation | None] = {}
 
     def __repr__(self) -> str:
         return repr(self._rule)
@@ -192,7 +202,24 @@ class _Translated(Step):
         return timing.PLAN if self._theirs is None else name_of(self._theirs)
 
     def _operation(self, given: Conversion | None) -> Operation | None:
-        return self._rule.get(_kind_after(given))
+        if given not in self._operations:
+            operation = self._rule.get(_kind_after(given))
+            if (
+                given
+                and operation
+                and operation.conversion
+                and operation.conversion.form == Form.FLOAT
+            ):
+                operation = Operation(conversion=self._exactly(given, operation.conversion))
+            self._operations[given] = operation
+        return self._operations[given]
+
+    def _exactly(self, given: Conversion, formula: Conversion) -> Conversion:
+        """Return `formula`, with a table if torchvision's step rounds in another way."""
+        levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
+        before = results_of(given) if given.form == Form.FLOAT else levels
+        table = self._theirs(torch.tensor(before[:, None], device="cpu")).numpy().tobytes()
+        return formula if table == results_of(formula).tobytes() else formula._replace(table=table)
 
     def _compute(self, value: Any) -> Any:
         return self._theirs(torchvision_value(value))
@@ -244,6 +271,6 @@ def _translated(transform: Any) -> Iterator[_Translated]:
             yield from _translated(step)
     elif transform is not None:
         try:
-            yield _Translated(transform, _rule_for(transform))
+            yield _Translated(transform, rule_for(transform))
         except NotNative as reason:
             yield _Translated(transform, {}, why_not=str(reason))

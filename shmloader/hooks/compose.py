@@ -1,0 +1,360 @@
+"""The hook in torchvision's Compose. It runs stock steps that end in a tensor as one plan.
+
+Such a group has crops, resizes and flips, and then the steps that treat each level alone. Its
+random numbers come from torchvision's own code, and no code of the user's sees what lies between.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Container
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from ..diagnostics import timing
+from ..diagnostics.names import name_of
+from ..imaging.context import lazy_images
+from ..imaging.planned import PlannedImage
+from ..imaging.program import FLIPS, Kind, Operation
+from ..transforms import operations
+from . import draws, tensors, translation
+from .patches import Function, is_from, is_patched
+
+GEOMETRIC = ["Resize", "RandomResizedCrop", "RandomCrop", "CenterCrop"]
+GEOMETRIC += ["RandomHorizontalFlip", "RandomVerticalFlip"]
+# The steps that a table can stand in for, each with the attributes that decide its result.
+_FIRST: dict[str, tuple[str, ...]] = {"ToTensor": (), "PILToTensor": (), "ToImage": ()}
+FUSED = _FIRST | {
+    "ToPureTensor": (),
+    "ConvertImageDtype": ("dtype",),
+    "ToDtype": ("dtype", "scale"),
+    "Normalize": ("mean", "std"),
+}
+_CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
+# m is a move, b makes a tensor of bytes, f makes one of floats, and l treats each level alone.
+_GROUP = re.compile("m*(bm+l+|[bf]l*|l+)")
+
+# Within these limits, no crop is so thin that torchvision treats it in a special way.
+_LEAST_SIDE, _LEAST_SCALE, _MOST_RATIO = 16, 0.04, 4
+
+Run = Callable[..., Any]  # it takes a list of steps and their inputs, and runs them as they are
+
+
+class _Move:
+    """A geometric step of torchvision's, with its own random numbers. Raises NotNative."""
+
+    def __init__(self, step: Any) -> None:
+        self.step, self._is_v2 = step, translation.is_v2(step)
+        rule = translation.rule_for(step)
+        self.on_image, self.on_tensor = rule[translation.IMAGE], rule.get(translation.BYTES)
+        operation = self.on_image
+        if not self._is_v2 or operation.padding.if_needed or any(operation.padding.border):
+            self.on_tensor = None  # the result's strides are not known
+        self._p = float(np.float32(operation.p))  # as torch compares it
+        is_usual = operation.kind in FLIPS or self._is_usual(operation)
+        self._draw: Any = None
+        if operation.kind in (Kind.RANDOM_CROP, Kind.RANDOM_RESIZED_CROP):
+            self._draw = draws.quicker(type(step).make_params if self._is_v2 else step.get_params)
+            is_usual &= self._draw is not None
+        if not is_usual:
+            raise translation.NotNative
+
+    def _is_usual(self, operation: Operation) -> bool:
+        if getattr(self.step, "antialias", True) is not True:  # it draws a warning
+            return False
+        if operation.kind == Kind.RESIZE_SHORTER:
+            return operation.width >= _LEAST_SIDE and not operation.height
+        if operation.kind == Kind.RANDOM_RESIZED_CROP:
+            narrowest, widest = operation.ratio
+            is_thin = operation.scale[0] < _LEAST_SCALE or max(1 / narrowest, widest) > _MOST_RATIO
+            if is_thin or not draws.is_usual_ratio(self.step.ratio):
+                return False
+        return min(operation.width, operation.height) >= _LEAST_SIDE
+
+    def before_resize(self, operation: Operation, image: PlannedImage) -> Any:
+        """Draw the random numbers, and do all that the step does but a resize."""
+        kind, step = operation.kind, self.step
+        if kind in FLIPS:
+            return (
+                image.flip(vertical=kind == Kind.FLIP_Y)
+                if torch.rand(1).item() < self._p
+                else image
+            )
+        if not self._draw:
+            return operations.run(operation, image) if kind == Kind.CENTER_CROP else image
+        if self._is_v2:
+            box = self._draw(step, [image])
+            image = operations.padded(operation, image)
+            return image.crop(box["left"], box["top"], box["width"], box["height"])
+        image = operations.padded(operation, image)
+        ranges = (step.size,) if kind == Kind.RANDOM_CROP else (step.scale, step.ratio)
+        top, left, height, width = self._draw(image, *ranges)
+        return image.crop(left, top, width, height)
+
+
+def _resized(operation: Operation, image: PlannedImage) -> Any:
+    if operation.kind == Kind.RANDOM_RESIZED_CROP:
+        return image.resize(operation.width, operation.height, operation.resample)
+    is_resize = operation.kind in (Kind.RESIZE, Kind.RESIZE_SHORTER)
+    return operations.run(operation, image) if is_resize else image
+
+
+class _Group:
+    """Steps that run as one: moves, a step that makes a tensor, more moves, and level steps.
+
+    Any of those may be missing. `parts` are the same steps in smaller groups.
+    """
+
+    def __init__(self, run: Run, items: list[_Item], parts: list[Any]) -> None:
+        self._run, self._parts = run, parts
+        self.name = " + ".join(name_of(item.step) for item in items)
+        self._fused = [item.step for item in items if item.key]
+        self._key = tuple(item.key for item in items if item.key)
+        self._moves = [item.move for item in items if item.move]
+        first = next((n for n, item in enumerate(items) if item.name in _FIRST), None)
+        self._first = None if first is None else items[first].name
+        self._on_image = first or 0  # how many of the moves
+
+    def __call__(self, *inputs: Any) -> Any:
+        value, result = inputs[0], None
+        if len(inputs) > 1:
+            return self._run(self._parts, *inputs)
+        if type(value) is torch.Tensor or type(value) is tv_tensors.Image:
+            result = self._from_tensor(value)
+        elif self._first and self._moves:
+            result = self._from_image(value)
+        elif self._first:
+            return tensors.convert(value, self._key, functools.partial(self._run, self._fused))
+        return self._run(self._parts, value) if result is None else result
+
+    def _from_image(self, given: Any) -> Any:
+        image = tensors.planned_image(given)
+        if not image or min(image.size) < _LEAST_SIDE:
+            return None
+        if self._on_image < len(self._moves):
+            kind = tv_tensors.Image if self._first == "ToImage" else torch.Tensor
+            return self._as_tensor(image, kind, skipped=1, is_planar=False)
+        table = tensors.table_for(self._key, 3, lambda: self._run(self._fused, tensors.levels()))
+        return table and table.tensor_of(_moved(self._moves, image))
+
+    def _from_tensor(self, given: Any) -> Any:
+        plain = given if type(given) is torch.Tensor else given.as_subclass(torch.Tensor)
+        image = None if vars(given) else tensors.planned_tensor(plain)
+        if not image or min(image.size) < _LEAST_SIDE:
+            return None
+        (width, height), strides = image.size, plain.stride()
+        if strides not in ((1, 3 * width, 3), (width * height, width, 1)):
+            return None
+        return self._as_tensor(image, type(given), skipped=0, is_planar=strides[2] == 1)
+
+    def _as_tensor(self, image: PlannedImage, kind: type, skipped: int, is_planar: bool) -> Any:
+        """Run the steps as they run on a uint8 tensor. With `skipped`, the input was an image."""
+        on_image, moves = (
+            self._moves[: skipped * self._on_image],
+            self._moves[skipped * self._on_image :],
+        )
+        tables = [self._table(kind, skipped, planes) for planes in (False, True)]
+        # A uint8 result might have been a view of the input.
+        if not all(table and table.dtype != torch.uint8 for table in tables):
+            return None
+        if not _keep_known_strides(on_image, moves, min(image.size)):
+            return None
+        image, has_gaps = _moved(on_image, image), False
+        for move in moves:
+            assert move.on_tensor
+            cropped = move.before_resize(move.on_tensor, image)
+            is_new = move.on_tensor.kind in FLIPS and cropped is not image
+            has_gaps = (has_gaps or cropped.size[0] < image.size[0]) and not is_new
+            image = _resized(move.on_tensor, cropped)
+            if image is not cropped:  # torch makes planes of any tensor with gaps between its rows
+                is_planar, has_gaps = is_planar or has_gaps, False
+        table = tables[is_planar]
+        return table and table.tensor_of(image)
+
+    def _table(self, kind: type, skipped: int, planes: bool) -> tensors.Table | None:
+        def convert_levels() -> Any:
+            levels = torch.tensor(np.array(tensors.levels()), device="cpu").permute(2, 0, 1)
+            levels = levels.contiguous() if planes else levels
+            return self._run(self._fused[skipped:], levels.as_subclass(kind))
+
+        return tensors.table_for((self._key[skipped:], kind, planes), 3, convert_levels)
+
+
+def _moved(moves: list[_Move], image: PlannedImage) -> PlannedImage:
+    for move in moves:
+        image = _resized(move.on_image, move.before_resize(move.on_image, image))
+    return image
+
+
+def _keep_known_strides(on_image: list[_Move], on_tensor: list[_Move], side: int) -> bool:
+    """Return whether we have all moves of a tensor, and none pads it. `side` is the shorter one."""
+    for number, move in enumerate(on_image + on_tensor):
+        kind, width, height = move.on_image[:3]
+        pads = kind == Kind.CENTER_CROP and max(width, height) > side
+        if number >= len(on_image) and (pads or not move.on_tensor):
+            return False
+        if kind not in FLIPS:
+            side = min(width, height or width)
+    return True
+
+
+class _Item(NamedTuple):
+    """A step, and what it can be in a group."""
+
+    step: Any
+    name: str | None  # if it is a stock step
+    key: object = None  # if a table can stand in for it
+    move: _Move | None = None
+
+
+def _grouped(run: Run, steps: Any, stock: dict[type, str], *, with_moves: bool) -> list[Any]:
+    """Return the steps, with a group in place of each series that can be one."""
+    items = [_item(step, stock.get(type(step)), with_moves) for step in steps]
+    letters = "".join(map(_letter, items))
+    result, done = [], 0
+    for match in _GROUP.finditer(letters):
+        members = items[match.start() : match.end()]
+        parts = [item.step for item in members]
+        if any(item.move for item in members):
+            parts = _grouped(run, parts, stock, with_moves=False)
+        result += [*steps[done : match.start()], _Group(run, members, parts)]
+        done = match.end()
+    return [*result, *steps[done:]]
+
+
+def _item(step: Any, name: str | None, with_moves: bool) -> _Item:
+    if name in FUSED:
+        return _Item(step, name, key=_key(step, name))
+    if name and with_moves:
+        with suppress(translation.NotNative):
+            return _Item(step, name, move=_Move(step))
+    return _Item(step, name)
+
+
+def _letter(item: _Item) -> str:
+    """Return the letter that stands for a step in `_GROUP`."""
+    if not item.key:
+        return "m" if item.move else "-"
+    return "f" if item.name == "ToTensor" else "b" if item.name in _FIRST else "l"
+
+
+class _Known:
+    """The groups of one Compose, and copies of all that they were made from."""
+
+    def __init__(self, steps: Any = (), stock: Container[type] = (), groups: Any = ()) -> None:
+        self.groups = groups
+        self._steps = list(steps)  # or their ids could be used again
+        self._identities = [*map(id, steps), *map(type, steps)]
+        self._stock = [step for step in steps if type(step) in stock]
+        self._attributes = [_copied(vars(step)) for step in self._stock]
+        # An array is equal to itself even after a change in place. A large one is in no group.
+        values = (value for step in self._stock for value in vars(step).values())
+        self._arrays = [(each, each.tolist()) for each in values if getattr(each, "ndim", 2) < 2]
+
+    def holds_for(self, steps: Any) -> bool:
+        try:
+            return (
+                self._identities == [*map(id, steps), *map(type, steps)]
+                and self._attributes == list(map(vars, self._stock))
+                and all(array.tolist() == values for array, values in self._arrays)
+            )
+        except (RuntimeError, ValueError):  # a new array cannot be compared
+            return False
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _copied(each) for name, each in value.items()}
+    return copy.copy(value) if isinstance(value, list | set) else value
+
+
+def hook(module: Any, original: Function) -> Function:
+    """`module` is `torchvision.transforms` or its `v2`."""
+    stock, known = _stock_steps(module), weakref.WeakKeyDictionary[Any, _Known]()
+    modules = torch.nn.modules.module
+
+    def run(steps: list[Any], *inputs: Any) -> Any:
+        return original(SimpleNamespace(transforms=steps), *inputs)
+
+    def compose(self: Any, *inputs: Any, **keywords: Any) -> Any:
+        if (
+            keywords
+            or not inputs
+            or not lazy_images()
+            or type(self.transforms) not in (list, tuple)
+        ):
+            return original(self, *inputs, **keywords)
+        if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+            return original(self, *inputs)
+        is_stock = type(self) is module.Compose  # a subclass may not be hashable
+        entry = known.get(self) if is_stock else None
+        if entry and not entry.holds_for(self.transforms):
+            groups = _grouped(run, self.transforms, stock, with_moves=True)
+            entry = known[self] = _Known(self.transforms, stock, groups)
+        # The first call leaves the moves to torchvision, which so checks their arguments. It also
+        # spares the work of planning where a dataset makes a new Compose for each sample.
+        steps = entry.groups if entry else _grouped(run, self.transforms, stock, with_moves=False)
+        if stopwatch := timing.current.stopwatch:
+            names = (step.name if type(step) is _Group else name_of(step) for step in steps)
+            steps = [
+                functools.partial(stopwatch.call, *each) for each in zip(names, steps, strict=True)
+            ]
+        result = run(steps, *inputs)
+        if is_stock and not entry:
+            known[self] = _Known()
+        return result
+
+    return compose
+
+
+def _stock_steps(module: Any) -> dict[type, str]:
+    """Return the classes that can be in a group, with their names."""
+    steps = {}
+    for name in (*FUSED, *GEOMETRIC):
+        kind = vars(module).get(name)
+        own = [
+            base
+            for base in getattr(kind, "__mro__", ())
+            if base.__module__.startswith("torchvision.")
+        ]
+        if kind and own[:1] == [kind] and not any(map(is_patched, own)):
+            steps[kind] = name
+    # timm's pipelines have this subclass, which is ToTensor for anything but a tensor.
+    timms = getattr(sys.modules.get("timm.data.transforms"), "MaybeToTensor", None)
+    if timms and is_from(vars(timms).get("__call__"), "timm"):
+        steps[timms] = "ToTensor"
+    return steps
+
+
+def _key(step: Any, name: str) -> object:
+    """Return a value that identifies what a step does, or None if it must run as it is."""
+    attributes = vars(step)
+    if any(map(attributes.get, _CHANGES)):
+        return None
+    try:
+        key = type(step), *(_frozen(attributes[each]) for each in FUSED[name])
+        hash(key)
+    except (KeyError, TypeError, ValueError):
+        return None
+    return key
+
+
+def _frozen(value: Any) -> object:
+    if hasattr(value, "tolist"):  # a tensor or an array, which would be hashed by its identity
+        if value.ndim > 1:
+            raise TypeError("it may differ from pixel to pixel")
+        value = value.tolist()
+    if isinstance(value, dict):
+        return tuple(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(float, value))
+    return value
