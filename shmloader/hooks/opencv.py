@@ -20,7 +20,7 @@ from . import decoders
 from .decoders import AS_STORED, FORMATS, Decoder, Request
 from .patches import Library, Patch
 
-_LARGEST_FILE = 1 << 28
+_SMALL_FILE, _LARGEST_FILE = 1 << 15, 1 << 28  # bytes
 
 # OpenCV's IMREAD flags.
 _UNCHANGED, _GRAYSCALE, _COLOR, _ANYDEPTH = -1, 0, 1, 2
@@ -107,11 +107,22 @@ class _Imread(Hook):
             status = os.stat(path := os.fspath(source).encode())
             if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
                 return None  # a pipe can be read only once
-            with open(path, "rb", 0) as file:
-                is_of_use = current_cache() or os.pread(file.fileno(), 3, 0) in FORMATS
-                return file.read() if is_of_use else None
+            return _read_file(path, status.st_size)
         except (OSError, ValueError):
             return None
+
+
+def _read_file(path: bytes, size: int) -> bytes | None:
+    """Read it with few system calls, which are much of the time for a small image."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        is_quick = size < _SMALL_FILE
+        if not (is_quick or current_cache() or os.pread(descriptor, 3, 0) in FORMATS):
+            return None
+        data = os.read(descriptor, size + 1)
+        return data if len(data) == size else None
+    finally:
+        os.close(descriptor)
 
 
 class _Imdecode(Hook):

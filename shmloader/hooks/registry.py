@@ -26,7 +26,7 @@ LIBRARIES = (
     pillow_frames.LIBRARY,
     opencv.LIBRARY,
     *torch_decoders.LIBRARIES,
-    albumentations.LIBRARY,
+    *albumentations.LIBRARIES,
 )
 
 _Result = TypeVar("_Result")

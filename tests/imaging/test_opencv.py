@@ -1,7 +1,7 @@
 """The hooks in OpenCV and albumentations give what those libraries give."""
 
-import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -110,11 +110,33 @@ def test_opencv_applies_its_own_size_limits(unprobed, monkeypatch, capfd):
     assert not agrees(lambda: described(cv2.imdecode(data, 1)), capfd)
 
 
+@pytest.fixture
+def albumentations(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it would ask the internet
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pytest.importorskip("albumentations")
+
+
+@pytest.mark.slow
+def test_views_become_albumentations_arrays(albumentations):
+    steps = [albumentations.NoOp(), albumentations.Transpose(p=1), albumentations.D4()]
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        image = np.array(picture(rng, rng.choice(["RGB"] * 5 + ["RGBA"])))
+        image = image[:: rng.choice([1, -1, 2]), :: rng.choice([1, -1, 2]), :: rng.choice([1, -1])]
+        image = rng.choice([image, image.swapaxes(0, 1), image[..., :3], np.asfortranarray(image)])
+
+        def call(step=rng.choice(steps), image=image, seed=seed):
+            step.set_random_seed(seed)
+            return described(step(image=image)["image"])
+
+        assert lazily(call) == call(), seed
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_normalize_gives_albumentations_arrays(monkeypatch):
-    monkeypatch.setitem(os.environ, "NO_ALBUMENTATIONS_UPDATE", "1")
-    albumentations = pytest.importorskip("albumentations")
+def test_normalize_gives_albumentations_arrays(albumentations, monkeypatch):
     counts = count_kernels(monkeypatch, ["look_up"])
     for seed in range(CASES // 2):
         rng = random.Random(seed)
