@@ -17,6 +17,11 @@ pytestmark = pytest.mark.skipif(bool(registry.why_off()), reason="needs the nati
 STEPS = v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])
 
 
+@pytest.fixture(autouse=True)
+def small_tensors_are_placed_too(monkeypatch):
+    monkeypatch.setattr("shmloader.torch.batches.placement._LEAST_BYTES", 1)
+
+
 def image(i, side=24):
     return STEPS(noise(side, side, i))
 

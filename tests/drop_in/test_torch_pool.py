@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from PIL import Image
+from support import Computed, is_shared
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch_support import Ours, Theirs, assert_same, torch
 
@@ -141,3 +142,12 @@ def test_the_drop_in_reuses_the_memory_of_its_samples():
 
     storages = {each for batch in Ours(Noise(), 3, collate_fn=collate) for each in batch}
     assert len(storages) == 4
+
+
+def test_a_worker_makes_only_large_tensors_in_the_slot():
+    def sample(index):
+        tensors = empty((3, 32, 32), torch.float32), empty(SHAPE, torch.float32)
+        return *tensors, [is_shared(each.numpy()) for each in tensors]
+
+    *_, (small, large) = list(Ours(Computed(6, sample), 2, num_workers=1))[-1]
+    assert large.all() and not small.any()

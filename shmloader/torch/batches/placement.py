@@ -22,6 +22,8 @@ from ...batch.parts import HEADER_BYTES
 from ...imaging import context
 from ...memory.ring import Ring, aligned
 
+_LEAST_BYTES = 64 << 10  # copying a smaller tensor costs less than keeping track of it
+
 
 class _Made(NamedTuple):
     """A tensor that `_allocate` returned."""
@@ -78,6 +80,8 @@ class Placement:
 
         If only some do, and the other rows are unused, the rest are copied there.
         """
+        if stacked[0].nbytes < _LEAST_BYTES:
+            return None
         calls = [self._call_of(each) for each in stacked]
         if self._thread:
             self._stacks.append(calls)
@@ -114,10 +118,10 @@ class Placement:
         self._stacks: list[list[int | None]] = []
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        # A dataset's own threads and forks may inherit the allocator, but must not use the slot.
-        if threading.get_native_id() != self._thread:
-            return torch.empty(shape, dtype=dtype, device="cpu")
         nbytes = math.prod(shape) * dtype.itemsize
+        # A dataset's own threads and forks may inherit the allocator, but must not use the slot.
+        if nbytes < _LEAST_BYTES or threading.get_native_id() != self._thread:
+            return torch.empty(shape, dtype=dtype, device="cpu")
         if (start := self._choose_start(nbytes)) is None:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
         else:
@@ -133,7 +137,7 @@ class Placement:
         return torch.frombuffer(memory, dtype=dtype).resize_(shape)
 
     def _choose_start(self, nbytes: int) -> int | None:
-        if len(self._made) not in self._rows or not nbytes:
+        if len(self._made) not in self._rows:
             return None
         stack, row, rows = self._rows[len(self._made)]
         if stack not in self._regions:
