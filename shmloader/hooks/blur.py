@@ -20,6 +20,7 @@ from .patches import Function, MakeHook
 from .pending import Pending, is_pillows, pixels_of
 
 _LARGEST_PROBE = 255  # pixels on a side
+_LEAST_BYTES = 2048  # for a smaller image, our checks would cost as much as we could gain
 
 
 def targets(module: Any) -> list[tuple[Any, str, MakeHook]]:
@@ -87,10 +88,11 @@ def _with_tv_tensors(tv_tensors: ModuleType, blur: Function, image: Any, *argume
 
 def _blurred(make_weights: Function, image: Any, kernel_size: Any, sigma: Any) -> Any:
     """Return the blurred image or tensor, or None if torchvision must do it."""
-    torch = sys.modules["torch"]
     shape = _shape_of(image) if lazy_images() else None
-    sizes = _pair(kernel_size)
-    if shape is None or list(map(type, sizes)) != [int, int]:
+    if shape is None:
+        return None
+    torch, sizes = sys.modules["torch"], _pair(kernel_size)
+    if list(map(type, sizes)) != [int, int]:
         return None
     sigmas = [size * 0.15 + 0.35 for size in sizes] if sigma is None else _pair(sigma)
     if len(sigmas) != 2 or not all(type(each) in (int, float) for each in sigmas):
@@ -118,12 +120,15 @@ class _Shape(NamedTuple):
 
 
 def _shape_of(image: Any) -> _Shape | None:
-    """Return None for anything but one RGB or grey image of bytes."""
+    """Return None for anything but one RGB or grey image of bytes that is not tiny."""
     if is_pillows(image):
         is_usual = image.mode in ("RGB", "L")
+        is_usual = is_usual and len(image.mode) * image.height * image.width >= _LEAST_BYTES
         return _Shape(len(image.mode), image.height, image.width) if is_usual else None
     torch = sys.modules["torch"]
-    if type(image) is not torch.Tensor or image.dtype != torch.uint8 or image.is_nested:
+    if type(image) is not torch.Tensor or image.dtype != torch.uint8:
+        return None
+    if image.numel() < _LEAST_BYTES or image.is_nested:
         return None
     is_usual = image.is_cpu and image.layout == torch.strided and image.ndim == 3
     if not is_usual or torch._C._functorch.is_functorch_wrapped_tensor(image):

@@ -33,6 +33,11 @@ def either_kernel(request, monkeypatch):
         monkeypatch.setattr(engines, "simd", 0)
 
 
+@pytest.fixture(autouse=True)
+def tiny_images_too(monkeypatch):
+    monkeypatch.setattr(blur, "_LEAST_BYTES", 0)
+
+
 FILE = encode(photo(101, 83), "JPEG")
 BLURS = {
     "v1": lambda image, size, sigma: v1.GaussianBlur(size, sorted(sigma))(image),
@@ -107,7 +112,7 @@ def test_sums_near_a_tie_are_rounded_as_torch_rounds_them(name, mode, either_ker
 @pytest.mark.parametrize(
     ("mode", "size", "sigma"),
     [
-        *(("RGB", size, 1.0) for size in (4, -3, 0, 3.0, True, [3], [3, 3, 3], 19, None)),
+        *(("RGB", size, 1.0) for size in (4, -3, 0, 3.0, True, [3], [3, 3, 3], 61, None)),
         *(("RGB", 3, sigma) for sigma in (0.0, -1.0, np.nan, np.inf, 1e-30, "1", [1.0] * 3, None)),
         *(("RGB", 5, sigma) for sigma in (2, [1, 2], [0.5], (1.0, 2), True, None)),
         *((mode, 3, 1.0) for mode in ("RGBA", "P", "1", "F", "HSV")),
@@ -115,7 +120,7 @@ def test_sums_near_a_tie_are_rounded_as_torch_rounds_them(name, mode, either_ker
 )
 def test_an_unusual_blur_gives_torchvisions_result_or_error(name, mode, size, sigma):
     def blurred():
-        return described(BLURS[name](noise(9, 9).convert(mode), size, sigma))
+        return described(BLURS[name](noise(30, 30).convert(mode), size, sigma))
 
     assert lazily(outcome, blurred) == outcome(blurred)
 
