@@ -23,7 +23,7 @@ WORKLOADS = {
     "dino": Workload("ten crops, colour jitter and blur", 125),
     "references": Workload("TrivialAugment, MixUp and CutMix"),
     "albumentations": Workload("OpenCV, with no Pillow"),
-    "albumentations_png": Workload("the same on large PNGs", 128, "png"),
+    "albumentations_png": Workload("OpenCV, on large PNGs", 128, "png"),
     "segmentation": Workload("images with PNG masks", 250),  # 16 batches of 16
     "huggingface": Workload("Parquet, with a collate_fn"),
     "webdataset": Workload("a stream from tar shards"),
