@@ -34,6 +34,38 @@ class Request(NamedTuple):
     formats: tuple[str, ...] = ("JPEG", "PNG")
 
 
+class _TinyFiles:
+    """Notices a dataset of tiny files, where a look at each file costs more than it can save."""
+
+    MOST_BYTES, MOST_PIXELS = 4096, 100 * 100
+    ENOUGH = 32  # in a row
+    SKIPPED = 255  # calls, before the next look
+
+    def __init__(self) -> None:
+        self.to_skip = self._in_a_row = 0
+
+    def note(self, length: int, size: tuple[int, int]) -> None:
+        is_tiny = length <= self.MOST_BYTES and size[0] * size[1] <= self.MOST_PIXELS
+        self._in_a_row = self._in_a_row + 1 if is_tiny else 0
+        self.to_skip = self.SKIPPED if self._in_a_row >= self.ENOUGH else 0
+
+
+_tiny_files = _TinyFiles()
+
+
+def steps_aside() -> bool:
+    """Return whether a hook should call the library at once, with no look at the arguments."""
+    if current_cache():
+        return False
+    if not context.lazy_images():
+        return True
+    if _tiny_files.to_skip <= 0:
+        return False
+    _tiny_files.to_skip -= 1
+    decodes.note_pillow()
+    return True
+
+
 class Decoder(ABC):
     """A library's decoder with one set of flags. A subclass knows the library's kind of array."""
 
@@ -79,8 +111,10 @@ class Decoder(ABC):
                 return None
             if is_native:
                 decodes.note_pillow()
-        if data and timing.current.stopwatch and (format := FORMATS.get(bytes(data[:3]))):
-            timing.note_file(format, self.size_of(result))
+        size = self.size_of(result)
+        _tiny_files.note(len(data or b""), size)
+        if data and (format := FORMATS.get(bytes(data[:3]))):
+            timing.note_file(format, size)
         if cache and key and (made := self.record_of(result)):
 
             def if_unchanged() -> Record | None:

@@ -80,6 +80,8 @@ class Hook:
         return pkgutil.resolve_name, (f"cv2:{self.original.__name__}",)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if decoders.steps_aside():
+            return self.original(*arguments, **keywords)
         call = functools.partial(self.original, *arguments, **keywords)
         if len(arguments) > 2 or not keywords.keys() <= set(self.parameters[len(arguments) :]):
             return call()  # such as one with `dst`

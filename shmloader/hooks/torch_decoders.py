@@ -103,6 +103,8 @@ def _patch(package: str, owner: Any, attribute: str) -> Patch:
     operator, name = getattr(owner, attribute), attribute.lstrip("_")
 
     def call(_: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if decoders.steps_aside():
+            return operator(*arguments, **keywords)
         by_library = functools.partial(operator, *arguments, **keywords)
         options = arguments[1:]
         if keywords or not arguments or not all(type(each) in (int, bool) for each in options):

@@ -7,6 +7,7 @@ import struct
 import zlib
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from PIL import Image
 from shmloader.cache.memory import MemoryCache
 from shmloader.cache.pixels import PixelCache
 from shmloader.diagnostics import decodes
-from shmloader.hooks import registry
+from shmloader.hooks import decoders, registry
 from shmloader.imaging import engines
 
 CASES = int(os.environ.get("DECODER_CASES", 400))  # raise it for a long run
@@ -135,7 +136,8 @@ def agrees(call, capfd):
 
     expected = seen(call)
     decodes.take()
-    assert seen(lazily, call) == expected
+    with mock.patch.object(decoders, "_tiny_files", decoders._TinyFiles()):
+        assert seen(lazily, call) == expected
     return decodes.take().native > 0
 
 

@@ -16,9 +16,10 @@ from decoder_files import (
     saved,
 )
 from lazy_support import count_kernels, lazily, outcome
+from PIL import Image
 
 from shmloader.diagnostics import decodes
-from shmloader.hooks import opencv, registry
+from shmloader.hooks import decoders, opencv, registry
 from shmloader.imaging import context, engines
 
 cv2 = pytest.importorskip("cv2")
@@ -87,6 +88,19 @@ def test_each_file_is_counted_for_whoever_decoded_it():
         lazily(lambda: [cv2.imdecode(data, 1) for data in files])
     assert decodes.take()[:2] == (0, 0)
     assert all(is_cached(lambda data=data: described(cv2.imdecode(data, 1))) for data in files)
+
+
+def test_a_run_of_tiny_files_is_left_to_opencv_until_larger_ones_come(monkeypatch):
+    def counts(data, calls):
+        decodes.take()
+        lazily(lambda: [cv2.imdecode(np.frombuffer(data, np.uint8), 1) for _ in range(calls)])
+        return decodes.take()[:2]
+
+    monkeypatch.setattr(decoders, "_tiny_files", decoders._TinyFiles())
+    native, others = counts(saved(Image.new("RGB", (32, 32)), "JPEG"), 600)
+    assert native < 60 and native + others == 600
+    counts(photo("JPEG"), decoders._TinyFiles.SKIPPED)
+    assert counts(photo("JPEG"), 10) == (10, 0)
 
 
 def test_a_build_with_other_jpeg_pixels_keeps_its_jpegs(unprobed, monkeypatch, capfd):
