@@ -1,7 +1,4 @@
-"""The limits of this machine, and every Linux-only call.
-
-Other systems work without those calls, and so do sandboxes such as gVisor that refuse some of them.
-"""
+"""The machine's limits, and every Linux-only call. Other systems and gVisor work without those."""
 
 from __future__ import annotations
 
@@ -389,7 +386,8 @@ def _map_at(address: int, length: int, flags: int, fd: int = -1, offset: int = 0
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it maps each anew, and every page then faults."""
-    if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    mallopt = LINUX and getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # a user's own setting stays
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 

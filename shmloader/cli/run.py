@@ -100,7 +100,7 @@ def _execute(path: str, program: list[str]) -> None:
 def _cache_options(arguments: argparse.Namespace) -> dict[str, object]:
     """Return the options for `install`. They are checked now, as the program would only warn."""
     size = int(arguments.cache) if (arguments.cache or "").isdecimal() else arguments.cache
-    options = Options(1, False, False, 0, "raise", 0, cache=size, cache_dir=arguments.cache_dir)
+    options = Options(cache=size, cache_dir=arguments.cache_dir)
     CacheOwner().open_shared(options)
     checked = {"cache": options.cache, "cache_dir": options.cache_dir}
     return {name: value for name, value in checked.items() if value is not None}

@@ -42,7 +42,7 @@ class Traits(NamedTuple):
     # True: what a worker gives depends on what it has loaded before. So no sample is seeded, the
     # workers take the batches in turn, no task is dropped, and no worker can be replaced.
     is_stateful: bool = False
-    is_exact: bool = False  # whether no hook may change a level, not even by one
+    is_exact: bool = False  # whether workers must refuse what PyTorch's cannot unpickle
     has_own_file_positions: bool = True  # whether a forked decoder gets its own in each open file
 
 
@@ -71,14 +71,6 @@ class SampleSource:
         self.engine = engine  # "native" or "pillow", if one of them decodes
         self._path_of = path_of
         self._position_lock = PositionLock(dataset)
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self.traits.runs_user_code
-
-    @property
-    def is_async(self) -> bool:
-        return isinstance(self.reader, AsyncReader)
 
     @property
     def direct_files(self) -> FileTable | None:

@@ -71,7 +71,7 @@ def cache_line(source: SampleSource | None, options: Options) -> str:
         names = ", ".join(dict.fromkeys(line.name for program in fixed for line in program.lines))
         what = f"each image as it is after {names}" if names else "each decoded image at full size"
     elif options.native:
-        what = "the images that the dataset decodes with Pillow or OpenCV"
+        what = "the images that the dataset decodes with Pillow, OpenCV, torchvision or torchcodec"
     else:
         what = "no images, since native=False"
     size = (

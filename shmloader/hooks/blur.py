@@ -16,6 +16,7 @@ import numpy as np
 from ..imaging import engines, photometric
 from ..imaging.context import lazy_images
 from ..imaging.sources import Pixels
+from . import tensors
 from .patches import Function, MakeHook
 from .pending import Pending, is_pillows, pixels_of
 
@@ -106,7 +107,7 @@ def _blurred(make_weights: Function, image: Any, kernel_size: Any, sigma: Any) -
         return None
     weights = make_weights(sizes, sigmas, torch.float32, torch.device("cpu")).numpy()
     if not is_pillows(image):
-        pixels = photometric.convolve_as_torch(_interleaved(image.numpy()), weights)
+        pixels = photometric.convolve_as_torch(_interleaved(image), weights)
         return None if pixels is None else _planar(pixels)
     image.load()
     pixels = photometric.convolve_as_torch(pixels_of(image), weights)
@@ -131,7 +132,7 @@ def _shape_of(image: Any) -> _Shape | None:
     if image.numel() < _LEAST_BYTES or image.is_nested:
         return None
     is_usual = image.is_cpu and image.layout == torch.strided and image.ndim == 3
-    if not is_usual or torch._C._functorch.is_functorch_wrapped_tensor(image):
+    if not is_usual or not tensors.has_memory(image):
         return None
     return _Shape(*image.shape) if len(image) in (1, 3) else None
 
@@ -140,14 +141,11 @@ def _pair(value: Any) -> list[Any]:
     return list(value) if type(value) in (list, tuple) else [value, value]
 
 
-def _interleaved(planes: Pixels) -> Pixels:
-    pixels = planes.transpose(1, 2, 0)
-    if len(planes) == 1 or planes.strides[0] == 1:
-        return np.ascontiguousarray(pixels)
-    out = np.empty(pixels.shape, np.uint8)
-    red, green, blue = np.ascontiguousarray(planes)[..., None]
-    engines.kernels.merge(out, red, green, blue, engines.simd)
-    return out
+def _interleaved(tensor: Any) -> Pixels:
+    if planned := tensors.planned_tensor(tensor):
+        return planned.pixels()
+    grey = tensors.memory_of(tensor, tuple(tensor.shape), tensor.stride())
+    return np.ascontiguousarray(grey.transpose(1, 2, 0))
 
 
 def _planar(pixels: Pixels) -> Any:
@@ -168,35 +166,22 @@ def _settings() -> tuple[object, ...]:
     return onednn.enabled, precision, torch.get_num_threads()
 
 
-@functools.lru_cache(1024)
 def _sums_match(image: _Shape, kernel: _Shape, settings: object) -> bool:
     """Return whether `conv2d` adds the terms for this image as our kernel does.
 
-    For a 1 x 1 kernel, or a small one on a small grey image, torch multiplies matrices. The order
+    For a 1 x 1 kernel, or a small one on a grey image, torch may multiply matrices. The order
     then varies with the sizes. oneDNN's does not, so images of similar sizes share one probe.
     """
     height, width = (min(2 ** side.bit_length() - 1, _LARGEST_PROBE) for side in image[1:])
     similar = _Shape(image.channels, height, width)
-    uses_onednn = _uses_onednn(image, kernel) and _uses_onednn(similar, kernel)
+    is_matrix_product = kernel[1:] == (1, 1) or (image.channels == 1 and min(kernel[1:]) <= 3)
+    onednn = sys.modules["torch"].backends.mkldnn
+    uses_onednn = onednn.is_available() and onednn.enabled and not is_matrix_product
     return uses_onednn and _probe(similar, kernel, settings)
 
 
 def _padded(image: _Shape, kernel: _Shape) -> tuple[int, ...]:
     return 1, image.channels, image.height + kernel.height - 1, image.width + kernel.width - 1
-
-
-def _uses_onednn(image: _Shape, kernel: _Shape) -> bool:
-    torch = sys.modules["torch"]
-    zero = torch.zeros((), dtype=torch.float32, device="cpu")
-    tensors = zero.expand(_padded(image, kernel)), zero.expand(image.channels, *kernel)
-    options = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1], "transposed": False}
-    try:
-        backend = torch._C._select_conv_backend(
-            *tensors, bias=None, **options, output_padding=[0, 0], groups=image.channels
-        )
-    except (AttributeError, TypeError):  # the function is private, and may change
-        return False
-    return bool(backend.name == "Mkldnn")
 
 
 @functools.lru_cache(1024)

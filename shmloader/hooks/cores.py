@@ -17,10 +17,11 @@ from PIL.Image import Resampling, Transpose
 
 from ..imaging import engines, native
 from ..imaging.photometric import FLOATS_MATCH, FROM_HSV, TO_GREY, TO_HSV
+from ..imaging.pillow import pixels_of_core
 from ..imaging.plan import SUPPORT
 from ..imaging.planned import PlannedImage
 from ..imaging.sources import Fill, Pixels, filled
-from .pending import Pending, pixels_of_core
+from .pending import Pending
 
 # For fewer pixels than this, in an image and its result together, Pillow's own resize is quicker.
 LEAST_PIXELS = 8192

@@ -18,12 +18,11 @@ import numpy as np
 from PIL import Image
 
 from ..diagnostics import decodes
-from ..imaging import context, engines, native
+from ..imaging import context, engines
+from ..imaging.native import CORE
+from ..imaging.pillow import pixels_of_core
 from ..imaging.planned import PlannedImage
 from ..imaging.sources import Encoded, Fill, Pixels, PixelSource
-
-# The key of the core in an image's `__dict__`. Since Pillow 11, `im` is a property.
-CORE = "_im" if native.PILLOW >= (11, 0) else "im"
 
 _replacing = threading.Lock()  # another thread may use the same image
 
@@ -36,7 +35,7 @@ _CALLS = {
     "__getitem__": "pixel access",
     "__setitem__": "pixel access",
     "_get_core": "im",
-    "compose": "ToTensor",
+    "__call__": "ToTensor",
     "to_tensor": "ToTensor",
 }
 
@@ -170,17 +169,6 @@ def settle() -> None:
     """Call this after each sample of a batch that is loaded in one call."""
     if lazy := context.current().lazy:
         lazy.settle()
-
-
-def pixels_of_core(core: Any) -> Pixels:
-    """Return a copy of the pixels of a real core with 1 or 3 bytes in a pixel."""
-    width, height = core.size
-    channels = 1 if core.mode in ("L", "P") else 3
-    # This is what `tobytes` does, without the Python that a small image would mostly pay for.
-    encoder = Image.core.raw_encoder(core.mode, core.mode)  # type: ignore[attr-defined]
-    encoder.setimage(core, (0, 0, width, height))
-    data = encoder.encode(width * height * channels)[2]
-    return np.frombuffer(data, np.uint8).reshape(height, width, channels)
 
 
 def pixels_of(image: Image.Image) -> Pixels:

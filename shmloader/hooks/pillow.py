@@ -12,10 +12,11 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from ..diagnostics import decodes, timing
 from ..imaging import context, engines, native
 from ..imaging.context import lazy_images
+from ..imaging.native import CORE
 from . import cores, pillow_files
 from .cores import RecordingCore
 from .patches import Function, Library, Patch, is_from
-from .pending import CORE, Pending, is_pillows
+from .pending import Pending, is_pillows
 
 # These methods are given a Recorder if the image is lazy. The second group gains on any image.
 _FOR_LAZY = ("copy", "crop", "transpose", "point", "histogram", "split")

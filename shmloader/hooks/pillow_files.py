@@ -21,8 +21,9 @@ from ..cache.store import key_of
 from ..diagnostics import decodes
 from ..imaging import png, settings
 from ..imaging.jpeg import Jpeg, SoundJpeg
+from ..imaging.native import CORE
 from ..imaging.planned import PlannedImage
-from .pending import CORE, Pending
+from .pending import Pending
 
 _PNG_CHANNELS = {"L": 1, "P": 1, "RGB": 3, "RGBA": 4}
 _LIBJPEG = features.version("jpg"), features.version("libjpeg_turbo")

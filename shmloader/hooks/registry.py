@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from ..cache.pixels import PixelCache
 from ..imaging import context, engines
-from . import albumentations, opencv, pillow, pillow_frames, torch_decoders, torchvision
+from . import albumentations, opencv, pillow, pillow_frames, processors, torch_decoders, torchvision
 from .patches import Library, Namespace, replaced_in
 from .pending import LazyImages
 
@@ -24,6 +24,7 @@ LIBRARIES = (
     pillow.LIBRARY,
     *torchvision.LIBRARIES,
     pillow_frames.LIBRARY,
+    processors.LIBRARY,
     opencv.LIBRARY,
     *torch_decoders.LIBRARIES,
     *albumentations.LIBRARIES,
@@ -42,12 +43,11 @@ class Hooks:
         self,
         *,
         is_lazy: bool = True,
-        is_exact: bool = True,
         cache: PixelCache | None = None,
         dataset: object = None,
     ) -> None:
         """`dataset` is searched for functions that its code has imported under other names."""
-        self._is_lazy, self._is_exact, self._cache = is_lazy, is_exact, cache
+        self._is_lazy, self._cache = is_lazy, cache
         self._namespaces = _namespaces_of(dataset)
         self._waiting: list[Library] = []  # those that are wanted, but not imported yet
         self._has_many_crops = False
@@ -75,7 +75,7 @@ class Hooks:
         outer, lazy = context.current(), None
         if self._is_lazy and pillow.LIBRARY.is_active:
             lazy = LazyImages(has_many_crops=self._has_many_crops)
-        inner = context.Context(outer.is_native, lazy, self._cache, self._is_exact, outer.allocate)
+        inner = context.Context(outer.is_native, lazy, self._cache, outer.allocate)
         token = context.variable.set(inner)
         try:
             result = function(*arguments)
@@ -123,11 +123,7 @@ def explain() -> list[str]:
     if any(reasons):
         lines.append(f"torchvision: runs as it is, since {next(filter(None, reasons))}.")
     elif reasons:
-        lines.append("torchvision: an image becomes a tensor in one pass.")
-        lines.append(
-            "torchvision's GaussianBlur: it runs natively, and may differ by one level, "
-            "except with exact=True and in verify()."
-        )
+        lines.append("torchvision: the stock steps that lead to a tensor run as one plan.")
     return lines + [each.explain() for each in LIBRARIES if each.explain and each.is_imported()]
 
 

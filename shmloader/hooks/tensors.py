@@ -130,16 +130,23 @@ def planned_tensor(tensor: Any) -> PlannedImage | None:
         return None
     if tensor.is_nested or tensor.ndim != 3 or tensor.shape[0] != 3 or min(tensor.shape) < 2:
         return None
-    try:
-        planes = memory_of(tensor, tuple(tensor.shape), tensor.stride())
-    except RuntimeError:  # it has no memory, as under `vmap`
+    if not has_memory(tensor):
         return None
+    planes = memory_of(tensor, tuple(tensor.shape), tensor.stride())
     pixels = planes.transpose(1, 2, 0)
     if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * pixels.shape[1]:
         pixels = np.empty(pixels.shape, np.uint8)
         red, green, blue = np.ascontiguousarray(planes)[..., None]
         engines.kernels.merge(pixels, red, green, blue, engines.simd)
     return PlannedImage(PixelSource.of(pixels))
+
+
+def has_memory(tensor: Any) -> bool:
+    """Return False for a tensor that only stands in for another, as under `vmap`."""
+    try:
+        return bool(tensor.data_ptr())
+    except RuntimeError:
+        return False
 
 
 def memory_of(tensor: Any, shape: tuple[int, ...], strides: Any = None) -> NDArray[np.uint8]:

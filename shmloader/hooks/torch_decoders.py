@@ -6,7 +6,6 @@ their arguments, read the file and give their warnings, under whatever name a sc
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import json
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..cache.pixels import Record
-from . import decoders
+from . import decoders, tensors
 from .decoders import AS_STORED, Decoder, Request
 from .patches import Library, Patch
 
@@ -81,13 +80,7 @@ _decoder = functools.lru_cache(64)(_Decoder)
 
 
 def _memory_of(tensor: Any) -> memoryview:
-    """Return a view that must not outlive the tensor. `numpy()` would make that unresizable."""
-    return _pointer_to(tensor.data_ptr())[: tensor.nbytes]
-
-
-def _pointer_to(address: int) -> memoryview:
-    """ctypes makes a class for each length, which is slow. So all views start with the longest."""
-    return memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(address)).cast("B")
+    return tensors.memory_of(tensor, (tensor.nbytes,)).data
 
 
 def _read(data: Any) -> memoryview | None:
@@ -151,7 +144,7 @@ def _library(package: str, module: str, title: str, prefix: str) -> Library:
 
 
 def _is_operator(value: object) -> bool:
-    return type(value).__module__ == "torch._ops"
+    return type(value).__name__ in ("OpOverload", "OpOverloadPacket")
 
 
 LIBRARIES = (

@@ -22,7 +22,7 @@ from ..transforms.step import Step
 from ..transforms.values import PlannedArray, plain
 from . import resize
 from .patches import is_patched
-from .tensors import empty
+from .tensors import empty, memory_of
 
 
 class Kind(enum.Enum):
@@ -180,7 +180,7 @@ def torchvision_value(value: Any) -> Any:
     if not isinstance(value, PlannedArray):
         return plain(value)
     tensor = empty(value.shape, getattr(torch, value.dtype.name))  # it may lie in the batch slot
-    value.write(tensor.numpy())
+    value.write(memory_of(tensor, (tensor.nbytes,)).view(value.dtype).reshape(value.shape))
     if type(value) is _PlannedTvImage:
         from torchvision import tv_tensors
 

@@ -40,12 +40,16 @@ def decode_png(
     rows: int,
     keep_alpha: bool,
     simd: int,
+    out: Any = ...,
+    out_channels: int = 0,
+    is_bgr: bool = False,
     /,
 ) -> bytearray | None:
     """Decode the bodies of the IDAT chunks. Returns None if they are damaged.
 
     Each row of the result starts with its filter byte, and spare bytes follow the last row. Only
-    the first `columns` pixels of the first `rows` rows are valid.
+    the first `columns` pixels of the first `rows` rows are valid. With `out`, the whole image
+    is written there, with `out_channels` in each pixel.
     """
 
 # The kernels below take contiguous uint8 arrays of shape (H, W, 1) or (H, W, 3), and fill `out`.

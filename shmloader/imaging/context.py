@@ -30,7 +30,6 @@ class Context(NamedTuple):
     is_native: bool = engines.HAS_KERNELS  # whether the kernels may be used
     lazy: Lazy | None = None  # the sample's lazy images, if it may have any
     cache: Any = None  # a PixelCache or None, for the files that a user's code decodes
-    is_exact: bool = True  # if not, torchvision's Gaussian blur may be off by one level
     # Takes a shape and a dtype, and returns an empty tensor. The drop-in sets it to fill its slot.
     allocate: Callable[[tuple[int, ...], Any], Any] | None = None
 

@@ -12,12 +12,14 @@ from PIL import Image
 from ..diagnostics import timing
 from . import context, engines
 from .jpeg import Jpeg
-from .pillow import Data
+from .pillow import Data, pixels_of_core
 from .plan import INTERLEAVED, Conversion, Form, Plan, TorchFilter, table_for
 from .png import Png
 from .sources import Encoded, Pixels, PixelSource
 
 PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+# The key of the core in an image's `__dict__`. Since Pillow 11, `im` is a property.
+CORE = "_im" if PILLOW >= (11, 0) else "im"
 
 
 def recognise(data: Data, exif_transpose: bool) -> Encoded | None:
@@ -55,7 +57,10 @@ def write(source: PixelSource, plan: Plan, out: NDArray[Any], conversion: Conver
 def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: Conversion) -> None:
     """Run a plan on a decoded RGB image, and write the result to `out`."""
     box = plan.needed()
-    pixels = np.asarray(image if box == (0, 0, *image.size) else image.crop(box))
+    image.load()
+    core = vars(image).get(CORE)
+    is_real = type(core).__name__ == "ImagingCore"  # a lazy image must compute only this box
+    pixels = pixels_of_core(core, box) if is_real else np.asarray(image.crop(box))
     _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from PIL.Image import Transpose
 from ..diagnostics import timing
 from ..errors import ImageError, describe_start
 from . import modes, tiff
-from .plan import Conversion, Form, Plan, table_for
+from .plan import Box, Conversion, Form, Plan, table_for
 
 Data = bytes | bytearray | memoryview
 Info = dict[Any, Any]  # an image's metadata, as in `Image.info`
@@ -136,6 +137,18 @@ def allows_native(format: str, width: int, height: int) -> bool:
 def is_builtin_opener(opener: object) -> bool:
     """Return whether a format's opener is part of Pillow, and not of a plugin."""
     return getattr(opener, "__module__", "").startswith("PIL.")
+
+
+def pixels_of_core(core: Any, box: Box | None = None) -> NDArray[np.uint8]:
+    """Return a copy of the pixels of an image's C object, which has 1 or 3 bytes in a pixel.
+
+    This is what `crop` and `tobytes` do, but with one copy in place of three.
+    """
+    left, top, right, bottom = box or (0, 0, *core.size)
+    shape = bottom - top, right - left, 1 if core.mode in ("L", "P") else 3
+    encoder = Image.core.raw_encoder(core.mode, core.mode)  # type: ignore[attr-defined]
+    encoder.setimage(core, (left, top, right, bottom))
+    return np.frombuffer(encoder.encode(math.prod(shape))[2], np.uint8).reshape(shape)
 
 
 def render(image: Image.Image, plan: Plan) -> Image.Image:

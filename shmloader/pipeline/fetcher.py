@@ -50,7 +50,6 @@ class Fetcher:
 
             self._hooks = Hooks(
                 is_lazy=_has_lazy_images(job),
-                is_exact=traits.is_exact,
                 cache=decodes,
                 dataset=source.dataset,
             )

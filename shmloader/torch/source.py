@@ -151,7 +151,7 @@ class TorchSource(BatchSource):
         with collation.bfloat16_arrays:
             if self._where and self._collate_fn is data.default_collate:
                 return collation.collate_lazily(samples)
-            has_slot = self._where and context.lazy_images()
+            has_slot = context.current().allocate and context.lazy_images()
             with collation.stacking_in_slot() if has_slot else nullcontext():
                 return self._collate_fn(samples)
 

@@ -140,7 +140,7 @@ def test_spawned_workers_and_their_cache_give_the_sequential_batches(folder, tmp
 def test_a_subset_is_loaded_in_the_same_way_as_its_parent(folder, tmp_path, kind):
     def way(dataset):
         s = source_for(dataset)
-        return type(s), s.engine, s.runs_user_code, s.storage, s.mean_bytes, s.is_async
+        return type(s), s.engine, s.traits, s.storage, s.mean_bytes, type(s.reader)
 
     dataset = KINDS[kind](folder, tmp_path, augment())
     assert way(dataset.subset(CHOSEN)) == way(dataset)

@@ -265,7 +265,7 @@ def test_real_photos_have_the_same_bytes_on_both_engines(name):
         {"pixels": np.zeros((4, 4, 4), np.uint8)},
         {"left": 1},
         {"x": Axis(0, 4, False, 4, 1, 4, False)},
-        {"resample": 6},
+        {"resample": 9},
         {"out": np.zeros(47, np.uint8)},
         {"form": Form.FLOAT},
     ],

@@ -78,7 +78,7 @@ def test_every_engine_backend_and_the_cache_give_the_same_bytes(folder, name):
 def test_in_a_loader_the_pixels_never_become_pillows(folder, monkeypatch):
     steps = T.Compose([T.RandomResizedCrop(96), *ON_IMAGES[:11], *FLOATS])
     dataset, calls = ImageFolder(folder, steps), []
-    assert not source_for(dataset).runs_user_code
+    assert not source_for(dataset).traits.runs_user_code
     monkeypatch.setattr(Pending, "_make_core", lambda self: calls.append("core"))
     monkeypatch.setattr(Image, "fromarray", lambda *_: calls.append("fromarray"))
     monkeypatch.setattr(Jpeg, "info", lambda self: calls.append("metadata"))
@@ -88,8 +88,8 @@ def test_in_a_loader_the_pixels_never_become_pillows(folder, monkeypatch):
 
 @pytest.mark.parametrize("container", [T.RandomApply, T.RandomChoice, T.MultiCrop])
 def test_a_users_step_in_a_container_counts_as_users_code(folder, container):
-    assert source_for(ImageFolder(folder, container([ImageOps.invert]))).runs_user_code
-    assert not source_for(ImageFolder(folder, container([T.Grayscale()]))).runs_user_code
+    assert source_for(ImageFolder(folder, container([ImageOps.invert]))).traits.runs_user_code
+    assert not source_for(ImageFolder(folder, container([T.Grayscale()]))).traits.runs_user_code
 
 
 @needs_native

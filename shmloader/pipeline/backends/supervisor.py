@@ -142,7 +142,7 @@ class _Supervisor:
         if not job.adopts_decoders:
             if job.source.traits.runs_user_code:  # the built-in datasets call no numerical library
                 worker_group.use_one_thread()
-                system.keep_freed_memory()
+            system.keep_freed_memory()
             import_hooks(job)
         gc.freeze()
 
