@@ -386,8 +386,8 @@ def _map_at(address: int, length: int, flags: int, fd: int = -1, offset: int = 0
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it maps each anew, and every page then faults."""
-    mallopt = LINUX and getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # a user's own setting stays
+    is_wanted = "MALLOC_MMAP_THRESHOLD_" not in os.environ  # a user's own setting stays
+    if LINUX and is_wanted and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 

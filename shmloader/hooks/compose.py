@@ -1,4 +1,4 @@
-"""The hook in torchvision's Compose. It runs stock steps that end in a tensor as one plan.
+"""The hook in torchvision's Compose. It runs each series of stock steps as one plan.
 
 Such a group has crops, resizes and flips, and then the steps that treat each level alone. Its
 random numbers come from torchvision's own code, and no code of the user's sees what lies between.
@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import re
 import sys
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,10 +25,11 @@ from ..diagnostics import timing
 from ..diagnostics.names import name_of
 from ..imaging.context import lazy_images
 from ..imaging.planned import PlannedImage
-from ..imaging.program import FLIPS, Kind, Operation
-from ..transforms import operations
-from . import draws, tensors, translation
+from ..imaging.program import FLIPS, Kind
+from . import tensors, translation
+from .moves import LEAST_SIDE, Move, keep_known_strides, moved, resized
 from .patches import Function, is_from, is_patched
+from .pending import Pending, is_pillows
 
 GEOMETRIC = ["Resize", "RandomResizedCrop", "RandomCrop", "CenterCrop"]
 GEOMETRIC += ["RandomHorizontalFlip", "RandomVerticalFlip"]
@@ -41,71 +43,9 @@ FUSED = _FIRST | {
 }
 _CHANGES = ("_forward_hooks", "_forward_pre_hooks", "forward", "transform", "_transform")
 # m is a move, b makes a tensor of bytes, f makes one of floats, and l treats each level alone.
-_GROUP = re.compile("m*(bm+l+|[bf]l*|l+)")
-
-# Within these limits, no crop is so thin that torchvision treats it in a special way.
-_LEAST_SIDE, _LEAST_SCALE, _MOST_RATIO = 16, 0.04, 4
+_GROUP = re.compile("m*(bm+l+|[bf]l*|l+)|m+")
 
 Run = Callable[..., Any]  # it takes a list of steps and their inputs, and runs them as they are
-
-
-class _Move:
-    """A geometric step of torchvision's, with its own random numbers. Raises NotNative."""
-
-    def __init__(self, step: Any) -> None:
-        self.step, self._is_v2 = step, translation.is_v2(step)
-        rule = translation.rule_for(step)
-        self.on_image, self.on_tensor = rule[translation.IMAGE], rule.get(translation.BYTES)
-        operation = self.on_image
-        if not self._is_v2 or operation.padding.if_needed or any(operation.padding.border):
-            self.on_tensor = None  # the result's strides are not known
-        self._p = float(np.float32(operation.p))  # as torch compares it
-        is_usual = operation.kind in FLIPS or self._is_usual(operation)
-        self._draw: Any = None
-        if operation.kind in (Kind.RANDOM_CROP, Kind.RANDOM_RESIZED_CROP):
-            self._draw = draws.quicker(type(step).make_params if self._is_v2 else step.get_params)
-            is_usual &= self._draw is not None
-        if not is_usual:
-            raise translation.NotNative
-
-    def _is_usual(self, operation: Operation) -> bool:
-        if getattr(self.step, "antialias", True) is not True:  # it draws a warning
-            return False
-        if operation.kind == Kind.RESIZE_SHORTER:
-            return operation.width >= _LEAST_SIDE and not operation.height
-        if operation.kind == Kind.RANDOM_RESIZED_CROP:
-            narrowest, widest = operation.ratio
-            is_thin = operation.scale[0] < _LEAST_SCALE or max(1 / narrowest, widest) > _MOST_RATIO
-            if is_thin or not draws.is_usual_ratio(self.step.ratio):
-                return False
-        return min(operation.width, operation.height) >= _LEAST_SIDE
-
-    def before_resize(self, operation: Operation, image: PlannedImage) -> Any:
-        """Draw the random numbers, and do all that the step does but a resize."""
-        kind, step = operation.kind, self.step
-        if kind in FLIPS:
-            return (
-                image.flip(vertical=kind == Kind.FLIP_Y)
-                if torch.rand(1).item() < self._p
-                else image
-            )
-        if not self._draw:
-            return operations.run(operation, image) if kind == Kind.CENTER_CROP else image
-        if self._is_v2:
-            box = self._draw(step, [image])
-            image = operations.padded(operation, image)
-            return image.crop(box["left"], box["top"], box["width"], box["height"])
-        image = operations.padded(operation, image)
-        ranges = (step.size,) if kind == Kind.RANDOM_CROP else (step.scale, step.ratio)
-        top, left, height, width = self._draw(image, *ranges)
-        return image.crop(left, top, width, height)
-
-
-def _resized(operation: Operation, image: PlannedImage) -> Any:
-    if operation.kind == Kind.RANDOM_RESIZED_CROP:
-        return image.resize(operation.width, operation.height, operation.resample)
-    is_resize = operation.kind in (Kind.RESIZE, Kind.RESIZE_SHORTER)
-    return operations.run(operation, image) if is_resize else image
 
 
 class _Group:
@@ -116,6 +56,8 @@ class _Group:
 
     def __init__(self, run: Run, items: list[_Item], parts: list[Any]) -> None:
         self._run, self._parts = run, parts
+        self.steps = [item.step for item in items]
+        self._snapshot, self.is_outdated = _Snapshot(self.steps), False
         self.name = " + ".join(name_of(item.step) for item in items)
         self._fused = [item.step for item in items if item.key]
         self._key = tuple(item.key for item in items if item.key)
@@ -123,12 +65,19 @@ class _Group:
         first = next((n for n, item in enumerate(items) if item.name in _FIRST), None)
         self._first = None if first is None else items[first].name
         self._on_image = first or 0  # how many of the moves
+        kinds = [move.on_image.kind for move in self._moves]
+        self._crops_once = [each for each in kinds if each not in FLIPS] == [
+            Kind.RANDOM_RESIZED_CROP
+        ]
 
     def __call__(self, *inputs: Any) -> Any:
         value, result = inputs[0], None
-        if len(inputs) > 1:
-            return self._run(self._parts, *inputs)
-        if type(value) is torch.Tensor or type(value) is tv_tensors.Image:
+        self.is_outdated = not self._snapshot.holds()
+        if len(inputs) > 1 or self.is_outdated:
+            return self._run(self.steps, *inputs)
+        if not self._fused:
+            result = self._to_image(value)
+        elif type(value) is torch.Tensor or type(value) is tv_tensors.Image:
             result = self._from_tensor(value)
         elif self._first and self._moves:
             result = self._from_image(value)
@@ -136,20 +85,29 @@ class _Group:
             return tensors.convert(value, self._key, functools.partial(self._run, self._fused))
         return self._run(self._parts, value) if result is None else result
 
+    def _to_image(self, given: Any) -> Any:
+        """Only a random resized crop and flips are sure to make a new image, with one plan."""
+        pending = Pending.of(given) if self._crops_once and is_pillows(given) else None
+        image = tensors.planned_image(given) if pending else None
+        if not (pending and image) or image.plan.resample is not None:
+            return None
+        fits = min(image.size) >= LEAST_SIDE
+        return given._new(pending.derived(moved(self._moves, image))) if fits else None
+
     def _from_image(self, given: Any) -> Any:
         image = tensors.planned_image(given)
-        if not image or min(image.size) < _LEAST_SIDE:
+        if not image or min(image.size) < LEAST_SIDE:
             return None
         if self._on_image < len(self._moves):
             kind = tv_tensors.Image if self._first == "ToImage" else torch.Tensor
             return self._as_tensor(image, kind, skipped=1, is_planar=False)
         table = tensors.table_for(self._key, 3, lambda: self._run(self._fused, tensors.levels()))
-        return table and table.tensor_of(_moved(self._moves, image))
+        return table and table.tensor_of(moved(self._moves, image))
 
     def _from_tensor(self, given: Any) -> Any:
         plain = given if type(given) is torch.Tensor else given.as_subclass(torch.Tensor)
         image = None if vars(given) else tensors.planned_tensor(plain)
-        if not image or min(image.size) < _LEAST_SIDE:
+        if not image or min(image.size) < LEAST_SIDE:
             return None
         (width, height), strides = image.size, plain.stride()
         if strides not in ((1, 3 * width, 3), (width * height, width, 1)):
@@ -166,15 +124,15 @@ class _Group:
         # A uint8 result might have been a view of the input.
         if not all(table and table.dtype != torch.uint8 for table in tables):
             return None
-        if not _keep_known_strides(on_image, moves, min(image.size)):
+        if not keep_known_strides(on_image, moves, min(image.size)):
             return None
-        image, has_gaps = _moved(on_image, image), False
+        image, has_gaps = moved(on_image, image), False
         for move in moves:
             assert move.on_tensor
             cropped = move.before_resize(move.on_tensor, image)
             is_new = move.on_tensor.kind in FLIPS and cropped is not image
             has_gaps = (has_gaps or cropped.size[0] < image.size[0]) and not is_new
-            image = _resized(move.on_tensor, cropped)
+            image = resized(move.on_tensor, cropped)
             if image is not cropped:  # torch makes planes of any tensor with gaps between its rows
                 is_planar, has_gaps = is_planar or has_gaps, False
         table = tables[is_planar]
@@ -189,31 +147,13 @@ class _Group:
         return tensors.table_for((self._key[skipped:], kind, planes), 3, convert_levels)
 
 
-def _moved(moves: list[_Move], image: PlannedImage) -> PlannedImage:
-    for move in moves:
-        image = _resized(move.on_image, move.before_resize(move.on_image, image))
-    return image
-
-
-def _keep_known_strides(on_image: list[_Move], on_tensor: list[_Move], side: int) -> bool:
-    """Return whether we have all moves of a tensor, and none pads it. `side` is the shorter one."""
-    for number, move in enumerate(on_image + on_tensor):
-        kind, width, height = move.on_image[:3]
-        pads = kind == Kind.CENTER_CROP and max(width, height) > side
-        if number >= len(on_image) and (pads or not move.on_tensor):
-            return False
-        if kind not in FLIPS:
-            side = min(width, height or width)
-    return True
-
-
 class _Item(NamedTuple):
     """A step, and what it can be in a group."""
 
     step: Any
     name: str | None  # if it is a stock step
     key: object = None  # if a table can stand in for it
-    move: _Move | None = None
+    move: Move | None = None
 
 
 def _grouped(run: Run, steps: Any, stock: dict[type, str], *, with_moves: bool) -> list[Any]:
@@ -236,7 +176,7 @@ def _item(step: Any, name: str | None, with_moves: bool) -> _Item:
         return _Item(step, name, key=_key(step, name))
     if name and with_moves:
         with suppress(translation.NotNative):
-            return _Item(step, name, move=_Move(step))
+            return _Item(step, name, move=Move(step))
     return _Item(step, name)
 
 
@@ -247,24 +187,21 @@ def _letter(item: _Item) -> str:
     return "f" if item.name == "ToTensor" else "b" if item.name in _FIRST else "l"
 
 
-class _Known:
-    """The groups of one Compose, and copies of all that they were made from."""
+class _Snapshot:
+    """Copies of the attributes of some steps. Any code may change those, even within a Compose."""
 
-    def __init__(self, steps: Any = (), stock: Container[type] = (), groups: Any = ()) -> None:
-        self.groups = groups
-        self._steps = list(steps)  # or their ids could be used again
-        self._identities = [*map(id, steps), *map(type, steps)]
-        self._stock = [step for step in steps if type(step) in stock]
-        self._attributes = [_copied(vars(step)) for step in self._stock]
-        # An array is equal to itself even after a change in place. A large one is in no group.
-        values = (value for step in self._stock for value in vars(step).values())
-        self._arrays = [(each, each.tolist()) for each in values if getattr(each, "ndim", 2) < 2]
+    def __init__(self, steps: list[Any]) -> None:
+        self._steps, self._kinds = steps, list(map(type, steps))
+        self._attributes = [_copied(vars(step)) for step in steps]
+        # An array is equal to itself even after a change in place.
+        values = (value for step in steps for value in vars(step).values())
+        self._arrays = [(each, each.tolist()) for each in values if hasattr(each, "tolist")]
 
-    def holds_for(self, steps: Any) -> bool:
+    def holds(self) -> bool:
         try:
             return (
-                self._identities == [*map(id, steps), *map(type, steps)]
-                and self._attributes == list(map(vars, self._stock))
+                self._kinds == list(map(type, self._steps))
+                and self._attributes == list(map(vars, self._steps))
                 and all(array.tolist() == values for array, values in self._arrays)
             )
         except (RuntimeError, ValueError):  # a new array cannot be compared
@@ -279,7 +216,7 @@ def _copied(value: Any) -> Any:
 
 def hook(module: Any, original: Function) -> Function:
     """`module` is `torchvision.transforms` or its `v2`."""
-    stock, known = _stock_steps(module), weakref.WeakKeyDictionary[Any, _Known]()
+    stock, known = _stock_steps(module), weakref.WeakKeyDictionary[Any, list[Any]]()
     modules = torch.nn.modules.module
 
     def run(steps: list[Any], *inputs: Any) -> Any:
@@ -296,24 +233,35 @@ def hook(module: Any, original: Function) -> Function:
         if modules._global_forward_hooks or modules._global_forward_pre_hooks:
             return original(self, *inputs)
         is_stock = type(self) is module.Compose  # a subclass may not be hashable
-        entry = known.get(self) if is_stock else None
-        if entry and not entry.holds_for(self.transforms):
-            groups = _grouped(run, self.transforms, stock, with_moves=True)
-            entry = known[self] = _Known(self.transforms, stock, groups)
         # The first call leaves the moves to torchvision, which so checks their arguments. It also
         # spares the work of planning where a dataset makes a new Compose for each sample.
-        steps = entry.groups if entry else _grouped(run, self.transforms, stock, with_moves=False)
+        steps = known.get(self) if is_stock else None
+        is_first = steps is None
+        if steps is None or not _stand_for(steps, self.transforms):
+            steps = _grouped(run, self.transforms, stock, with_moves=not is_first)
+            if not is_first:
+                known[self] = steps
         if stopwatch := timing.current.stopwatch:
             names = (step.name if type(step) is _Group else name_of(step) for step in steps)
             steps = [
                 functools.partial(stopwatch.call, *each) for each in zip(names, steps, strict=True)
             ]
         result = run(steps, *inputs)
-        if is_stock and not entry:
-            known[self] = _Known()
+        if is_stock and is_first:
+            known[self] = []
         return result
 
     return compose
+
+
+def _stand_for(groups: list[Any], steps: Any) -> bool:
+    """Return whether what `_grouped` has returned is still right for these steps."""
+    held: list[Any] = []
+    for each in groups:
+        if type(each) is _Group and each.is_outdated:
+            return False
+        held += each.steps if type(each) is _Group else [each]
+    return len(held) == len(steps) and all(map(operator.is_, held, steps))
 
 
 def _stock_steps(module: Any) -> dict[type, str]:

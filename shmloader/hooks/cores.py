@@ -215,7 +215,7 @@ def image_of_bytes(size: Any, data: Any) -> Image.Image | None:
     if type(size) is not tuple or not (checked := checked_size(size)) or not is_bytes:
         return None
     width, height = checked
-    if width * height < LEAST_PIXELS or memoryview(data).nbytes != 3 * width * height:
+    if memoryview(data).nbytes != 3 * width * height:
         return None
     return Pending(np.frombuffer(bytes(data), np.uint8).reshape(height, width, 3), "RGB").to_image()
 

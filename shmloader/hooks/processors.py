@@ -67,7 +67,13 @@ def _hook(original: Function) -> Function:
             and not vars(self).keys() & _SKIPPED
         ):
             planned = list(map(_planned, images if type(images) in (list, tuple) else [images]))
-            if planned and all(planned) and options.get("return_tensors") == "pt":
+            has_arrays = any(hasattr(each, "ndim") for each in options.values())  # repr rounds
+            if (
+                planned
+                and all(planned)
+                and options.get("return_tensors") == "pt"
+                and not has_arrays
+            ):
                 key = kind, repr(options), sys.modules["torch"].get_default_dtype()
                 if key not in recipes and len(recipes) < _MOST_RECIPES:
                     recipes[key] = _checked_recipe(original, self, options)

@@ -6,6 +6,7 @@ result is the table for every other image. It also shows the dtype, the class an
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -37,10 +38,7 @@ class Table(NamedTuple):
     def write(self, image: PlannedImage | Pixels, out: Any) -> None:
         """Fill a contiguous tensor."""
         if isinstance(image, PlannedImage):
-            words = np.dtype(f"u{self.dtype.itemsize}")
-            conversion = Conversion(
-                Form.FLOAT, dtype=words, channels_last=not self.planes, table=self.entries
-            )
+            conversion = _conversion(self.entries, self.dtype.itemsize, self.planes)
             image.write(memory_of(out, (out.nbytes,)), conversion)
         else:
             memory = memory_of(out, (out.nbytes,))
@@ -56,6 +54,12 @@ class Table(NamedTuple):
         self.write(image, out)
         out = out if self.planes else out.permute(2, 0, 1)
         return out if self.kind is type(out) else out.as_subclass(self.kind)
+
+
+@functools.lru_cache(_MOST_TABLES)
+def _conversion(entries: bytes, width: int, planes: bool) -> Conversion:
+    words = np.dtype(f"u{width}")  # NumPy may not have the tensor's dtype
+    return Conversion(Form.FLOAT, dtype=words, channels_last=not planes, table=entries)
 
 
 _tables: dict[object, Table | None] = {}

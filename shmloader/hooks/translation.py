@@ -81,7 +81,10 @@ def _random_crop(step: Any) -> Rule:
         padding = [padding[side] for side in (0, 2, 1, 3)]  # it keeps left, right, top, bottom
     if step.pad_if_needed and step.padding_mode != "constant":
         raise NotNative("it pads twice from the image's own pixels")
-    ours = T.RandomCrop(step.size, padding, step.pad_if_needed, step.fill, step.padding_mode)
+    fill = step.fill
+    if is_v2(step) and list(step._fill) == ["others"]:  # v2 reads only this copy
+        fill = step._fill["others"]
+    ours = T.RandomCrop(step.size, padding, step.pad_if_needed, fill, step.padding_mode)
     return _moving(ours) if any(ours.fill) else _moving(ours, BYTES, FLOATS)
 
 

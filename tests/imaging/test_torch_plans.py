@@ -15,7 +15,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from shmloader.hooks import compose, resize
+from shmloader.hooks import resize
+from shmloader.hooks.moves import Move
 from shmloader.imaging import engines
 
 pytestmark = pytest.mark.skipif(not engines.HAS_JPEG, reason="needs the native engine")
@@ -85,8 +86,8 @@ def four_calls(transform, make_input, seed):
 @pytest.fixture
 def planned(monkeypatch):
     """The moves that have run in a plan."""
-    calls, move = [], compose._Move.before_resize
-    monkeypatch.setattr(compose._Move, "before_resize", lambda *a: calls.append(a[1]) or move(*a))
+    calls, move = [], Move.before_resize
+    monkeypatch.setattr(Move, "before_resize", lambda *a: calls.append(a[1]) or move(*a))
     return calls
 
 
@@ -96,6 +97,22 @@ def test_random_composes_give_the_same_tensors_strides_draws_and_errors(planned)
         case = *random_case(random.Random(seed)), seed
         assert lazily(four_calls, *case) == four_calls(*case), case
     assert len(planned) > CASES
+
+
+@pytest.mark.parametrize("package", [v1, v2])
+def test_a_random_crop_before_another_step_gives_the_same_image(package, planned):
+    def described_image(image):
+        return type(image), image.mode, image.size, image.info, image.tobytes()
+
+    rng, data = random.Random(0), encode(photo(61, 47), "JPEG", dpi=(9, 9))
+    inputs = [lambda: opened(data), lambda: opened(data).convert("RGB"), lambda: photo(30, 40)]
+    inputs += [lambda: opened(data).resize((40, 50)), lambda: opened(data).convert("L")]
+    for seed in range(CASES // 5):
+        moves = [package.RandomResizedCrop(20), package.RandomHorizontalFlip()]
+        moves.insert(rng.randint(0, 2), random_move(rng, package))
+        case = package.Compose([*moves[: rng.randint(1, 3)], described_image]), rng.choice(inputs)
+        assert lazily(four_calls, *case, seed) == four_calls(*case, seed), case
+    assert planned
 
 
 def test_a_move_may_change_between_samples(planned):
@@ -112,6 +129,26 @@ def test_a_move_may_change_between_samples(planned):
         return [(four_calls(transform, lambda: photo(40, 50), 0), bool(do())) for do in changes]
 
     assert lazily(results) == results() and planned
+
+
+def test_an_earlier_step_may_change_a_later_one():
+    def results():
+        def change(image):
+            resize.size, normalize.mean = [20, next(numbers)], [next(numbers) / 99]
+            return image
+
+        numbers, resize, normalize = iter(range(20, 99)), v1.Resize(20), v1.Normalize([0], [1])
+        transform = v1.Compose([change, resize, v1.ToTensor(), normalize])
+        return four_calls(transform, lambda: photo(40, 50), 0)
+
+    assert lazily(results) == results()
+
+
+def test_v2_pads_with_the_fill_that_it_was_made_with():
+    crop = v2.RandomCrop(60, padding=20, fill=3)
+    crop.fill = 200
+    case = v2.Compose([crop, v2.ToImage()]), lambda: photo(40, 50), 0
+    assert lazily(four_calls, *case) == four_calls(*case)
 
 
 @needs_torchs_filters
