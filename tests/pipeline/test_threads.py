@@ -315,6 +315,8 @@ def test_no_import_turns_the_gil_on(folder):
         """
         import pkgutil, importlib, shmloader
         left_out = ("shmloader.torch", "shmloader.datasets.tables", "shmloader.__main__")  # extras
+        need_torch = "compose", "moves", "resize", "translation"
+        left_out += tuple(f"shmloader.hooks.{name}" for name in need_torch)
         for module in pkgutil.walk_packages(shmloader.__path__, "shmloader.", lambda name: None):
             if not module.name.startswith(left_out):
                 importlib.import_module(module.name)
