@@ -166,7 +166,7 @@ ARRAYS = {
     "contiguous": (lambda pixels: pixels, True),
     "mirrored": (lambda pixels: pixels[:, ::-1, ::-1], True),
     "by column": (np.asfortranarray, True),
-    "small": (lambda pixels: pixels[:9, :9], False),
+    "small": (lambda pixels: pixels[:9, :9], True),
     "empty": (lambda pixels: pixels[:0], False),
     "grey": (lambda pixels: pixels[..., 0], False),
     "with alpha": (lambda pixels: pixels[..., [0, 1, 2, 0]], False),
