@@ -16,11 +16,9 @@ from numpy.typing import NDArray
 
 from ..imaging import context, engines
 from .patches import Function, Library, MakeHook, Patch, is_from
+from .tensors import remembered
 
 _FUNCTIONS, _UTILS = "albucore.functions", "albumentations.core.utils"
-_MOST_TABLES = 64
-
-_tables: dict[object, NDArray[np.float32] | None] = {}
 
 
 def _normalize(original: Function) -> Function:
@@ -57,13 +55,7 @@ def _table(original: Function, *values: Any) -> NDArray[np.float32] | None:
     if any(each.size > 3 or each.dtype != np.float32 for each in values):
         return None
     key = tuple((type(each), each.shape, each.tobytes()) for each in values)
-    try:
-        return _tables[key]
-    except KeyError:
-        if len(_tables) >= _MOST_TABLES:
-            _tables.clear()
-        table = _tables[key] = _make_table(original, values)
-        return table
+    return remembered((_FUNCTIONS, key), lambda: _make_table(original, values))
 
 
 def _make_table(original: Function, values: tuple[Any, ...]) -> NDArray[np.float32] | None:

@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ from ..imaging.plan import Conversion, Form
 from ..imaging.planned import PlannedImage
 from ..imaging.sources import Pixels, PixelSource
 from .pending import Pending, is_pillows, pixels_of
+
+_Result = TypeVar("_Result")
 
 _MOST_TABLES = 64
 _SMALL_IMAGE = 1 << 16  # pixels; copying all of it is quicker than cropping it in Pillow first
@@ -62,7 +64,19 @@ def _conversion(entries: bytes, width: int, planes: bool) -> Conversion:
     return Conversion(Form.FLOAT, dtype=words, channels_last=not planes, table=entries)
 
 
-_tables: dict[object, Table | None] = {}
+_tables: dict[object, Any] = {}
+
+
+def remembered(key: object, make_table: Callable[[], _Result]) -> _Result:
+    """Return the table with this key, which is made at its first use. Only a few are kept."""
+    table: _Result
+    try:
+        table = _tables[key]
+    except KeyError:
+        if len(_tables) >= _MOST_TABLES:
+            _tables.clear()
+        table = _tables[key] = make_table()
+    return table
 
 
 def table_for(key: object, channels: int, convert_levels: Callable[[], Any]) -> Table | None:
@@ -71,13 +85,7 @@ def table_for(key: object, channels: int, convert_levels: Callable[[], Any]) -> 
     `convert_levels` runs them on `levels()`. `key` is hashable, and changes whenever they do.
     """
     key = key, channels, sys.modules["torch"].get_default_dtype()
-    try:
-        return _tables[key]
-    except KeyError:
-        if len(_tables) >= _MOST_TABLES:
-            _tables.clear()
-    table = _tables[key] = _make_table(channels, convert_levels)
-    return table
+    return remembered(key, lambda: _make_table(channels, convert_levels))
 
 
 def levels(mode: str = "RGB") -> Image.Image:
