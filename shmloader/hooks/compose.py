@@ -192,6 +192,7 @@ class _Snapshot:
 
     def __init__(self, steps: list[Any]) -> None:
         self._steps, self._kinds = steps, list(map(type, steps))
+        self._dtype = torch.get_default_dtype()  # torchvision draws in it
         self._attributes = [_copied(vars(step)) for step in steps]
         # An array is equal to itself even after a change in place.
         values = (value for step in steps for value in vars(step).values())
@@ -200,7 +201,8 @@ class _Snapshot:
     def holds(self) -> bool:
         try:
             return (
-                self._kinds == list(map(type, self._steps))
+                self._dtype is torch.get_default_dtype()
+                and self._kinds == list(map(type, self._steps))
                 and self._attributes == list(map(vars, self._steps))
                 and all(array.tolist() == values for array, values in self._arrays)
             )

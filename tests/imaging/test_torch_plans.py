@@ -144,6 +144,19 @@ def test_an_earlier_step_may_change_a_later_one():
     assert lazily(results) == results()
 
 
+def test_the_default_dtype_may_change_after_a_plan_is_made():
+    def results():
+        transform = v1.Compose([v1.RandomResizedCrop(20), v1.ToTensor()])
+        first = four_calls(transform, lambda: photo(40, 50), 0)
+        torch.set_default_dtype(torch.float64)
+        try:
+            return first, four_calls(transform, lambda: photo(40, 50), 0)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert lazily(results) == results()
+
+
 def test_v2_pads_with_the_fill_that_it_was_made_with():
     crop = v2.RandomCrop(60, padding=20, fill=3)
     crop.fill = 200
