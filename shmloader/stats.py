@@ -104,6 +104,10 @@ class Stats:
             by its name, for "crop, resize and convert", and for "other work".
         source_formats: The number of timed files in each format, such as "JPEG".
         source_megapixels: The mean size of those files. It is None if the loader saw no file.
+        paths_learnt: Whether the loader has found out which files the dataset opens for each
+            sample. It is None if there was no need, as when no sample has waited for storage.
+        swept_bytes: The bytes that were read ahead in the order in which they lie on the disk.
+        sweep_seconds: The time for which the loop waited for that, or for another process to do it.
 
     Example:
         >>> from shmloader import DataLoader, ImageFolder, transforms as T
@@ -144,6 +148,9 @@ class Stats:
     step_times: dict[str, StepTime] = dataclasses.field(default_factory=dict, hash=False)
     source_formats: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
     source_megapixels: float | None = None
+    paths_learnt: bool | None = None
+    swept_bytes: int = 0
+    sweep_seconds: float = 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.stats_fields(state))
@@ -199,6 +206,7 @@ class Stats:
                 f"  read from: {self.read_from}; readers {self.bytes_read / 1e6:.1f} MB, "
                 f"disk {self.disk_bytes / 1e6:.1f} MB"
             )
+        lines += [f"  {line}" for line in self._storage_lines()]
         if self.native_share is not None:
             lines.append(f"  decoded natively: {self.native_share:.0%} of the images")
         if calls := [f"{call} ({count})" for call, count in self.full_decodes.items()]:
@@ -211,6 +219,16 @@ class Stats:
         lines += textwrap.wrap(settings, 100, initial_indent="  ", subsequent_indent="  ")
         lines += self._timing_lines()
         return "\n".join([*lines, f"Bottleneck: {self.bottleneck}. {self.advice}"])
+
+    def _storage_lines(self) -> list[str]:
+        lines = []
+        if self.paths_learnt is not None:
+            fate = "learnt" if self.paths_learnt else "not learnt"
+            lines.append(f"samples waited for files, whose paths were {fate}")
+        if self.sweep_seconds:
+            size, seconds = self.swept_bytes / 1e6, self.sweep_seconds
+            lines.append(f"the disk was swept for {seconds:.1f} s; this process read {size:.1f} MB")
+        return lines
 
     def _timing_lines(self) -> list[str]:
         if not self.step_times:

@@ -8,7 +8,6 @@ import fcntl
 import math
 import mmap
 import os
-import re
 import resource
 import signal
 import socket
@@ -16,8 +15,10 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from .ranks import local_ranks
 
 LINUX = sys.platform == "linux"
 NO_SIGPIPE = socket.MSG_NOSIGNAL if LINUX else 0
@@ -30,13 +31,6 @@ _HUGE_PAGE = mmap.PAGESIZE**2 // 8  # what one page of 8-byte page table entries
 # How a kernel, a file system or a seccomp filter says that it does not offer a call.
 _UNSUPPORTED = {errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP}
 
-# Where Open MPI, MPICH, MVAPICH and srun give the number of tasks that they started on a machine.
-_LOCAL_TASKS = (
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
@@ -53,7 +47,7 @@ def cpu_share(root: Path = Path("/")) -> int:
         words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
             shared = min(shared, int(words[0]) / int(words[1]))
-    return min(len(own), math.ceil(shared / _local_ranks()))
+    return min(len(own), math.ceil(shared / local_ranks()))
 
 
 def _affinity(pid: int) -> set[int]:
@@ -95,31 +89,6 @@ def use_cpus(cpus: frozenset[int]) -> None:
     with suppress(OSError):
         if LINUX and cpus:
             os.sched_setaffinity(0, cpus)
-
-
-def _local_ranks() -> int:
-    """Return how many ranks of a distributed job run on this machine."""
-    if ranks := _count_in("LOCAL_WORLD_SIZE"):
-        return ranks
-    if (tasks := max(map(_count_in, _LOCAL_TASKS))) > 1:  # a single task may start the ranks itself
-        return tasks
-    # mp.spawn and Lightning give only the size of the whole job.
-    group, cuda = sys.modules.get("torch.distributed"), sys.modules.get("torch.cuda")
-    world = _count_in("WORLD_SIZE") or 1
-    if group and group.is_available() and group.is_initialized():
-        world = int(group.get_world_size())
-    master = os.environ.get("MASTER_ADDR", "")
-    if master in ("localhost", "127.0.0.1", "::1"):  # no other machine could join
-        return world
-    if cuda and cuda.is_initialized():
-        return min(world, int(cuda.device_count()) or 1)
-    return 1 if master else world  # in doubt, too many decoders cost less than too few
-
-
-def _count_in(variable: str) -> int:
-    """Return the first number in an environment variable, or 0. Slurm writes "4(x2),3"."""
-    digits = re.match(r"\d+", os.environ.get(variable, ""))
-    return int(digits[0]) if digits else 0
 
 
 def free_address_space() -> float:
@@ -251,6 +220,30 @@ def disk_bytes() -> int:
         return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     except (OSError, ValueError):  # Python turns EINVAL into ValueError
         return 0
+
+
+def sleeps() -> int:
+    """Return how often this thread has given up its CPU to wait for something."""
+    try:
+        return resource.getrusage(resource.RUSAGE_THREAD if LINUX else 0).ru_nvcsw
+    except (OSError, ValueError):
+        return 0
+
+
+@contextmanager
+def machine_lock(name: str) -> Iterator[bool]:
+    """Try to hold a lock within this block. It gives False only if another process has that lock.
+
+    The lock is the name of an abstract socket, so it needs no file and ends with its process.
+    """
+    with ExitStack() as held:
+        is_taken = False
+        try:
+            if LINUX:
+                held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0{name}")
+        except OSError as error:
+            is_taken = error.errno == errno.EADDRINUSE
+        yield not is_taken
 
 
 def has_gil() -> bool:

@@ -9,7 +9,7 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..errors import OptionError
@@ -18,7 +18,7 @@ from ..storage import files
 from .file_tables import FileTable
 from .positions import PositionLock
 
-PathOf = Callable[[int], Any]  # returns a sample's path, several paths, or None
+PathOf = Callable[[Any], Any]  # returns a sample's path, several paths, or None
 
 
 def check_path_of(path_of: object) -> None:
@@ -37,17 +37,14 @@ def given_paths(path_of: PathOf, key: Any) -> list[str | bytes]:
 
 
 class PrefetchReader:
-    """Brings files into the page cache, for a dataset that opens them itself.
-
-    Every source of paths is a `PathOf`, and reaches the pipeline through this class.
-    """
+    """Brings files into the page cache, for a dataset that opens them itself."""
 
     def __init__(self, path_of: PathOf) -> None:
         self._path_of = path_of
 
-    def prefetch(self, keys: Iterable[Any]) -> int:
-        """Read the files of these samples, and count their bytes."""
-        return sum(files.pull(path) for key in keys for path in given_paths(self._path_of, key))
+    def prefetch(self, key: Any) -> int:
+        """Read the files of a sample, and count their bytes."""
+        return sum(map(files.pull, given_paths(self._path_of, key)))
 
 
 class ByteReader(ABC):

@@ -7,9 +7,11 @@ import inspect
 import operator
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from ..batch.records import BatchRequest
 from ..errors import DatasetError, name_sample
 from ..event_loop import EventLoop
 from ..imaging import context
@@ -76,6 +78,22 @@ class SampleSource:
     def direct_files(self) -> FileTable | None:
         """The table that the reader reads, unless it calls a user's `read`."""
         return self.reader.table if isinstance(self.reader, FileReader) else None
+
+    @property
+    def local_paths(self) -> PathOf | None:
+        """What gives a sample's own files on this machine, unless that has to be learnt."""
+        if (table := self.direct_files) and table.kind == "files":
+            return lambda index: table.filesystem.local(table.paths[index])
+        return self._path_of
+
+    @property
+    def opens_unknown_files(self) -> bool:
+        """Whether the dataset's code may open files that no reader knows of."""
+        return self.traits.runs_user_code and self.reader is None
+
+    def keys_of(self, request: BatchRequest) -> Sequence[Any]:
+        """Return the key of each sample of a batch."""
+        return request.indices.tolist()  # type: ignore[no-any-return]
 
     @property
     def size(self) -> int:

@@ -17,6 +17,10 @@ _STARVED = 0.25  # decoders that wait for reads this much of the time have outru
 _STRAY_BYTES = 1 << 20  # a cold start reads this much of the libraries
 
 _PACK = 'make one file of them with `shmloader pack`, and pass shuffle="blocks"'
+_SWEPT = (
+    "The files were not in the page cache, so they were read in the order in which they lie. Later "
+    "epochs will be faster."
+)
 
 _MOST = 0.5  # of the CPU time
 _NOTICEABLE = 0.5  # milliseconds for each image; a step that only adds to the plan takes far less
@@ -67,6 +71,10 @@ def verdict(
     steady = stats.seconds - (stats.first_batch_seconds or 0)
     if waited < _KEEPS_UP * steady:
         return "consumer", _advice_if_keeping_up(stats)
+    if stats.sweep_seconds > _STARVED * stats.seconds:
+        return "storage", _SWEPT
+    if stats.paths_learnt is False and usage.decoders_blocked > _STARVED * usage.decoding:
+        return "storage", path_of_advice(wording)
     if not stats.parameters.get("n_decoders"):
         times = {
             "storage": usage.reading,
@@ -79,7 +87,10 @@ def verdict(
     starved = usage.decoders_starved > _STARVED * (usage.decoders_starved + usage.decoding)
     blocked = usage.decoders_blocked > _STARVED * usage.decoding
     # A __getitem__ reads inside the decoder, so there a slow disk blocks the decoder.
-    if starved or (blocked and not stats.read_ring and read_from(usage, None) == "disk"):
+    is_from_disk = not stats.read_ring and read_from(usage, None) == "disk"
+    if blocked and is_from_disk and not (usage.bytes_read or stats.paths_learnt):
+        return "storage", path_of_advice(wording)
+    if starved or (blocked and (is_from_disk or (stats.paths_learnt and usage.bytes_read))):
         return "storage", _storage_advice(
             usage, storage, given, wording, reads_separately=bool(stats.read_ring)
         )
@@ -119,6 +130,13 @@ def read_from(usage: Usage, storage: str | None) -> str | None:
     return "page cache" if storage else "page cache or network"
 
 
+def path_of_advice(wording: Wording) -> str:
+    return (
+        "__getitem__ waits for its files, and the loader has not learnt their paths. To have them "
+        f"read ahead, pass a function such as path_of=lambda i: paths[i]{wording.where}."
+    )
+
+
 def _storage_advice(
     usage: Usage,
     storage: str | None,
@@ -128,17 +146,12 @@ def _storage_advice(
     reads_separately: bool,
 ) -> str:
     origin = read_from(usage, storage)
-    if not usage.bytes_read and origin == "disk":
-        return (
-            f"__getitem__ waits for reads from the disk: pass path_of={wording.where} to have its "
-            "files read ahead."
-        )
     remedies = []
-    if given["read_slots"] and usage.readers_putting > usage.reading:
+    if given.get("read_slots") and usage.readers_putting > usage.reading:
         remedies.append("raise read_slots or leave it at None")
-    elif given["n_readers"]:
+    elif given.get("n_readers"):
         remedies.append("raise n_readers or leave it at None")
-    if origin == "disk" and given["shuffle"] is True:
+    if origin == "disk" and given.get("shuffle") is True:
         if storage == "files":
             remedies.append(_PACK)
         else:

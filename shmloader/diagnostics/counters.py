@@ -29,6 +29,8 @@ class EpochCounters:
         self.batch_ring: RingSize | None = None
         self.copies = self.side_path_samples = 0
         self._cache_hits = self.cache_bytes = 0
+        self.paths_learnt: bool | None = None
+        self.swept_bytes, self.sweep_seconds = 0, 0.0
         self._epoch, self._given, self._storage = epoch, parameters, storage
         self._usage = self._usage_at_first_batch = Usage()
         self._images = self._batches = self._native = self._fallbacks = 0
@@ -108,6 +110,9 @@ class EpochCounters:
             step_times=profile.step_times(),
             source_formats=dict(profile.files.most_common()),
             source_megapixels=profile.megapixels,
+            paths_learnt=self.paths_learnt,
+            swept_bytes=self.swept_bytes,
+            sweep_seconds=self.sweep_seconds,
         )
         if self._first_batch is None:
             return stats

@@ -43,6 +43,21 @@ class Usage(NamedTuple):
         )
 
 
+class SlowReads(NamedTuple):
+    """What was read in a period in which the samples mostly waited for their files."""
+
+    nanoseconds: int = 0
+    files: int = 0
+    bytes: int = 0
+
+    @property
+    def files_per_second(self) -> float:
+        return 1e9 * self.files / self.nanoseconds
+
+    def plus(self, later: SlowReads) -> SlowReads:
+        return SlowReads._make(map(operator.add, self, later))
+
+
 @dataclass(slots=True)
 class Tally:
     """What was counted while some tasks were loaded."""

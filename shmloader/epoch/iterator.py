@@ -7,6 +7,7 @@ the progress.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -28,6 +29,7 @@ from ..errors import DatasetError, ShmLoaderError, WorkerError, WorkersInterrupt
 from ..options import Options
 from ..pipeline.job import Job, Launch
 from ..pipeline.pipeline import Pipeline
+from ..prefetch.planner import Planner, Subject
 from ..rng.seeds import WeightedChoice
 from .failures import FailureLog
 from .sampler import BatchSampler, Progress
@@ -74,6 +76,10 @@ class EpochIterator(Iterator[Any]):
         self._first = self._load_position = config.progress.position  # of the next batch to load
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
         self._aborted = self._finished = self._timed_out = False
+        reserved = 0 if config.options.cache_dir else int(config.options.cache or 0)
+        keys_used = functools.partial(config.sampler.keys_used, config.source.dataset)
+        subject = Subject(config.source.dataset, config.source.local_paths, keys_used, reserved)
+        self._planner = Planner(subject, counters)
         self._last_error: Exception | None = None  # to be raised after the last batch
         # Stateful workers start before the sampler is read, which might change the dataset.
         self._has_stateful_workers = config.source.traits.is_stateful and not config.inline
@@ -157,7 +163,7 @@ class EpochIterator(Iterator[Any]):
         if self._has_stateful_workers and not self.prefetcher.pipeline:
             raise WorkerError(_STATE_LOST)
         asked, config = time.perf_counter(), self._config
-        pipeline = self.prefetcher.seek(config, self._epoch, self._load_position, self.counters)
+        pipeline = self._seek(config, self._epoch, self._load_position)
         try:
             batch = self._sampler.note_result(self._wait_for_batch(pipeline))
         except WorkersInterrupted:
@@ -177,16 +183,29 @@ class EpochIterator(Iterator[Any]):
         self._raise_if_aborted()  # close() may have emptied the slot
         return batch
 
+    def _seek(self, config: EpochConfig, epoch: int, position: int) -> Pipeline | InlinePipeline:
+        pipeline = self.prefetcher.seek(config, epoch, position)
+        pipeline.report_to(self.counters, self._planner)
+        return pipeline
+
     def _wait_for_batch(self, pipeline: Pipeline | InlinePipeline) -> LoadedBatch:
-        timeout, since = self._config.timeout, time.monotonic()
+        timeout, since, has_swept = self._config.timeout, time.monotonic(), False
         while (seconds := since + (timeout or math.inf) - time.monotonic()) > 0:
             self.prefetcher.submit(at_least=1)
             if (batch := pipeline.get(seconds)) is not None:
                 return batch
+            if not has_swept and self._planner.may_sweep and isinstance(pipeline, Pipeline):
+                check = functools.partial(self._check_while_sweeping, pipeline)
+                if has_swept := self._planner.sweep(pipeline.paused, check):
+                    since = time.monotonic()
             if self._has_stateful_workers:  # in PyTorch, any worker's batch restarts the clock
                 since = max(since, pipeline.last_arrival)
         self._timed_out = True
         raise WorkerError(f"DataLoader timed out after {timeout} seconds")
+
+    def _check_while_sweeping(self, pipeline: Pipeline) -> None:
+        self._raise_if_aborted()
+        pipeline.poll()
 
     def _take(self) -> LoadedBatch | None:
         """Return the oldest loaded batch, or None if there is none or it is to be left out."""
@@ -211,9 +230,7 @@ class EpochIterator(Iterator[Any]):
             config = self._config._replace(sampler=sampler)
             for request in itertools.islice(sampler.requests(self._epoch), _LAYOUT_TRIES):
                 self._raise_if_aborted()
-                pipeline = self.prefetcher.seek(
-                    config, request.epoch, request.position, self.counters
-                )
+                pipeline = self._seek(config, request.epoch, request.position)
                 failed = self._wait_for_batch(pipeline).failed
                 if layout := pipeline.batch_format.layout:
                     config.batch_format.layout = layout
@@ -228,7 +245,7 @@ class EpochIterator(Iterator[Any]):
         with self.prefetcher.lock():
             were_running = self.prefetcher.is_running()
             try:
-                self.prefetcher.seek(self._config, self._epoch, self._load_position, self.counters)
+                self._seek(self._config, self._epoch, self._load_position)
                 error = self._sampler.note_start()
                 self.prefetcher.submit()
             except BaseException:
@@ -295,9 +312,7 @@ class Prefetcher:
                 self.close()
             return self.pipeline is not None
 
-    def seek(
-        self, config: EpochConfig, epoch: int, position: int, counters: EpochCounters
-    ) -> Pipeline | InlinePipeline:
+    def seek(self, config: EpochConfig, epoch: int, position: int) -> Pipeline | InlinePipeline:
         """Return a pipeline whose next batch is the one at `position` in `epoch`.
 
         This starts the workers if there are none, or if the running ones do not fit `config`.
@@ -318,7 +333,6 @@ class Prefetcher:
                 with interrupts.postponed():
                     pipeline = self.pipeline = Pipeline(job, config.launch)
                 pipeline.start_decoders()
-        pipeline.report_to(counters)
         oldest = pipeline.pending[0] if pipeline.pending else None
         is_there = oldest is not None and (oldest.epoch, oldest.position) == (epoch, position)
         if sampler != self._sampler or not (is_there or config.inline):

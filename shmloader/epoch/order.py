@@ -7,9 +7,10 @@ that, so changing any value that this module or `splits` returns needs a new `VE
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,6 +131,10 @@ class OrderSampler(BatchSampler):
         with suppress(OptionError):  # a resumed epoch may split evenly where a whole one does not
             for later in itertools.count(epoch + 1) if self.batches_left(0) else ():
                 yield from self.requests(later)
+
+    def keys_used(self, dataset: Any) -> Sequence[int] | None:
+        keys = self.weights.likely(self.size) if self.weights else range(self.size)
+        return None if self.block else keys  # blocks are read in order anyway
 
     def for_layout(self) -> OrderSampler | None:
         if not self.may_be_empty:

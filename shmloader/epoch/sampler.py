@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..batch.records import BatchRequest, LoadedBatch
 from ..errors import warn
@@ -41,6 +42,10 @@ class BatchSampler(ABC):
     def requests_after(self, epoch: int) -> Iterator[BatchRequest]:
         """Yield the batches of later epochs, if they are known, for persistent workers."""
         return iter(())
+
+    def keys_used(self, dataset: Any) -> Sequence[Any] | None:
+        """Return keys of which all ranks together load most in an epoch, if any are known."""
+        return None
 
     def for_layout(self) -> BatchSampler | None:
         """Return a sampler whose batches may be loaded only to learn the shapes of the samples.

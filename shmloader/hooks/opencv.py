@@ -16,6 +16,7 @@ import numpy as np
 from ..cache.pixels import Record, current_cache
 from ..cache.store import key_of
 from ..imaging.pillow import Data
+from ..storage import opens
 from . import decoders
 from .decoders import AS_STORED, FORMATS, Decoder, Request
 from .patches import Library, Patch
@@ -100,6 +101,10 @@ class Hook:
 class _Imread(Hook):
     parameters = "filename", "flags"
     default_flags = _COLOR
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        opens.note(arguments[0] if arguments else keywords.get("filename"))
+        return super().__call__(*arguments, **keywords)
 
     def _read(self, source: Any) -> bytes | None:
         is_path = isinstance(source, pathlib.PurePath) and _takes_paths()

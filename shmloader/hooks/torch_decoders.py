@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from ..cache.pixels import Record
+from ..storage import opens
 from . import decoders, tensors
 from .decoders import AS_STORED, Decoder, Request
-from .patches import Library, Patch
+from .patches import Function, Library, Patch
 
 _TORCHVISION, _TORCHCODEC = "torchvision.io.image", "torchcodec.decoders._image_decoders"
 
@@ -105,8 +106,22 @@ def _patch(package: str, owner: Any, attribute: str) -> Patch:
         read = functools.partial(_read, arguments[0])
         return _decoder(package, name, operator, options).answer(read, by_library)
 
+    return _operator_patch(owner, attribute, call)
+
+
+def _read_file_patch(owner: Any) -> Patch:
+    operator = owner.read_file
+
+    def call(_: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        opens.note(arguments[0] if arguments else None)
+        return operator(*arguments, **keywords)
+
+    return _operator_patch(owner, "read_file", call)
+
+
+def _operator_patch(owner: Any, attribute: str, call: Function) -> Patch:
     # TorchScript knows an operator by its class, so the hook is a copy with a subclass of that.
-    kind = type(operator)
+    kind = type(operator := getattr(owner, attribute))
     hook: Any = object.__new__(type(kind.__name__, (kind,), {"__call__": call}))
     vars(hook).update(vars(operator), _unhooked=operator)
     return Patch(owner, attribute, operator, hook)
@@ -128,7 +143,10 @@ def _library(package: str, module: str, title: str, prefix: str) -> Library:
         return None if "decode_jpeg" in operators() else "its decoders are missing or replaced"
 
     def make_patches() -> list[Patch]:
-        return [_patch(package, owner(), prefix + name) for name in operators()]
+        reads = (
+            [_read_file_patch(owner())] if _is_operator(getattr(owner(), "read_file", 0)) else []
+        )
+        return [*reads, *(_patch(package, owner(), prefix + name) for name in operators())]
 
     def explain() -> str:
         if reason := why_unfit():

@@ -11,7 +11,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from .. import system
 from ..batch.layout import Columns, Layout
 from ..errors import warning_sink
 from ..memory.ring import Ring
+from ..storage.opens import Opened, OpenWatch
 from .ipc import messages
 from .ipc.channel import Channel
 from .ipc.messages import NOT_STORED, TASK, BatchRing, FatalError, ReadRing, Run, RunDone
@@ -107,6 +108,8 @@ class _Decoder(Worker):
         if not self._may_be_abandoned:  # a native call holds the token
             self.status = status_table.entry(worker_id)
         self._runs: deque[Run] = deque()
+        self._is_paused = False
+        self._watch = OpenWatch(self._report_opened) if job.source.opens_unknown_files else None
         self._read_ring = memoryview(b"")
         self._reserved_ring: Ring | None = None  # the batch ring, unless it is sparse
 
@@ -125,10 +128,19 @@ class _Decoder(Worker):
 
     def _load(self, loader: RunLoader, run: Run) -> RunDone:
         self._started = self._clocks()
-        report = loader.load(self._tasks_of(run), run.slot)
+        with self._watch.watching() if self._watch else nullcontext():
+            report = loader.load(self._tasks_of(run), run.slot)
         self._status_table.clear(self._worker_id)
         wall, cpu, blocked, from_disk = map(operator.sub, self._clocks(), self._started)
         return RunDone(wall, cpu, max(0, blocked), from_disk, report.dumps())
+
+    def _report_opened(self, opened: list[Opened]) -> None:
+        """Tell the consumer what slow samples open, and wait here while it sweeps the disk."""
+        self._feeder.send(messages.OpenedFiles(pickle.dumps(opened)))
+        with suppress(DecoderCancelled):  # the batch is finished first, as in PyTorch
+            self._receive(wait=False)
+            while self._is_paused:
+                self._receive()
 
     def _clocks(self) -> tuple[int, int, int, int]:
         blocked = self._blocked.nanoseconds()
@@ -145,15 +157,17 @@ class _Decoder(Worker):
             self._reserved_ring.map_pages(run.slot)
         return run
 
-    def _receive(self) -> None:
+    def _receive(self, *, wait: bool = True) -> None:
         """Wait for messages from the feeder, and store what they carry."""
         try:
-            received = self._feeder.receive()
+            received = self._feeder.receive(wait=wait)
         except EOFError:
             raise DecoderCancelled from None
         for message in received:
             if isinstance(message, Run):
                 self._runs.append(message)
+            elif isinstance(message, messages.Pause):
+                self._is_paused = bool(message.is_paused)
             elif isinstance(message, ReadRing):
                 self._read_ring = memoryview(self._job.resources.map(message).block.mapping)
             elif isinstance(message, BatchRing):

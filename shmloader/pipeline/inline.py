@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .. import system
@@ -15,6 +16,8 @@ from ..diagnostics.counters import EpochCounters
 from ..diagnostics.usage import Usage
 from ..errors import is_quit
 from ..options import Options
+from ..prefetch.inline import InlinePrefetch
+from ..prefetch.planner import Planner
 from .fetcher import reader_for
 from .job import Job
 from .reports import BatchOutcome, Report
@@ -63,7 +66,7 @@ class InlinePipeline:
     def __init__(self, job: Job) -> None:
         self.batch_format = job.batch_format
         self.pending: deque[BatchRequest] = deque()
-        self._job = job
+        self._job, self._counters = job, EpochCounters(0, {})
         self._worker = _Caller(job)
         self._loader = run_loader_for(job, self._worker)
 
@@ -76,7 +79,12 @@ class InlinePipeline:
         worker.reading = worker.bytes_read = 0
         started, from_disk = time.monotonic_ns(), system.disk_bytes()
         try:
-            with job.source.connections_kept(), fetcher.hooks(), fetcher.generators_restored():
+            with (
+                job.source.connections_kept(),
+                fetcher.hooks(),
+                fetcher.generators_restored(),
+                self._prefetching(request),
+            ):
                 report = self._load(request)
             columns = worker.slots[0] if worker.slots else []
         finally:
@@ -106,8 +114,14 @@ class InlinePipeline:
     def can_serve(self, source: SampleSource, options: Options) -> bool:
         return True
 
-    def report_to(self, counters: EpochCounters) -> None:
-        self._counters = counters
+    def report_to(self, counters: EpochCounters, planner: Planner) -> None:
+        if counters is not self._counters:
+            self._counters, self._prefetch = counters, InlinePrefetch(planner)
+
+    def _prefetching(self, request: BatchRequest) -> AbstractContextManager[None]:
+        source = self._job.source
+        may_open_files = source.opens_unknown_files or source.reader
+        return self._prefetch.loading(source.keys_of(request)) if may_open_files else nullcontext()
 
     def _load(self, request: BatchRequest) -> Report:
         indices = request.indices.tolist()

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from .. import interrupts, system
+from .. import interrupts
 from ..batch.formats import WrittenRows
 from ..batch.records import BatchRequest, LoadedBatch
 from ..datasets.source import SampleSource
 from ..diagnostics.counters import EpochCounters
-from ..diagnostics.usage import Usage
-from ..errors import DatasetError, Failure, ShmLoaderError, WorkerError, describe_exit, warn
-from ..imaging.settings import user_plugins
+from ..diagnostics.usage import SlowReads, Usage
+from ..errors import Failure, ShmLoaderError, WorkerError, describe_exit, warn
 from ..memory.leases import Leases
 from ..memory.ring import Ring, RingSize
 from ..options import Options
-from .backends.pickling import PickledJob, dump_job
-from .backends.processes import ProcessWorkers
+from ..prefetch.planner import Planner
+from .backends.choice import start_workers
 from .backends.worker_group import NOTICE_AFTER, WorkerGroup, slow_start
 from .ipc import messages
 from .ipc.channel import wait_for
@@ -63,8 +63,10 @@ class Pipeline:
         self._growth: RingGrowth | None = None
         self._capacity = Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._counters = EpochCounters(0, {})
+        self._planner: Planner | None = None
+        self._announced = 0  # the paths of all batches with a lower id have been sent
         self._period = 0  # counts the calls of `report_to`, to tell which one a Usage belongs to
-        self._workers = _start_workers(job, launch)
+        self._workers = start_workers(job, launch)
         self.on_close = [job.resources.forget_rings]  # these are called last to first
         # The cleanup must not refer to the dataset, which may itself refer to the loader.
         cleanup = functools.partial(_close, self._workers, self.on_close)
@@ -93,6 +95,7 @@ class Pipeline:
         for request in requests:
             feeder.post(messages.Request.of(self._oldest_id + len(self.pending), request))
             self.pending.append(request)
+        self._send_paths()
         feeder.flush(wait=False)
         self._workers.control.flush()  # a fresh interpreter waits for its job
 
@@ -173,8 +176,44 @@ class Pipeline:
             return True
         return (job.size, job.options, self._steps) == (source.size, options, source.steps)
 
-    def report_to(self, counters: EpochCounters) -> None:
-        """Add all statistics to `counters` from now on."""
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this block, the workers leave slow storage to this process, which may `poll`."""
+        try:
+            self._tell_feeder(messages.Pause(True))
+            self.is_waiting = True
+            yield
+            self.is_waiting = False
+        finally:
+            self._tell_feeder(messages.Pause(False))
+
+    def poll(self) -> None:
+        """Raise WorkerError if the workers have failed."""
+        self.is_waiting = False
+        self._listen(0)
+        self.is_waiting = True
+
+    def _tell_feeder(self, message: messages.Message) -> None:
+        with interrupts.postponed(), suppress(OSError):  # the pipeline may have been closed
+            self._workers.feeder.send(message)
+
+    def _send_paths(self) -> None:
+        """Tell the feeder which files the pending batches will open, if that is known and helps."""
+        if not (self._planner and self._planner.prefetches):
+            return
+        for batch_id, request in enumerate(self.pending, self._oldest_id):
+            if batch_id >= self._announced and batch_id not in self._ready:
+                paths = self._planner.paths_for(self._job.source.keys_of(request))
+                if joined := os.fsencode("\0".join(paths)):
+                    self._workers.feeder.post(messages.Paths(batch_id, joined))
+                self._announced = batch_id + 1
+
+    def _upcoming_keys(self) -> Sequence[Any]:
+        return self._job.source.keys_of(self.pending[-1]) if self.pending else ()
+
+    def report_to(self, counters: EpochCounters, planner: Planner) -> None:
+        """From now on, add all statistics to `counters`, and tell `planner` of slow storage."""
+        self._planner = planner
         if counters is not self._counters:
             self._counters, self._period = counters, self._period + 1
             self._workers.feeder.post(messages.EpochStarted(self._period))
@@ -254,6 +293,10 @@ class Pipeline:
             self._counters.add(message if is_current else Usage(restarts=message.restarts))
             if self._growth:
                 self._growth.note(message, was_awaited=was_awaited)
+        elif isinstance(message, messages.OpenedFiles) and self._planner:
+            self._planner.observe(pickle.loads(message.pickled), self._upcoming_keys)
+        elif isinstance(message, SlowReads) and self._planner:
+            self._planner.note_slow_reads(message)
         elif isinstance(message, messages.BatchRing):
             self._map_ring(message)
         elif isinstance(message, Capacity):
@@ -311,43 +354,3 @@ def _close(workers: WorkerGroup, on_close: list[Callable[[], None]]) -> None:
         workers.stop()
         while on_close:
             on_close.pop()()
-
-
-def _start_workers(job: Job, launch: Launch | None) -> WorkerGroup:
-    """Start the job's workers as threads or processes, and return them."""
-    if launch:
-        from .backends.contexts import ContextWorkers
-
-        return ContextWorkers(job, launch)
-    if job.options.in_threads:
-        from .backends.threads import ThreadWorkers  # it imports all of the workers' code
-
-        return ThreadWorkers(job)
-    return ProcessWorkers(job, _pickle_unless_forking(job))
-
-
-def _pickle_unless_forking(job: Job) -> PickledJob | None:
-    """Return the job for a fresh interpreter, or None if the workers are to be forked.
-
-    A fresh interpreter inherits nothing from the training process, but imports users' code slowly.
-    """
-    context = job.options.multiprocessing_context
-    if context == "fork":
-        return None
-    prefers_fork = (
-        job.source.traits.runs_user_code or user_plugins() or job.source.protocols.needs_fork
-    )
-    if context == "spawn" or not system.LINUX or not prefers_fork:
-        return dump_job(job)
-    from .backends.threads import may_hold_locks
-
-    if may_hold_locks():
-        try:
-            return dump_job(job)
-        except DatasetError:
-            warn(
-                "This dataset cannot be pickled, so its workers are forked while another loader's "
-                "threads run. They will hang if they inherit a held lock. Use the same backend "
-                "for both loaders."
-            )
-    return None

@@ -18,6 +18,7 @@ from ..diagnostics import decodes, timing
 from ..errors import Failure, warn
 from ..imaging import engines, runs
 from ..imaging.pillow import Data
+from ..storage import opens
 from .fetcher import Fetcher
 from .job import Job
 from .reports import Report
@@ -68,6 +69,7 @@ class RunLoader:
         self.fetcher = Fetcher(job)
         self._worker = worker
         self._timer = timing.TaskTimer()
+        self._loads_batches = job.source.traits.loads_batches  # it reports each sample itself
 
     def load(self, tasks: list[Task], slot: int) -> Report:
         """Do each task, or else report why it failed."""
@@ -94,6 +96,8 @@ class RunLoader:
                     raise
                 report.failures[task.row] = Failure.of(error)
             data = value = None  # free them before the next load
+            if not self._loads_batches:
+                opens.loaded((task.sample,))
 
 
 class CollatedLoader(RunLoader):

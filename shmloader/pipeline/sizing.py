@@ -28,7 +28,7 @@ _SPARSE_SLOT_BYTES, _SPARE_SLOTS = 1024 * _MIB, 4
 _HELD_BYTES_PER_DECODER, _HELD_FILES_PER_DECODER, _HELD_TINY_FILES = 9 * _MIB, 64, 512
 _HELD_BYTES_FOR_READERS = 512 * _MIB  # for all those that are added while storage is slow
 _PIECE_BYTES = 4 * _MIB
-_PREFETCHED_FILES = 256  # how far the readers may get ahead with path_of
+_PREFETCHED_FILES = 256
 
 # With these, three late batches in a row are enough for the last slot, and so is one in four.
 _DECAY, _ENOUGH = 0.9, 2.5
@@ -53,9 +53,16 @@ def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
     return options.n_readers or max(4, min(n_decoders, 32))
 
 
-def most_readers(options: Options, n_readers: int) -> int:
-    """Return the limit for adding readers."""
-    most = min(_MAX_READERS, options.read_slots or _MAX_READERS, _free_descriptors() // 3)
+def prefetching_readers(options: Options, n_decoders: int) -> int:
+    """Return the number to start with if they only prefetch, which takes no memory of ours."""
+    most = most_readers(options, 4, loads_batches=True)
+    return options.n_readers or min(max(32, n_decoders), most)
+
+
+def most_readers(options: Options, n_readers: int, *, loads_batches: bool) -> int:
+    """Return the limit for adding readers. With `loads_batches`, a read slot has many files."""
+    files = None if loads_batches else options.read_slots
+    most = min(_MAX_READERS, files or _MAX_READERS, _free_descriptors() // 3)
     return options.n_readers or max(n_readers, most)
 
 
@@ -70,10 +77,13 @@ def piece(mean_bytes: float | None) -> int | None:
     return None if mean_bytes is None else max(1, min(1024, int(_PIECE_BYTES / max(1, mean_bytes))))
 
 
+def prefetched_files(n_readers: int) -> int:
+    """Return how far the readers may get ahead with `path_of`."""
+    return _PREFETCHED_FILES + 2 * n_readers
+
+
 def held_files(n_decoders: int, first_readers: int, n_readers: int, bytes_each: int) -> int:
-    """Return how many files may wait for the decoders. Prefetched ones take no bytes."""
-    if not bytes_each:
-        return _PREFETCHED_FILES + 2 * n_readers
+    """Return how many files may wait in the read ring."""
     most = max(_HELD_TINY_FILES, _HELD_FILES_PER_DECODER * n_decoders)
     files = min(most, _HELD_BYTES_PER_DECODER * n_decoders // bytes_each)
     least = _RUNS_WITH_ROWS * n_decoders + first_readers

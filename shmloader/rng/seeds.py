@@ -73,6 +73,11 @@ class WeightedChoice:
         numbers = _random_words(start, stop, mix(_DRAWS, seed, epoch)) % self._ends[-1]
         return np.asarray(self._ends.searchsorted(numbers, "right"), np.int64)
 
+    def likely(self, draws: int) -> list[int] | None:
+        """Return the samples that have a weight, unless most would be missed by so few draws."""
+        samples = np.flatnonzero(np.diff(self._ends, prepend=np.uint64(0)))
+        return samples.tolist() if 2 * draws >= len(samples) else None
+
     def others(self, index: int, key: int) -> Iterator[int]:
         """Draw samples other than `index`, each at most once. `key` decides which."""
         left, removed = int(self._ends[-1]), []

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import stat
 import sys
+import threading
 import time
 from array import array
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from .. import system
 from ..errors import ImageError
@@ -22,7 +25,7 @@ else:
 # The bytes of many paths, end to end, and the int64 offsets at which they start or end.
 EncodedPaths = tuple[memoryview, memoryview]
 
-_MAX_PREFETCH_BYTES = 64 << 20  # for each file, as a dataset may need only part of a long video
+MOST_PULLED = 64 << 20  # for each file, as a dataset may need only part of a long video
 _discarded = bytearray(1 << 18)  # nothing reads it, so threads can share it
 
 
@@ -103,17 +106,42 @@ def version(path: str) -> str | None:
     return f"{path} {status.st_ino} {status.st_size} {status.st_mtime_ns} {changed}"
 
 
-def pull(path: str | bytes) -> int:
+def pull(path: str | bytes, most: int = MOST_PULLED) -> int:
     """Read a file into the page cache, and return the number of bytes read."""
     if not stat.S_ISREG((status := os.stat(path)).st_mode):
         return 0  # reading a pipe would take its data from the dataset
-    length = 0
-    with open(path, "rb", 0) as file:
-        while length < min(status.st_size, _MAX_PREFETCH_BYTES) and (
-            count := file.readinto(_discarded)
-        ):
+    length, buffers = 0, [memoryview(_discarded)[:most]]
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        while length < min(status.st_size, most) and (count := os.readv(fd, buffers)):
             length += count
+    finally:
+        os.close(fd)
     return length
+
+
+def pull_all(paths: Sequence[str], threads: int) -> int:
+    """Do `pull` for several files at once, and return their bytes. Those that fail count as 0."""
+    waiting, lengths = deque(paths), [0]
+
+    def work() -> None:
+        with suppress(IndexError):  # none is waiting
+            while True:
+                with suppress(OSError, ValueError):
+                    lengths.append(pull(waiting.popleft()))
+
+    started: list[threading.Thread] = []
+    try:
+        with suppress(RuntimeError):  # no more threads can be started
+            while waiting and len(started) < min(threads, len(paths)) - 1:
+                (thread := threading.Thread(None, work, "shmloader-reader", daemon=True)).start()
+                started.append(thread)
+        work()
+    finally:
+        waiting.clear()
+    for thread in started:
+        thread.join()
+    return sum(lengths)
 
 
 def check_size(size: int, limit: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 import operator
@@ -17,6 +18,7 @@ from ..epoch.sampler import BatchSampler
 from ..errors import OptionError
 from ..pipeline.ipc.messages import dumps
 from ..rng.seeds import MOST_SUBSTITUTES, SPARES, mix
+from .coverage import keys_used
 from .state import SamplerSetup
 
 _POOL = 4096  # keys
@@ -137,6 +139,13 @@ class TorchSampler(BatchSampler):
         if self._ended:
             return max(1, self._samples_read)
         return max(1, self._samples_read, self._setup.estimate_samples(self._largest_batch))
+
+    def keys_used(self, dataset: Any) -> Sequence[Any] | None:
+        return self._keys_used
+
+    @functools.cached_property
+    def _keys_used(self) -> Sequence[Any] | None:
+        return keys_used(self._setup.sampler, self._setup.dataset, self._largest_batch)
 
     def skip(self, batches: int) -> None:
         with suppress(StopIteration):

@@ -6,15 +6,14 @@ import numbers
 import operator
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from ..batch.records import FailedSample, LoadedBatch
-from ..datasets.readers import PathOf
+from ..batch.records import BatchRequest, FailedSample, LoadedBatch
 from ..datasets.source import BatchSource, SampleSource, Traits
 from ..diagnostics import timing
 from ..epoch.states import length_of
@@ -25,6 +24,7 @@ from ..hooks.translation import NotNative
 from ..imaging import context
 from ..rng.reseeding import warning_of_fixed_seed
 from ..rng.seeds import substitutes
+from ..storage import opens
 from . import internals
 from .arguments import Arguments
 from .batches import collation
@@ -70,12 +70,12 @@ class TorchSource(BatchSource):
 
         `never_empty` replaces one sample if all of a batch are skipped, as ranks need.
         """
-        path_of: PathOf | None = loader.extras.path_of or (native.path if native else None)
-        path_of = None if loader.is_stream else path_of
+        path_of = None if loader.is_stream else loader.extras.path_of
         super().__init__(loader.dataset, _traits_of(loader), path_of=path_of)
         self._where = ""  # names the worker in errors, and is empty in the training process
         self._init_error: Any = None  # if worker_init_fn raised, it is every batch's error
         self._native, self._seed = native, seed
+        self._watches_subsets = self.traits.runs_user_code and not is_patched(data.Subset)
         self._num_workers, self._worker_init_fn = loader.num_workers, loader.worker_init_fn
         self._collate_fn, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self._on_error, self._never_empty = loader.extras.options.on_error, never_empty
@@ -92,10 +92,15 @@ class TorchSource(BatchSource):
         return vars(self) | {"_path_of": None, "reader": None}
 
     def for_feeder(self) -> SampleSource:
-        path_of = self._path_of
-        if self._native and path_of == self._native.path:
-            path_of = list(map(path_of, range(self.size))).__getitem__
-        return BatchSource(None, self.traits, path_of=path_of)  # it needs no dataset, and no torch
+        # It needs no dataset, and no torch.
+        return BatchSource(None, self.traits, path_of=self._path_of)
+
+    def keys_of(self, request: BatchRequest) -> Sequence[Any]:
+        keys, _ = pickle.loads(request.keys) if self._num_workers else request.keys
+        return members(keys, batched=self._batched)
+
+    def path(self, index: int) -> str | None:
+        return self._native.path(index) if self._native else super().path(index)
 
     def start_worker(self, worker_id: int) -> None:
         self._where = f"in DataLoader worker process {worker_id}"
@@ -142,7 +147,9 @@ class TorchSource(BatchSource):
         elif (samples := self._fetch_what_loads(keys, spares, failed)) is None:
             return LoadedBatch(failed=failed)
         count = max(1, asked - sum(not each.replaced for each in failed))
-        return LoadedBatch(self._collate(samples), count, failed)
+        batch = LoadedBatch(self._collate(samples), count, failed)
+        opens.loaded(members(keys, batched=self._batched))  # for __getitems__ and collate_fn
+        return batch
 
     def _collate(self, samples: Any) -> Any:
         samples = samples if self._batched else samples[0]
@@ -157,7 +164,7 @@ class TorchSource(BatchSource):
 
     def _fetch(self, keys: Any) -> Any:
         """Return the samples for these keys."""
-        if self._has_getitems:
+        if self._has_getitems and not self._is_plain_subset(keys):
             return self.dataset.__getitems__(keys)
         return [self._sample(key) for key in keys]
 
@@ -165,10 +172,19 @@ class TorchSource(BatchSource):
     def _has_getitems(self) -> bool:
         return self._batched and not self._native and bool(getattr(self.dataset, "__getitems__", 0))
 
+    def _is_plain_subset(self, keys: Any) -> bool:
+        """Return whether `__getitems__` would only load each sample, unseen by `opens`."""
+        dataset = self.dataset
+        while type(dataset) is data.Subset and "__getitems__" not in vars(dataset):
+            dataset = dataset.dataset
+        is_plain = self._watches_subsets and not getattr(dataset, "__getitems__", None)
+        return is_plain and list not in map(type, keys)
+
     def _sample(self, key: Any) -> Any:
         is_native = self._native and isinstance(key, numbers.Integral)
         sample = self._native.sample(key) if self._native and is_native else self.dataset[key]
         pending.settle()
+        opens.loaded((key,))
         return sample
 
     def _fetch_what_loads(self, keys: Any, spares: list[Any], failed: list[FailedSample]) -> Any:

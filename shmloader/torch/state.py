@@ -50,7 +50,7 @@ class SamplerSetup:
     def __init__(self, loader: Arguments) -> None:
         self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.is_batched = loader.batch_sampler is not None
-        self._dataset = loader.dataset
+        self.dataset = loader.dataset
         self._inner, sizes = unwrapped(self.sampler), []
         while type(self._inner) is data.BatchSampler:
             sizes.append(self._inner.batch_size)
@@ -77,7 +77,7 @@ class SamplerSetup:
 
     @property
     def _size(self) -> int:
-        return length_of(self._dataset) or 0
+        return length_of(self.dataset) or 0
 
     @property
     def covers_dataset(self) -> bool:

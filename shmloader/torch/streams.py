@@ -7,7 +7,7 @@ replica has ended answers with no samples. The epoch ends when all have done so.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,13 @@ class StreamSource(TorchSource):
         self._samples: Iterator[Any] = iter(() if loader.num_workers else self.dataset)
         self._is_new = False  # whether `_samples` was made as the worker started, and is unused
         self._start_error: Exception | None = None  # if that failed
+
+    @property
+    def opens_unknown_files(self) -> bool:
+        return False  # no key says which
+
+    def keys_of(self, request: BatchRequest) -> Sequence[Any]:
+        return ()
 
     def name(self, index: int) -> str:
         return f"batch {index} of the stream"

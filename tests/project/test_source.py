@@ -16,6 +16,7 @@ ROWS = [  # from the top; any other module is below them all
     {"__init__", "__main__", "startup", "cli", "torch", "loader", "sequential"},
     {"epoch"},
     {"pipeline"},
+    {"prefetch"},
     {"batch", "cache", "datasets", "hooks", "transforms"},
     {"imaging", "storage", "memory", "rng", "diagnostics"},
 ]

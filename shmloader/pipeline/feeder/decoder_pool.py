@@ -56,14 +56,15 @@ class DecoderPool:
         poller: ChannelPoller,
         supervisor: Channel,
         on_layout: Callable[[messages.FoundLayout], None],
-        warn: Callable[[str], None],
+        to_consumer: Callable[[messages.Message], None],
     ) -> None:
         self._scheduler = scheduler
         self._status_table = status_table
         self._poller = poller
         self._supervisor = supervisor
-        self._on_layout, self._warn = on_layout, warn
+        self._on_layout, self._to_consumer = on_layout, to_consumer
         self._take_turns = job.source.traits.is_stateful
+        self._job_has_reader = job.source.reader is not None
         self._has_own_processes = not job.options.in_threads
         self._run_sizer = RunSizer(0.05)
         self._rings: list[messages.ReadRing | messages.BatchRing] = []
@@ -102,6 +103,13 @@ class DecoderPool:
         """Whether any decoder can take another run."""
         return min(self._depths[: self.count]) < RUNS_PER_DECODER
 
+    @property
+    def are_ahead_of_readers(self) -> bool:
+        """Whether a decoder lacks work until a read ends, or has begun a batch before its files."""
+        if self._job_has_reader:
+            return bool(self.idle) and self._scheduler.a_batch_slot_awaits_reads
+        return any(each.runs and each.runs[0][0].batch.unfetched for each in self._decoders)
+
     def take_restarts(self) -> int:
         """Return how many decoders were replaced since the last call."""
         restarts, self._restarts = self._restarts, 0
@@ -110,8 +118,11 @@ class DecoderPool:
     def announce(self, ring: messages.ReadRing | messages.BatchRing) -> None:
         """Send a ring to all present and future decoders. The pool will close its descriptor."""
         self._rings.append(ring)
+        self.tell_all(ring)
+
+    def tell_all(self, message: messages.Message) -> None:
         for decoder in self._decoders:
-            self._poller.post(decoder.channel, ring)
+            self._poller.post(decoder.channel, message)
 
     def hand_out(self, longest: int) -> None:
         """Send runs of at most `longest` tasks to the decoders, to the idle ones first."""
@@ -213,8 +224,8 @@ class DecoderPool:
             decoder.has_started = True
         elif isinstance(message, messages.FoundLayout):
             self._on_layout(message)
-        elif isinstance(message, messages.Notice):
-            self._warn(message.text.decode())
+        elif isinstance(message, messages.Notice | messages.OpenedFiles):
+            self._to_consumer(message)
         elif isinstance(message, messages.FatalError):
             raise message.error()
 

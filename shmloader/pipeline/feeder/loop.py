@@ -13,16 +13,20 @@ import traceback
 from contextlib import ExitStack, closing, suppress
 
 from ... import system
+from ...datasets.readers import ByteReader
 from ...diagnostics.usage import Usage
 from ...errors import ShmLoaderError, WorkerError
 from .. import sizing
+from ..fetcher import reader_for
 from ..ipc import messages
 from ..ipc.channel import Channel, ChannelPoller
 from ..ipc.status_table import WorkerStatusTable
 from ..job import Job
 from ..reports import BatchOutcome
 from .decoder_pool import DecoderPool
+from .prefetch_stage import PrefetchStage
 from .read_stage import ReadStage
+from .ring_stage import RingStage
 from .scheduler import Batch, Scheduler
 from .watchdog import Watchdog
 
@@ -74,20 +78,25 @@ class _Feeder:
             self._poller,
             supervisor,
             self._open_batch_ring,
-            self._warn,
+            self._post_to_consumer,
         )
         with ExitStack() as first:  # the decoders must not wait for a slow read to stop
             first.callback(decoders.close)
-            self._read_stage = read_stage = ReadStage(job, scheduler, decoders.announce, self._warn)
+            self._read_stage = read_stage = self._make_read_stage()
             cleanup.callback(read_stage.readers.close)
             cleanup.push(first.pop_all())
         self._watchdog = Watchdog(job, read_stage.readers, decoders, self._warn)
         self._meter = Meter(scheduler, read_stage, decoders)
         self._capacity = messages.Capacity(job.n_readers, job.n_decoders, 0, 0)
         self._batch_rows = 4 * job.batch_format.rows  # a guess, until the batch ring exists
-        self._longest_run = 1
+        self._longest_run, self._is_paused = 1, False
         self._poller.watch(consumer, self._receive_from_consumer)
         self._poller.watch(read_stage.readers, read_stage.readers.clear_wakeup)
+
+    def _make_read_stage(self) -> ReadStage:
+        if isinstance(reader := reader_for(self._job), ByteReader):
+            return RingStage(self._job, self._scheduler, reader, self._decoders.announce)
+        return PrefetchStage(self._job, self._scheduler, self._warn)
 
     def serve(self) -> None:
         """Start the workers and run the loop. It ends only with an exception, normally EOFError."""
@@ -97,13 +106,14 @@ class _Feeder:
         if self._job.source.traits.loads_batches:
             self._open_sparse_ring()
         while True:
-            self._watchdog.check()
+            self._watchdog.check(is_paused=self._is_paused)
             self._read_stage.pass_on_what_is_read()
             self._report_batches()
             self._decoders.hand_out(self._longest_run)
             self._adapt()
             self._poller.flush()
-            self._read_stage.hand_out(self._longest_run, is_urgent=self._decoders.has_room)
+            if not self._is_paused:
+                self._read_stage.hand_out(self._longest_run, is_urgent=self._decoders.has_room)
             self._meter.observe()
             self._poller.wait(self._watchdog.interval)
 
@@ -114,6 +124,11 @@ class _Feeder:
         for message in self._consumer.receive(wait=False):
             if isinstance(message, messages.Request):
                 self._request(message)
+            elif isinstance(message, messages.Paths):
+                self._read_stage.add_paths(message)
+            elif isinstance(message, messages.Pause):
+                self._is_paused = bool(message.is_paused)
+                self._decoders.tell_all(message)
             elif isinstance(message, messages.Release):
                 self._scheduler.release(message.slot)
             elif isinstance(message, messages.Cancel):
@@ -150,9 +165,9 @@ class _Feeder:
         scheduler, decoders, read_stage = self._scheduler, self._decoders, self._read_stage
         if scheduler.has_batch_ring:
             decoders.adapt()
-            read_stage.adapt(
-                decoders_starve=bool(decoders.idle) and scheduler.a_batch_slot_awaits_reads
-            )
+            starve = decoders.are_ahead_of_readers and not self._is_paused
+            if slow_reads := read_stage.adapt(decoders_starve=starve):
+                self._post_to_consumer(slow_reads)
         capacity = read_stage.readers.count, decoders.count, *read_stage.size
         if capacity != self._capacity:
             self._capacity = messages.Capacity(*capacity)

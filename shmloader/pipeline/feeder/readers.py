@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import queue
 import threading
 import time
@@ -13,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ... import system
 from ...datasets.readers import AsyncReader, ByteReader, MethodReader, PrefetchReader, Reader
@@ -35,6 +34,14 @@ _READ_GRACE, _READ_CHECK = GRACE - EXIT_CHECK, 0.002  # seconds; the feeder must
 
 
 @dataclass(slots=True, eq=False)
+class Prefetch(Task):
+    """The reading of one sample's files into the page cache. It fills no row."""
+
+    key: Any = None
+    task: Task | None = None  # that is held back for it
+
+
+@dataclass(slots=True, eq=False)
 class ReadRun:
     """The tasks that one reader reads in order, and their results so far."""
 
@@ -49,6 +56,12 @@ class ReadRun:
     abandoned: bool = False
     coroutine: asyncio.Task[None] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Those of the samples that were read."""
+        read = (result for result in self.results if not isinstance(result, Failure))
+        return [result if isinstance(result, int) else len(result) for result in read]
 
 
 def store(task: Task, result: Result) -> Result:
@@ -72,14 +85,11 @@ def store(task: Task, result: Result) -> Result:
 class Readers:
     """Runs reads in the background, and wakes the feeder through a pipe when they finish."""
 
-    def __init__(self, job: Job, reader: Reader | None) -> None:
+    def __init__(self, job: Job, reader: Reader) -> None:
         self._reader = reader
         self._async = reader if isinstance(reader, AsyncReader) else None
         self._reads_ahead = job.options.shuffle == "blocks"
-        prefetches_for_user = (
-            isinstance(reader, PrefetchReader) and job.source.traits.runs_user_code
-        )
-        self._runs_user_code = isinstance(reader, MethodReader) or prefetches_for_user
+        self._runs_user_code = isinstance(job.source.reader, MethodReader | PrefetchReader)
         self._resources = job.resources
         self._may_give_up = job.options.sample_timeout is not None
         self._under_way: set[ReadRun] = set()
@@ -263,9 +273,8 @@ class Readers:
     def _read_one(self, task: Task) -> Result:
         try:
             if isinstance(reader := self._reader, PrefetchReader):
-                keys = pickle.loads(task.batch.keys)[0] if task.batch.keys else [task.index]
-                return reader.prefetch(keys)
-            assert reader
+                assert isinstance(task, Prefetch)
+                return reader.prefetch(task.key)
             # A read that may time out must not write to the ring, which is reused after a timeout.
             if self._may_give_up or not task.extent:
                 return reader.read(task.index)

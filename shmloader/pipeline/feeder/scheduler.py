@@ -35,6 +35,8 @@ class Batch:
     keys: bytes = b""  # if it is one task
     unfinished: int = 0  # a number of tasks
     unread: int = 0  # a number of tasks
+    unfetched: int = 0  # a number of learnt files, for which no task is held back
+    first_index: int = 0
     slot: int = NO_SLOT
     cancelled: bool = False
 
@@ -117,9 +119,14 @@ class Scheduler:
         self.unfinished += len(tasks)
         self._unread += unread
         batch.unfinished, batch.unread = len(tasks), len(unread)
+        batch.first_index = indices[0] if indices else 0
         self._slotless.append(batch)
         self._assign_batch_slots()
         return unread
+
+    def batch(self, batch_id: int) -> Batch | None:
+        """Return a batch, unless it has been finished or cancelled."""
+        return self._batches.get(batch_id)
 
     def release(self, slot: int) -> None:
         """Take back a batch slot that is no longer in use, or add one to a growing ring."""

@@ -5,6 +5,7 @@ Nothing here does I/O or reads a clock.
 
 from __future__ import annotations
 
+from ...diagnostics.usage import SlowReads
 from ...memory.ring import whole_pages
 
 _SHORTEST_WINDOW, _FEWEST_SAMPLES = 0.02, 8
@@ -12,6 +13,9 @@ _WANTED, _STRONGLY_WANTED = 0.05, 0.75  # shares of a window in which more worke
 _GAIN = 1.2  # more workers must multiply the throughput by at least this
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0  # seconds to wait after a step is undone
 _IDLE_SECONDS = 0.5  # the count is halved after it has been too high for this long
+
+_WAIT_WINDOW = 0.12  # seconds
+_GROWING = 1.7  # reads that gain this much from one window to the next are still being tuned
 
 # A file's room is this many times the mean file. Outside the range, it is chosen again.
 _MARGIN, _TIGHTEST, _LOOSEST = 1.2, 1.1, 1.4
@@ -56,6 +60,37 @@ class FileSizes:
         self._mean += (min(sum(lengths), count * most) - count * self._mean) / self._files
         if not _TIGHTEST * self._mean < self.bytes_each <= _LOOSEST * self._mean:
             self.bytes_each = whole_pages(int(_MARGIN * self._mean))
+
+
+class WaitMeter:
+    """Finds the periods in which the decoders mostly wait for reads that get no faster."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None  # a period starts with a wait
+        self._is_waiting, self._observed, self._waited = False, 0.0, 0.0
+        self._files = self._bytes = 0
+        self._earlier: SlowReads | None = None  # the period before this one, if it was slow too
+
+    def record(self, files: int, length: int) -> None:
+        self._files += files
+        self._bytes += length
+
+    def observe(self, now: float, *, is_waiting: bool) -> SlowReads | None:
+        """Record the state that holds from now on. Returns any such period that ends now."""
+        self._waited += self._is_waiting * (now - self._observed)
+        self._is_waiting, self._observed, ended = is_waiting, now, None
+        if self._since is not None:
+            if (elapsed := now - self._since) < _WAIT_WINDOW or self._files < _FEWEST_SAMPLES:
+                return None
+            if self._waited > _STRONGLY_WANTED * elapsed:
+                ended = SlowReads(int(1e9 * elapsed), self._files, self._bytes)
+        self._since, self._waited = now if is_waiting else None, 0.0
+        self._files = self._bytes = 0
+        earlier, self._earlier = self._earlier, ended
+        if not (earlier and ended) or ended.files_per_second > _GROWING * earlier.files_per_second:
+            return None
+        self._earlier = None
+        return earlier.plus(ended)
 
 
 class ConcurrencyTuner:

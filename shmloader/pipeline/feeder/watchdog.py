@@ -31,9 +31,11 @@ class Watchdog:
         self._warn: Callable[[str], None] | None = warn  # it is used once
         self._checked = self._awake_since = time.monotonic()
 
-    def check(self) -> None:
+    def check(self, *, is_paused: bool) -> None:
         """Look for slow tasks, at most once in each `interval`."""
         now = time.monotonic()
+        if is_paused:
+            self._awake_since = now
         if now < self._checked + self.interval:
             return
         if now > self._checked + 2 * self.interval + 0.5:

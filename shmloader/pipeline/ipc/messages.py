@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...batch.records import BatchRequest
-from ...diagnostics.usage import Usage
+from ...diagnostics.usage import SlowReads, Usage
 from ...errors import ShmLoaderError, WorkerError
 
 NO_SLOT = -1
@@ -46,6 +46,25 @@ class Request(NamedTuple):
             places=b"" if request.places is None else request.places.tobytes(),
             keys=request.keys,
         )
+
+
+class Paths(NamedTuple):
+    """Consumer to feeder: this batch will probably open these files."""
+
+    batch_id: int
+    joined: bytes  # by NULs
+
+
+class Pause(NamedTuple):
+    """Consumer to feeder, and on to the decoders: leave the storage alone, or go on again."""
+
+    is_paused: int
+
+
+class OpenedFiles(NamedTuple):
+    """A decoder through the feeder to the consumer: these samples have waited."""
+
+    pickled: bytes  # a list of `Opened`
 
 
 class Release(NamedTuple):
@@ -206,6 +225,10 @@ class FatalError(NamedTuple):
 
 Message = (
     Request
+    | Paths
+    | Pause
+    | OpenedFiles
+    | SlowReads
     | Release
     | Cancel
     | EpochStarted

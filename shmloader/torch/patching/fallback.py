@@ -9,17 +9,24 @@ from __future__ import annotations
 import functools
 import time
 import weakref
-from collections.abc import Sized
-from contextlib import nullcontext
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from torch.utils.data import IterableDataset
 
 from ... import interrupts
 from ...diagnostics import decodes
+from ...diagnostics.counters import EpochCounters
 from ...hooks.patches import Function, Patch
 from ...hooks.registry import Hooks
+from ...prefetch.inline import InlinePrefetch
+from ...prefetch.planner import Planner, Subject
+from ...storage import opens
 from .. import internals
 from ..batches.collation import bfloat16_arrays, stacking_in_slot
 from ..batches.pool import TensorPool
+from ..coverage import keys_used
 from .meter import IteratorMeter
 
 # Seconds. Putting the hooks in place would cost a quicker batch more than a few percent.
@@ -33,14 +40,14 @@ class Hooking:
         self._is_measured = is_measured
         self._hooks, self._is_quick = Hooks(), False
 
-    def fetch(self, fetch: Function, fetcher: Any, keys: Any, pool: TensorPool | None) -> Any:
+    def fetch(self, fetch: Function, fetcher: Any, keys: Any, owner: HookedCollate | None) -> Any:
         started = time.perf_counter()
         if self._is_quick:
             batch = fetch(fetcher, keys)
             self._is_quick = time.perf_counter() - started < _QUICK_BATCH
             return batch
         decodes.take()
-        with self._hooks.installed(), pool.filling() if pool else nullcontext():
+        with self._hooks.installed(), owner.loading(fetcher, keys) if owner else nullcontext():
             batch = self._hooks.call(fetch, fetcher, keys)
         # Both ways give the same batch. A report needs the hooks, which count the images.
         may_skip = not self._is_measured and not decodes.take().native
@@ -58,14 +65,17 @@ class HookedCollate:
         meter: IteratorMeter | None,
         *,
         is_batched: bool,
+        sampler: Any,
     ) -> None:
+        """`sampler` is None if there are workers, since only the training process may sweep."""
         self.meter, self._fetches = meter, meter.fetches if meter else None
         self._collate_fn, self._hooking, self._is_batched = collate_fn, hooking, is_batched
-        self._pool = TensorPool()
+        self._pool, self._sampler = TensorPool(), sampler
+        self._prefetch: InlinePrefetch | None = None
         self._patches = FetcherPatches.held()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"meter": None}  # a spawned worker needs only its `fetches`
+        return vars(self) | {"meter": None, "_prefetch": None}  # a spawned worker needs neither
 
     def __call__(self, samples: Any) -> Any:
         if self._fetches:
@@ -79,9 +89,24 @@ class HookedCollate:
 
     def fetch(self, fetch: Function, fetcher: Any, keys: Any) -> Any:
         if not self._fetches:
-            return self._hooking.fetch(fetch, fetcher, keys, self._pool)
+            return self._hooking.fetch(fetch, fetcher, keys, self)
         with self._fetches.measuring():
-            return self._hooking.fetch(fetch, fetcher, keys, self._pool)
+            return self._hooking.fetch(fetch, fetcher, keys, self)
+
+    @contextmanager
+    def loading(self, fetcher: Any, keys: Any) -> Iterator[None]:
+        """Load a batch within this block, with its files prefetched and its memory reused."""
+        keys = keys if self._is_batched else [keys]
+        if type(keys) is not list or isinstance(fetcher.dataset, IterableDataset):
+            keys = []
+        if not self._prefetch:
+            used = functools.partial(keys_used, self._sampler, fetcher.dataset, len(keys))
+            subject = Subject(fetcher.dataset, None, functools.cache(used))
+            counters = self.meter.counters if self.meter else EpochCounters(0, {})
+            self._prefetch = InlinePrefetch(Planner(subject, counters))
+        with self._prefetch.loading(keys), self._pool.filling():
+            yield
+            opens.loaded(keys)
 
 
 def timed_next(original: Function) -> Function:
@@ -133,7 +158,7 @@ def _fetch_hook(owner: weakref.ref[FetcherPatches], original: Function) -> Funct
         if type(collate_fn := getattr(fetcher, "collate_fn", None)) is HookedCollate:
             return collate_fn.fetch(original, fetcher, keys)
         if (patches := owner()) and patches.default:
-            return patches.default.fetch(original, fetcher, keys, pool=None)
+            return patches.default.fetch(original, fetcher, keys, owner=None)
         return original(fetcher, keys)
 
     return fetch

@@ -82,17 +82,17 @@ class IteratorMeter:
     @contextmanager
     def waiting(self, *, is_first: bool) -> Iterator[None]:
         """Take a batch within this block. `is_first` says that it is the first of its epoch."""
-        if is_first and self._counters.has_images:  # persistent workers keep their iterator
+        if is_first and self.counters.has_images:  # persistent workers keep their iterator
             self._start_epoch()
         # The first wait includes the start of the workers.
         asked, self._created = self._created or time.perf_counter(), None
         yield
-        self._counters.add_batch(asked, samples=0)
+        self.counters.add_batch(asked, samples=0)
         for fetched in self.fetches.received():
-            self._counters.add(fetched.usage)
-            self._counters.add_tally(fetched.tally)
-            self._counters.add_batch(time.perf_counter(), fetched.samples)
+            self.counters.add(fetched.usage)
+            self.counters.add_tally(fetched.tally)
+            self.counters.add_batch(time.perf_counter(), fetched.samples)
 
     def _start_epoch(self) -> None:
-        self._counters = EpochCounters(0, self._parameters)
-        self._on_epoch(self._counters)
+        self.counters = EpochCounters(0, self._parameters)
+        self._on_epoch(self.counters)

@@ -59,8 +59,15 @@ class LoaderRecord:
         """Return the `collate_fn` for one of PyTorch's iterators, which turns the hooks on."""
         entry = self._report_entry()
         meter = IteratorMeter(_parameters_of(loader), entry.epochs.append) if entry else None
-        is_batched = getattr(loader, "batch_sampler", None) is not None
-        return HookedCollate(loader.collate_fn, self._hooking, meter, is_batched=is_batched)
+        batches = getattr(loader, "batch_sampler", None)
+        sampler = getattr(loader, "sampler", None) if batches is None else batches
+        return HookedCollate(
+            loader.collate_fn,
+            self._hooking,
+            meter,
+            is_batched=batches is not None,
+            sampler=None if loader.num_workers else sampler,
+        )
 
     def _report_entry(self) -> report.Entry | None:
         if report.is_wanted() and not (self._entry and self._entry.pid == os.getpid()):

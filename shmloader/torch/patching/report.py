@@ -41,17 +41,12 @@ class Entry:
         details.append(self._native_share())
         if hits := sum(each.cache_hits for each in epochs):
             details.append(f"from the cache: {hits} samples")
-        details += _full_decodes(epochs)
+        details += [*_full_decodes(epochs), *_slow_storage(epochs)]
         if batches:
             # The latest whole epoch has a warm cache, and is not a look at one batch.
             typical = max(reversed(epochs), key=lambda each: each.batches)
             details += [_waiting(epochs), *_slowest_calls(typical)]
-            details += textwrap.wrap(
-                f"try next: {typical.advice}",
-                _WIDTH,
-                subsequent_indent="  ",
-                break_on_hyphens=False,
-            )
+            details += _wrapped(f"try next: {typical.advice}")
         counts = f"epochs {len(epochs)}, batches {batches}, samples {samples}"
         return [f"{self.name}: {counts}", *(f"  {line}" for line in details)]
 
@@ -69,6 +64,23 @@ def _full_decodes(epochs: list[Stats]) -> list[str]:
         calls.update(epoch.full_decodes)
     most = ", ".join(f"{call} ({count})" for call, count in calls.most_common(_CALLS_SHOWN))
     return [f"full decodes were forced by: {most}"] if most else []
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _slow_storage(epochs: list[Stats]) -> list[str]:
+    """The other lines describe a late epoch, but storage is mostly slow in the first."""
+    cold = [each for each in epochs if each.bottleneck == "storage" or each._storage_lines()]
+    if not cold:
+        return []
+    lines = cold[0]._storage_lines()
+    if limited := sum(each.bottleneck == "storage" for each in cold):
+        lines.insert(0, f"storage was the limit in {limited} of {len(epochs)} epochs")
+    if cold[0].paths_learnt is False and epochs[-1].advice != cold[0].advice:
+        lines += _wrapped(advice.path_of_advice(advice.FOR_SCRIPTS))
+    return lines
 
 
 def _waiting(epochs: list[Stats]) -> str:
