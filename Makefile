@@ -25,7 +25,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-formats bench-cold bench-datasets profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-formats bench-first-epoch bench-cold bench-datasets profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -113,7 +113,11 @@ bench-routes: $(VENV)/.installed-test ## Measure `shmloader run` with spawned wo
 bench-formats: $(VENV)/.installed-bench $(VENV)/.installed-test ## Measure each interface on JPEG, PNG and WebP files of three sizes
 	$(RUN) -m tools.benchmark.scripts.formats $(BENCH_OPTIONS)
 
-bench-cold: $(PEER_VENV)/.installed ## Measure slow storage and the cache
+# This needs root, or fuse3 for other users, and: apt install libfuse3-dev pkg-config
+bench-first-epoch: $(VENV)/.installed-test ## Measure unedited scripts behind a slow network and a hard disk
+	$(RUN) -m tools.benchmark.scripts.first_epoch $(BENCH_OPTIONS)
+
+bench-cold: bench-first-epoch $(PEER_VENV)/.installed ## Measure that, other slow storage, and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
 
 bench-datasets: $(VENV)/.installed-test ## Measure WebDataset shards and Parquet files

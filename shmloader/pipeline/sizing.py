@@ -56,7 +56,7 @@ def readers(options: Options, n_decoders: int, *, in_pieces: bool) -> int:
 def prefetching_readers(options: Options, n_decoders: int) -> int:
     """Return the number to start with if they only prefetch, which takes no memory of ours."""
     most = most_readers(options, 4, loads_batches=True)
-    return options.n_readers or min(max(32, n_decoders), most)
+    return options.n_readers or min(max(16, n_decoders), most)
 
 
 def most_readers(options: Options, n_readers: int, *, loads_batches: bool) -> int:

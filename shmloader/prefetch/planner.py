@@ -29,7 +29,8 @@ _REMEMBERED, _ENOUGH = 16, 3  # samples to learn from
 _FREE_TRIES, _LEARNING_SHARE = 6, 0.03  # later tries take at most this share of the time
 # Whether prefetching still helps is checked after this many samples, and then after ever more.
 _FIRST_SPAN, _GROWTH = 1024, 4
-_PROBES, _COLD = 4, 0.0002  # files; the seconds by which a cold one must be slower
+_PROBES, _COLD_FILES = 6, 2  # any one read may be late on a busy machine
+_COLD = 0.0003  # seconds that a cold file must take at least
 _STALE = 1.0  # seconds after a sweep, in which the workers may still report earlier waits
 
 _DISK_FILES, _DISK_BYTES = 1000, 150e6  # a second: at most at random, and when read in order
@@ -99,10 +100,9 @@ class Planner:
         earlier, self._rule = self._rule, learn(self._loader.dataset, list(self._samples))
         if earlier and len(self._rule.patterns) > len(earlier.patterns):
             self._sweep = None  # it would miss some files
-        if self._rule.patterns:
-            self._counters.paths_learnt = True
-        elif len({each.paths for each in self._samples}) > 1:  # and not one large file
-            self._counters.paths_learnt = False
+        # A dataset that opens one large file again and again has no paths to learn.
+        has_failed = not self._rule.patterns and len({each.paths for each in self._samples}) > 1
+        self._counters.paths_learnt = self._counters.paths_learnt or (False if has_failed else None)
 
     def _paths(self, key: Any) -> list[str]:
         with suppress(Exception):
@@ -115,14 +115,16 @@ class Planner:
     def _renew(self, unread: Sequence[Any]) -> None:
         if self._helps(unread):
             self._left, self._span = self._span, _GROWTH * self._span
+            self._counters.paths_learnt = True if self._rule else None
 
     def _helps(self, keys: Sequence[Any]) -> bool:
-        """Return whether a file is slower before it has been read than after.
+        """Return whether files are slower before they have been read than after.
 
-        It is not if the samples wait for something else, or if the mount keeps no cache.
+        They are not if the samples wait for something else, or if the mount keeps no cache.
         """
         paths = (path for key in keys[::-1][:_PROBES] for path in self._paths(key))
-        return any(_seconds_to_start(path) > 2 * _seconds_to_start(path) + _COLD for path in paths)
+        cold = (path for path in paths if _seconds_to_start(path) > _cold_seconds(path))
+        return len(list(itertools.islice(cold, _COLD_FILES))) >= min(_COLD_FILES, len(keys) or 1)
 
     # Sweeping
 
@@ -197,6 +199,10 @@ def _wait_for_lock(name: str, must_stop: Callable[[], bool]) -> None:
         with system.machine_lock(name) as is_free:
             if is_free:
                 return
+
+
+def _cold_seconds(read_already: str) -> float:
+    return 3 * _seconds_to_start(read_already) + _COLD
 
 
 def _seconds_to_start(path: str) -> float:

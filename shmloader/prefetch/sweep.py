@@ -65,8 +65,7 @@ class Sweep:
             unit="B",
             unit_scale=True,
             leave=False,
-            delay=0.2,
-            mininterval=0.2 if os.isatty(2) else 1,
+            mininterval=0.5,
             miniters=0,
         )
 

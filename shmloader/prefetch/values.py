@@ -217,7 +217,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 
 def _namespace(value: Any) -> dict[str, Any]:
     """Return an object's attributes. A dataset's code may also use globals, as in a notebook."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, type | ModuleType | enum.Enum) or kind.__module__.startswith(_NO_PATHS):
         return {}
     if kind is FunctionType:

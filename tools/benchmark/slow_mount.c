@@ -135,7 +135,7 @@ int main(int count, char **words) {
         return 2;
     }
     device.has_head = strcmp(words[1], "disk") == 0;
-    char *arguments[] = {words[0], "-f", "-o", "ro,max_threads=512", words[3], NULL};
+    char *arguments[] = {words[0], "-f", "-o", "ro,max_threads=512,max_idle_threads=512", words[3], NULL};
     fuse_main(5, arguments, &operations, NULL);
     printf("%lld\n", (long long)device.served);
     return 0;

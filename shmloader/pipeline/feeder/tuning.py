@@ -14,7 +14,7 @@ _GAIN = 1.2  # more workers must multiply the throughput by at least this
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30.0  # seconds to wait after a step is undone
 _IDLE_SECONDS = 0.5  # the count is halved after it has been too high for this long
 
-_WAIT_WINDOW = 0.12  # seconds
+_WAIT_WINDOW = 0.1  # seconds
 _GROWING = 1.7  # reads that gain this much from one window to the next are still being tuned
 
 # A file's room is this many times the mean file. Outside the range, it is chosen again.

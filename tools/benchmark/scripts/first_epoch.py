@@ -48,7 +48,7 @@ def trial(name: str, kind: str, root: str, epochs: int) -> dict[str, float]:
             own = shmloader.ImageFolder(root, steps(JOBS["jpeg"]))
             loader = shmloader.DataLoader(own, n_decoders=2, persistent_workers=True, **options)
         else:
-            loader = trials.make_loader(kind, dataset, **{"num_workers": 2} | options)
+            loader = trials.make_loader(kind, dataset, None, **{"num_workers": 2} | options)
         for _ in range(epochs):
             assert sum(map(trials.batch_length, loader)) == len(dataset)
             times.append(time.perf_counter())
