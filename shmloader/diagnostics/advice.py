@@ -68,11 +68,11 @@ def verdict(
     `waited` is the seconds that the loop waited after its first batch. `given` is the options as
     the user passed them.
     """
+    if stats.sweep_seconds > _STARVED * stats.seconds:
+        return "storage", _SWEPT
     steady = stats.seconds - (stats.first_batch_seconds or 0)
     if waited < _KEEPS_UP * steady:
         return "consumer", _advice_if_keeping_up(stats)
-    if stats.sweep_seconds > _STARVED * stats.seconds:
-        return "storage", _SWEPT
     if stats.paths_learnt is False and usage.decoders_blocked > _STARVED * usage.decoding:
         return "storage", path_of_advice(wording)
     if not stats.parameters.get("n_decoders"):
