@@ -25,7 +25,7 @@ DATA_OPTION = $${DATA:+--data="$$DATA"}
 BENCH_OPTIONS = $(DATA_OPTION) $(if $(LIMIT),--limit $(LIMIT)) $(ARGS)
 
 .PHONY: help demo test test-fast test-gpu test-pythons test-installs lint stress fuzz dist clean
-.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-formats bench-first-epoch bench-cold bench-datasets profile-memory report
+.PHONY: bench bench-imagenette bench-ffhq bench-sweep bench-scale bench-commit bench-peers bench-augmentation bench-scripts bench-routes bench-formats bench-first-epoch bench-cold bench-host-share bench-gpu bench-datasets profile-memory report
 
 demo: $(VENV)/.installed ## Compare shmloader with a sequential loader (DATA=path uses your images)
 	$(RUN) -m tools.demo $${DATA:+-- "$$DATA"}
@@ -39,10 +39,19 @@ test: $(VENV)/.installed-test ## Run all tests; this installs PyTorch (ARGS= goe
 test-fast: $(VENV)/.installed-test-core ## Run the quick tests, without PyTorch, in under a minute
 	$(RUN) $(PYTEST) $(NO_TORCH) -m 'not slow' $(ARGS)
 
-test-gpu: $(VENV)/.installed-test ## Run the CUDA tests and a short transfer benchmark; fails without a GPU
+test-gpu: $(VENV)/.installed-test ## Run the CUDA tests, those of the kernels too; fails without a GPU
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
 	$(RUN) -m pytest -m gpu $(ARGS)
 	$(RUN) -m tools.transfer $(DATA_OPTION)
+
+# TRITON=3.6 takes that version from a folder of its own, and TRITON=newest the latest.
+.PHONY: compile-kernels
+compile-kernels: $(VENV)/.installed-test ## Compile the GPU's kernels for sm_80 and sm_90; it needs no GPU
+ifdef TRITON
+	$(if $(UV),$(UV) pip install --python $(RUN),$(RUN) -m pip install) --quiet --upgrade --no-deps \
+		--target .venv-triton-$(TRITON) 'triton$(if $(filter newest,$(TRITON)),,==$(TRITON).*)'
+endif
+	env -u TRITON_INTERPRET $(if $(TRITON),PYTHONPATH=.venv-triton-$(TRITON)) $(RUN) -m tools.compile_kernels
 
 .PHONY: test-arm
 test-arm: .venv-arm/.installed ## Test the NEON kernels and the rest of the native engine for Arm, under qemu
@@ -65,7 +74,7 @@ lint: $(VENV)/.installed-lint ## Run ruff and mypy
 stress: $(VENV)/.installed ## Kill decoders, interrupt the loop, fill a cache's disk, and watch memory over many epochs
 	$(RUN) -m tools.stress $(DATA_OPTION) $(ARGS)
 
-fuzz: $(VENV)/.installed-test ## Feed damaged images to the native engine, under sanitizers
+fuzz: $(VENV)/.installed-test ## Feed damaged images to the native engine, under sanitizers, and to the GPU's kernels
 	$(RUN) -m tools.fuzz $(ARGS)
 
 dist: $(VENV)/.installed-dist ## Build the sdist and the wheel
@@ -119,6 +128,12 @@ bench-first-epoch: $(VENV)/.installed-test ## Measure unedited scripts behind a 
 
 bench-cold: bench-first-epoch $(PEER_VENV)/.installed ## Measure that, other slow storage, and the cache
 	$(PEER_VENV)/bin/python -m tools.benchmark latency evicted hard-disk s3 cache --name cold $(BENCH_OPTIONS)
+
+bench-host-share: $(VENV)/.installed-test ## Measure the CPU time that render="gpu" leaves on the host; it needs no GPU
+	$(RUN) -m tools.benchmark.gpu.host_share $(BENCH_OPTIONS)
+
+bench-gpu: bench-host-share ## Measure that, and loading and training on a GPU
+	$(RUN) -m tools.benchmark.gpu $(BENCH_OPTIONS)
 
 bench-datasets: $(VENV)/.installed-test ## Measure WebDataset shards and Parquet files
 	$(RUN) -m tools.benchmark containers many-files --name datasets $(BENCH_OPTIONS)

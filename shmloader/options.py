@@ -15,6 +15,8 @@ from .errors import OptionError
 
 _MOST_SAMPLES = 2**62  # in an epoch, whose places must fit in an int64
 
+RENDERERS = ("cpu", "gpu", "auto")  # the drop-in's `render`
+
 
 @dataclass(frozen=True)
 class Options:

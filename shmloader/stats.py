@@ -108,6 +108,7 @@ class Stats:
             sample. It is None if there was no need, as when no sample has waited for storage.
         swept_bytes: The bytes that were read ahead in the order in which they lie on the disk.
         sweep_seconds: The time for which the loop waited for that, or for another process to do it.
+        gpu_share: The share of the images that the GPU decoded, from 0 to 1.
 
     Example:
         >>> from shmloader import DataLoader, ImageFolder, transforms as T
@@ -151,6 +152,7 @@ class Stats:
     paths_learnt: bool | None = None
     swept_bytes: int = 0
     sweep_seconds: float = 0.0
+    gpu_share: float = 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.stats_fields(state))
@@ -209,6 +211,8 @@ class Stats:
         lines += [f"  {line}" for line in self._storage_lines()]
         if self.native_share is not None:
             lines.append(f"  decoded natively: {self.native_share:.0%} of the images")
+        if self.gpu_share:
+            lines.append(f"  decoded on the GPU: {self.gpu_share:.0%} of the images")
         if calls := [f"{call} ({count})" for call, count in self.full_decodes.items()]:
             lines.append(f"  full decodes were forced by: {', '.join(calls[:3])}")
         if self.parameters.get("cache") or self.cache_bytes:

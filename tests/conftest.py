@@ -2,6 +2,7 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 
 import pytest
@@ -27,6 +28,8 @@ def pytest_configure():
     os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
     multiprocessing.set_start_method("fork", force=True)  # tests of other methods run in scripts
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    if not shutil.which("nvidia-smi"):  # torchvision imports Triton, so this cannot wait
+        os.environ.setdefault("TRITON_INTERPRET", "1")
     become_owner()
     global STDERR
     STDERR = os.dup(2)  # pytest captures the descriptor itself while a test runs

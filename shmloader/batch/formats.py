@@ -20,13 +20,18 @@ class BatchFormat(ABC):
 
     It is `RowFormat`, or `CollatedFormat` in the drop-in. A task is the work that fills one row.
 
-    The format also decides who renders the pixels. `write` gets each image as a `Deferred`, and
-    `RowFormat` has it computed into its row. Another renderer is another format, whose `write`
-    stores the work and whose `assemble` does it.
+    The format also decides who renders the pixels. `RowFormat` has each `Deferred` image computed
+    into its row. The drop-in's formats may store it as a packet, for a device to render.
     """
 
     rows = 1  # in a slot
     layout: Layout | None = None  # of a row, once a sample has shown it
+    packed_size: tuple[int, int] | None = None  # of the images, if rows hold them as packets
+    span: int = 0  # as for `packets.write`; it may change at any time
+
+    def stored(self, value: Any) -> Any:
+        """Return a task's value in the form in which the layout and `write` are to see it."""
+        return value
 
     def attach(self, map_again: Callable[[], Ring]) -> None:  # noqa: B027
         """Prepare a decoder for the batch ring. `map_again` gives it a mapping of its own."""

@@ -13,12 +13,13 @@ from typing import NoReturn
 from .. import environment
 from ..cache.owner import CacheOwner
 from ..errors import OptionError
-from ..options import Options
+from ..options import RENDERERS, Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [-h] [--no-exact] [--report] [--cache SIZE] [--cache-dir DIR] "
+        "[--device DEVICE] [--render WHERE] "
         "(SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
     )
     parser.allow_abbrev = False  # or the program's own flags could be ambiguous
@@ -42,6 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="keep them in this folder, for all ranks and later runs; --cache then limits its size",
     )
+    parser.add_argument(
+        "--device",
+        help="deliver the batches on this device, as in cuda; each rank then uses its own GPU",
+    )
+    parser.add_argument(
+        "--render",
+        metavar="WHERE",
+        choices=RENDERERS,
+        help="with --device: decode JPEGs on the cpu (the default), the gpu, or as needed (auto)",
+    )
     parser.add_argument("-m", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
         "program",
@@ -56,7 +67,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
         raise OptionError("Name a script or a command to run, as in: shmloader run train.py")
-    environment.enable({"exact": not arguments.no_exact} | _cache_options(arguments))
+    options = _cache_options(arguments) | _device_options(arguments)
+    environment.enable({"exact": not arguments.no_exact} | options)
     if arguments.report:
         os.environ[environment.REPORT] = "1"
     if arguments.m:
@@ -104,6 +116,13 @@ def _cache_options(arguments: argparse.Namespace) -> dict[str, object]:
     CacheOwner().open_shared(options)
     checked = {"cache": options.cache, "cache_dir": options.cache_dir}
     return {name: value for name, value in checked.items() if value is not None}
+
+
+def _device_options(arguments: argparse.Namespace) -> dict[str, object]:
+    if arguments.render and not arguments.device:
+        raise OptionError("--render needs a device: add --device cuda")
+    given = {"device": arguments.device, "render": arguments.render}
+    return {name: value for name, value in given.items() if value}
 
 
 def _python_flags() -> list[str]:

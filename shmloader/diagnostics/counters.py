@@ -29,6 +29,7 @@ class EpochCounters:
         self.batch_ring: RingSize | None = None
         self.copies = self.side_path_samples = 0
         self._cache_hits = self.cache_bytes = 0
+        self.gpu_images = 0.0  # an image with several views counts by their share
         self.paths_learnt: bool | None = None
         self.swept_bytes, self.sweep_seconds = 0, 0.0
         self._epoch, self._given, self._storage = epoch, parameters, storage
@@ -110,6 +111,7 @@ class EpochCounters:
             step_times=profile.step_times(),
             source_formats=dict(profile.files.most_common()),
             source_megapixels=profile.megapixels,
+            gpu_share=min(1.0, self.gpu_images / max(1, self._images)),
             paths_learnt=self.paths_learnt,
             swept_bytes=self.swept_bytes,
             sweep_seconds=self.sweep_seconds,

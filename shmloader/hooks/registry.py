@@ -75,7 +75,7 @@ class Hooks:
         outer, lazy = context.current(), None
         if self._is_lazy and pillow.LIBRARY.is_active:
             lazy = LazyImages(has_many_crops=self._has_many_crops)
-        inner = context.Context(outer.is_native, lazy, self._cache, outer.allocate)
+        inner = context.Context(outer.is_native, lazy, self._cache, outer.allocate, outer.defer)
         token = context.variable.set(inner)
         try:
             result = function(*arguments)

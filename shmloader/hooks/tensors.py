@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..imaging import context, engines
-from ..imaging.plan import Conversion, Form
+from ..imaging.plan import Conversion, Form, results_of
 from ..imaging.planned import PlannedImage
 from ..imaging.sources import Pixels, PixelSource
 from .pending import Pending, is_pillows, pixels_of
@@ -46,7 +46,35 @@ class Table(NamedTuple):
             memory = memory_of(out, (out.nbytes,))
             engines.kernels.look_up(image, image.shape[2], self.entries, memory, self.planes)
 
+    @staticmethod
+    @functools.lru_cache(_MOST_TABLES)
+    def of(conversion: Conversion) -> Table:
+        """Return the table that does what a conversion of our own steps does."""
+        torch, is_floats = sys.modules["torch"], conversion.form == Form.FLOAT
+        entries = results_of(conversion).tobytes() if is_floats else bytes(range(256)) * 3
+        dtype = getattr(torch, conversion.result_dtype.name)
+        return Table(entries, dtype, torch.Tensor, planes=not conversion.is_interleaved)
+
+    def values(self) -> Any:
+        """Return the entries as a tensor, with a row for each channel."""
+        return (
+            sys.modules["torch"].frombuffer(bytearray(self.entries), dtype=self.dtype).view(-1, 256)
+        )
+
+    def followed_by(self, step: Callable[[Any], Any]) -> Table | None:
+        """Return the table of these steps and one more, or None if that one fails on it."""
+        rows = self.values()[:, None].repeat(1, 2, 1)
+        rows = rows if self.planes else rows.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+        return _make_table(len(rows), lambda: step(rows.as_subclass(self.kind)))
+
     def tensor_of(self, image: PlannedImage | Pixels) -> Any:
+        """Return an image's tensor. It is deferred if the context asks for that."""
+        defer = context.current().defer
+        if defer and (isinstance(image, PlannedImage) or image.shape[2] == 3):
+            return defer(image, self)
+        return self.computed(image)
+
+    def computed(self, image: PlannedImage | Pixels) -> Any:
         height, width, channels = (
             (*image.size[::-1], 3) if isinstance(image, PlannedImage) else image.shape
         )
@@ -120,7 +148,9 @@ def convert(image: Any, key: object, steps: Callable[[Any], Any]) -> Any:
     if not table:
         return steps(image)
     planned = planned_image(image) if Pending.of(image) else None
-    return table.tensor_of(planned if planned and not planned.is_whole else pixels_of(image))
+    if planned and (not planned.is_whole or context.current().defer):
+        return table.tensor_of(planned)
+    return table.tensor_of(pixels_of(image))
 
 
 def planned_image(image: Any) -> PlannedImage | None:

@@ -139,6 +139,9 @@ def _to_tensor(original: Function) -> Function:
 def _normalize(original: Function) -> Function:
     def normalize(tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
         result = tensors.normalize(tensor, mean, std) if not inplace and lazy_images() else None
+        if result is None and not inplace and (after := getattr(tensor, "_deferred_after", None)):
+            is_by_channel = all(type(each) in (list, tuple) for each in (mean, std))
+            result = after(lambda levels: original(levels, mean, std)) if is_by_channel else None
         return original(tensor, mean, std, inplace) if result is None else result
 
     return normalize

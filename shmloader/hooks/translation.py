@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from .. import transforms as T
 from ..diagnostics import timing
 from ..diagnostics.names import name_of
 from ..errors import OptionError
+from ..imaging import context
 from ..imaging.plan import Conversion, Form, results_of
 from ..imaging.program import Line, Operation, Program, Stage
 from ..transforms.compose import compiled
@@ -22,7 +24,7 @@ from ..transforms.step import Step
 from ..transforms.values import PlannedArray, plain
 from . import resize
 from .patches import is_patched
-from .tensors import empty, memory_of
+from .tensors import Table, empty, memory_of
 
 
 class Kind(enum.Enum):
@@ -178,6 +180,16 @@ class _PlannedTvImage(PlannedArray):
     """It is to become a `tv_tensors.Image`, which is v2's subclass of Tensor."""
 
 
+def final_value(value: Any) -> Any:
+    """Do what `torchvision_value` does for a sample, whose tensor may be deferred."""
+    if not (isinstance(value, PlannedArray) and context.current().defer):
+        return torchvision_value(value)
+    table = Table.of(value.conversion)
+    if type(value) is _PlannedTvImage:
+        table = table._replace(kind=sys.modules["torchvision.tv_tensors"].Image)
+    return table.tensor_of(value.image)
+
+
 def torchvision_value(value: Any) -> Any:
     """Return the value as torchvision's own steps would have made it."""
     if not isinstance(value, PlannedArray):
@@ -258,14 +270,9 @@ class Translation:
         self.gives_one_shape = is_tensor and program.size is not None
         # Whether a user's step, or whoever gets the result, may be given a PIL image.
         self.needs_metadata = not is_tensor
-        # How the result is made from bytes, if it always is.
-        is_floats = _kind_after(program.conversion) in (FLOATS, NORMALISED)
-        self.floats = program.conversion if is_floats and program.stage == Stage.PLANNED else None
 
-    def steps(self, *, as_bytes: bool = False) -> T.Compose:
-        """With `as_bytes`, the conversion to floats is left out."""
-        to_bytes = _Translated(None, dict.fromkeys((FLOATS, NORMALISED), _TO_BYTES))
-        return T.Compose([*self._steps, to_bytes] if as_bytes else self._steps)
+    def steps(self) -> T.Compose:
+        return T.Compose(self._steps)
 
 
 def _translated(transform: Any) -> Iterator[_Translated]:

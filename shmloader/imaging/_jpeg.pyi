@@ -3,7 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .plan import Box
+from .plan import Axis, Box
 from .runs import Sample
 
 EXTRA_COLUMNS: int
@@ -52,6 +52,18 @@ def decode_whole(
 ) -> bool:
     """Decode a file into dense rows of 1 or 3 channels. Returns False if libjpeg might warn."""
 
+def pack(
+    data: bytes | bytearray | memoryview,
+    x: Axis,
+    y: Axis,
+    resample: int,
+    vertical_first: bool,
+    span: int,
+    out: NDArray[Any],
+    /,
+) -> int:
+    """Write a JPEG's packet, and return its length. Returns 0 if the CPU must decode the file."""
+
 def load_run(
     samples: tuple[Sample, ...],
     operations: tuple[tuple[object, ...], ...],
@@ -66,6 +78,8 @@ def load_run(
     simd: int,
     status: memoryview,
     is_timed: bool,
+    writes_packets: bool = False,
+    span: int = 0,
     /,
 ) -> tuple[list[int], tuple[int, int], tuple[int, int]]:
     """Plan, decode and render each sample. Returns each file's pixels, or 0 if it was not loaded.

@@ -32,6 +32,8 @@ class Context(NamedTuple):
     cache: Any = None  # a PixelCache or None, for the files that a user's code decodes
     # Takes a shape and a dtype, and returns an empty tensor. The drop-in sets it to fill its slot.
     allocate: Callable[[tuple[int, ...], Any], Any] | None = None
+    # Takes an RGB image and a `tensors.Table`, and returns a tensor that a GPU may compute later.
+    defer: Callable[[Any, Any], Any] | None = None
 
 
 _DEFAULT = Context()

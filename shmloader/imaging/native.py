@@ -46,11 +46,11 @@ def write(source: PixelSource, plan: Plan, out: NDArray[Any], conversion: Conver
     pixels, box = region
     if sideways:
         turned = np.empty((x.size, y.size, 3), np.uint8)
-        _render(pixels, box[:2], stored, not _vertical_first(plan), turned, INTERLEAVED)
+        _render(pixels, box[:2], stored, not vertical_first(plan), turned, INTERLEAVED)
         upright = np.ascontiguousarray(turned.transpose(1, 0, 2))
         _render(upright, (0, 0), Plan.whole(x.size, y.size), False, out, conversion)
     else:
-        _render(pixels, box[:2], stored, _vertical_first(plan), out, conversion)
+        _render(pixels, box[:2], stored, vertical_first(plan), out, conversion)
     return True
 
 
@@ -61,14 +61,14 @@ def write_image(image: Image.Image, plan: Plan, out: NDArray[Any], conversion: C
     core = vars(image).get(CORE)
     is_real = type(core).__name__ == "ImagingCore"  # a lazy image must compute only this box
     pixels = pixels_of_core(core, box) if is_real else np.asarray(image.crop(box))
-    _render(pixels, box[:2], plan, _vertical_first(plan), out, conversion)
+    _render(pixels, box[:2], plan, vertical_first(plan), out, conversion)
 
 
 def _render(
     pixels: Pixels,
     corner: tuple[int, int],
     plan: Plan,
-    vertical_first: bool,
+    is_vertical_first: bool,
     out: NDArray[Any],
     conversion: Conversion,
 ) -> None:
@@ -81,7 +81,7 @@ def _render(
         plan.x,
         plan.y,
         resample,
-        vertical_first,
+        is_vertical_first,
         out,
         form,
         conversion.mean,
@@ -99,11 +99,11 @@ def kernel_form(conversion: Conversion) -> tuple[Form, NDArray[Any] | None]:
 
 
 def pass_order() -> int:
-    """Return the rule of `_vertical_first` as a value of `enum pass_order` in csrc/run.h."""
+    """Return the rule of `vertical_first` as a value of `enum pass_order` in csrc/run.h."""
     return (PILLOW >= (12, 2)) + (PILLOW >= (13, 0))
 
 
-def _vertical_first(plan: Plan) -> bool:
+def vertical_first(plan: Plan) -> bool:
     """Return whether the installed Pillow would resize vertically first.
 
     The order must match, because the other order changes pixel values by up to 16.

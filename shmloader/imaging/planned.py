@@ -126,6 +126,10 @@ class PlannedImage:
             return self.with_pixels(self.pixels())
         return PlannedImage(self.render(), info=self._info or self.info)
 
+    def copied(self) -> PlannedImage:
+        """Return an equal RGB image with pixels of its own. Its metadata is left out."""
+        return PlannedImage(PixelSource.of(self._new_pixels()))
+
     def pixels(self) -> Pixels:
         """Run the plan, and return a contiguous array. It must not be changed."""
         if not self.is_rgb:

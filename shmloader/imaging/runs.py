@@ -34,13 +34,17 @@ def load(
     size: tuple[int, int],
     status: memoryview,
     exif_transpose: bool,
+    span: int | None = None,
 ) -> list[int]:
     """Load the samples. Returns the number of pixels in each file, or 0 if it was not loaded.
 
     A sample is left out if it is no upright JPEG for the native engine, if it needs more than one
     plan, or if its result has another size. `status` is an entry of a WorkerStatusTable.
+
+    Unless `span` is None, each output gets a packet, as from `packets.write`.
     """
-    conversion, limit = program.conversion or INTERLEAVED, Image.MAX_IMAGE_PIXELS
+    conversion = program.conversion if program.conversion and span is None else INTERLEAVED
+    limit = Image.MAX_IMAGE_PIXELS
     most_pixels = math.inf if limit is None else limit
     form, table = native.kernel_form(conversion)
     stopwatch = timing.current.stopwatch
@@ -58,6 +62,8 @@ def load(
         engines.simd,
         status,
         stopwatch is not None,
+        span is not None,
+        span or 0,
     )
     if stopwatch:
         stopwatch.files += [("JPEG", count) for count in pixels if count]

@@ -168,6 +168,8 @@ class _Decoder(Worker):
                 self._runs.append(message)
             elif isinstance(message, messages.Pause):
                 self._is_paused = bool(message.is_paused)
+            elif isinstance(message, messages.Span):
+                self.batch_format.span = message.bits
             elif isinstance(message, ReadRing):
                 self._read_ring = memoryview(self._job.resources.map(message).block.mapping)
             elif isinstance(message, BatchRing):

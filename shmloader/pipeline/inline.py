@@ -105,6 +105,9 @@ class InlinePipeline:
     def close(self) -> None:
         self._job.source.disconnect()
 
+    def use_span(self, span: int) -> None:
+        self.batch_format.span = span
+
     def cancel(self) -> None:
         self.pending.clear()
 

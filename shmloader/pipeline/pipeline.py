@@ -176,6 +176,12 @@ class Pipeline:
             return True
         return (job.size, job.options, self._steps) == (source.size, options, source.steps)
 
+    def use_span(self, span: int) -> None:
+        """Change the `span` of the workers' batch format."""
+        if span != self.batch_format.span:
+            self.batch_format.span = span
+            self._tell_feeder(messages.Span(span))
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Within this block, the workers leave slow storage to this process, which may `poll`."""

@@ -89,7 +89,7 @@ class RunLoader:
                 data = worker.begin(task)
                 with self._timer.task(task.epoch):
                     value = worker.call(fetch, task.epoch, task.place, task.sample, data)
-                    if objects := worker.write(value, task, slot):
+                    if objects := worker.write(worker.batch_format.stored(value), task, slot):
                         report.objects[task.row] = objects
             except BaseException as error:
                 if self._worker.is_fatal(error):
@@ -165,7 +165,11 @@ class NativeLoader(RunLoader):
     def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[tuple[Task, Data]]:
         """Return the tasks whose images are now in their rows, each with its label's bytes."""
         program = self._program()
-        size = program and runs.size_of(program, images)
+        batch_format = self._worker.batch_format
+        span = batch_format.span if images.ndim == 2 and batch_format.packed_size else None
+        size = program and (
+            runs.size_of(program, images) if span is None else batch_format.packed_size
+        )
         if not (program and size):
             return []
         fetcher, samples, tried = self.fetcher, [], []
@@ -179,7 +183,7 @@ class NativeLoader(RunLoader):
             tried.append((task, label))
         if not samples:
             return []
-        loaded = runs.load(samples, program, size, self._status, self._source.transposes)
+        loaded = runs.load(samples, program, size, self._status, self._source.transposes, span)
         return list(itertools.compress(tried, loaded))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.utils import data
 
 from ..datasets.readers import PathOf, check_path_of
 from ..errors import OptionError
-from ..options import Options, flag
+from ..options import RENDERERS, Options, flag
 from . import internals
 
 
@@ -28,6 +29,7 @@ class Extras(NamedTuple):
     exact: bool
     device: Any
     path_of: PathOf | None
+    render: str = "cpu"
 
     @classmethod
     def of(
@@ -35,6 +37,7 @@ class Extras(NamedTuple):
         *,
         exact: bool = False,
         device: Any = None,
+        render: str = "cpu",
         path_of: PathOf | None = None,
         **others: Any,
     ) -> Extras:
@@ -42,7 +45,8 @@ class Extras(NamedTuple):
         check_path_of(path_of)
         options = Options(**others)
         exact = flag("exact", exact)
-        return cls(options, exact, None if device is None else _checked_device(device), path_of)
+        device = None if device is None else _checked_device(device)
+        return cls(options, exact, device, path_of, _checked_render(render, device, options))
 
     @property
     def changes_batches(self) -> bool:
@@ -98,6 +102,22 @@ def _checked_device(device: Any) -> Any:
         found = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise OptionError(f"device={device!r} is no device: {error}") from None
-    if found.type == "cuda" and not torch.cuda.is_available():
+    # Counting does not start CUDA, so a script can still set CUDA_VISIBLE_DEVICES, or fork.
+    if found.type == "cuda" and not (torch.cuda.device_count() or torch.cuda.is_available()):
         raise OptionError(f"device={device!r} was asked for, but PyTorch finds no GPU")
     return found
+
+
+def _checked_render(render: Any, device: Any, options: Options) -> str:
+    """Return "cpu" in place of an "auto" that has no choice."""
+    if render not in RENDERERS:
+        raise OptionError(f'render must be "cpu", "gpu" or "auto", not {render!r}')
+    if render != "cpu" and device is None:
+        raise OptionError(f'render={render!r} needs a device: pass device="cuda" too')
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    has_kernels = (
+        options.native and device is not None and (device.type == "cuda" or is_interpreted)
+    )
+    if render == "gpu" and not has_kernels:
+        raise OptionError('render="gpu" needs a CUDA device, and native=True')
+    return str(render) if has_kernels else "cpu"

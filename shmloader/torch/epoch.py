@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,14 +19,17 @@ from ..epoch import descriptions
 from ..epoch.iterator import EpochConfig
 from ..epoch.sampler import BatchSampler, Progress
 from ..errors import OptionError
+from ..hooks.tensors import Table
 from ..hooks.translation import NotNative
-from ..imaging.plan import Conversion
+from ..imaging import engines, packets
+from ..imaging.plan import INTERLEAVED, Form
+from ..imaging.program import Stage
 from ..options import Options
 from ..pipeline.job import Launch
 from ..rng.seeds import mix
 from ..transforms.compose import compiled
 from .arguments import Arguments
-from .batches.formats import CollatedFormat, TensorRowFormat, UnsharedFormat
+from .batches.formats import CollatedFormat, PacketRowFormat, TensorRowFormat, UnsharedFormat
 from .folders import FolderSource, native_source
 from .internals import NeedsPyTorch
 from .sampler import Entry, ExactSampler, SparePool, TorchSampler, collated_entry, row_entry
@@ -35,13 +40,15 @@ from .streams import StreamSampler, StreamSource
 _SHAPES_DIFFER = "its samples may differ in shape"
 
 _BATCHES_READ_AHEAD = 16
+# A JPEG that does not fit its row is decoded on the CPU.
+_FILES_MEASURED, _USUAL_FILE, _MOST_SLOT = 32, 256 << 10, 512 << 20
 
 
 class Analysis:
     """The choices for one epoch, with their reasons.
 
     `native` is set if our engine can decode the dataset. `by_row` says whether the samples can be
-    written to fixed rows. `floats_on_device` is set if the device is to convert uint8 images.
+    written to fixed rows. `packed` is set if those hold packets for the device.
     """
 
     def __init__(self, loader: Arguments) -> None:
@@ -57,11 +64,7 @@ class Analysis:
         self._is_ours = _is_ours(loader.dataset)
         self.why_not_by_row = self._obstacle(loader)
         self.by_row = self.why_not_by_row is None
-        self.floats_on_device = (
-            self._floats() if self.by_row and loader.extras.device is not None else None
-        )
-        if self.native and self.floats_on_device:
-            self.native.leave_as_bytes()
+        self.packed = self._packed() if self.by_row and loader.extras.device is not None else None
 
     def _obstacle(self, loader: Arguments) -> str | None:
         """Return why fixed rows cannot be used, or None. Their shape and number must be known."""
@@ -85,9 +88,20 @@ class Analysis:
         alike = len({repr(folder.transform) for folder in self.native.folders}) == 1
         return None if alike and all(each.gives_one_shape for each in found) else _SHAPES_DIFFER
 
-    def _floats(self) -> Conversion | None:
-        found = {each.floats for each in self.native.translations} if self.native else {None}
-        return found.pop() if len(found) == 1 else None
+    def _packed(self) -> tuple[tuple[int, int], Table] | None:
+        """Return the images' size and conversion, if a device can finish them and that gains."""
+        if self.native:
+            program = self.native.translations[0].program
+        elif self._loader.dataset._mode == "RGB" and engines.HAS_KERNELS:
+            program = compiled(self._loader.dataset.transform)
+        else:
+            return None
+        conversion = program.conversion or INTERLEAVED
+        gains = conversion.form == Form.FLOAT or self._loader.extras.render != "cpu"
+        if not (gains and program.size and len(program.size) == 2):
+            return None
+        height, width = program.size
+        return ((width, height), Table.of(conversion)) if program.stage == Stage.PLANNED else None
 
     def check_cache(self) -> None:
         options = self._loader.extras.options
@@ -112,9 +126,17 @@ class Analysis:
             lines.append("Batches: all workers share each batch, which is made by row.")
         else:
             lines.append(f"Batches: one worker loads each batch, since {self.why_not_by_row}.")
-        if self.floats_on_device:
-            lines.append("Device: it is sent uint8, and makes the floats itself.")
-        return "\n".join([*lines, descriptions.cache_line(source, options)])
+        return "\n".join([*lines, *self._device_lines(), descriptions.cache_line(source, options)])
+
+    def _device_lines(self) -> list[str]:
+        render = self._loader.extras.render
+        if render == "cpu":
+            return ["Device: it is sent uint8, and makes the floats itself."] if self.packed else []
+        if self.by_row and not self.packed:
+            return ["Device: the CPU renders, since the last steps do not give one planned image."]
+        which = "" if self.by_row else ", if their tensors are only stacked"
+        when = ", while the loop waits for data" if render == "auto" else ""
+        return [f"Device: it decodes and resizes baseline JPEGs{which}{when}."]
 
     def _row_source(self) -> SampleSource | None:
         return (self.native or source_for(self._loader.dataset)) if self.by_row else None
@@ -208,7 +230,27 @@ def _source_and_format(
     batches = unwrapped(loader.batch_sampler)
     rows, by_row = batches.batch_size, analysis.native or source_for(loader.dataset)
     by_row.expect_order(is_sequential=type(batches.sampler) is data.SequentialSampler)
-    return by_row, TensorRowFormat(min(rows, setup.inner_length or rows))
+    rows = min(rows, setup.inner_length or rows)
+    if not analysis.packed:
+        return by_row, TensorRowFormat(rows)
+    size, table = analysis.packed
+    file_bytes = 0 if loader.extras.render == "cpu" else _large_file_bytes(by_row)
+    room = max(
+        packets.room_for(size, 0), min(packets.room_for(size, file_bytes), _MOST_SLOT // rows)
+    )
+    return by_row, PacketRowFormat(rows, size, table, room)
+
+
+def _large_file_bytes(source: SampleSource) -> int:
+    """Return a size that few of the source's files exceed, judging by some of them."""
+    indices = list(range(0, source.size, -(-source.size // _FILES_MEASURED) or 1))
+    sizes = source.file_table.sizes(indices) if source.file_table and indices else []
+    if path_of := source.local_paths:
+        for index in indices:
+            with suppress(OSError, ValueError):
+                sizes.append(os.path.getsize(path_of(index)))
+    known = sorted(filter(None, sizes)) or [_USUAL_FILE]
+    return max(_USUAL_FILE, min(known[-1], 4 * known[len(known) // 2]))
 
 
 def _describer(

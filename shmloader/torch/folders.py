@@ -19,7 +19,7 @@ from ..datasets.source import ImageSource, Traits
 from ..diagnostics import decodes, timing
 from ..hooks import registry
 from ..hooks.patches import is_patched
-from ..hooks.translation import NotNative, Translation, torchvision_value
+from ..hooks.translation import NotNative, Translation, final_value
 from ..imaging import context, engines, native, pillow
 from ..imaging.planned import PlannedImage
 from ..rng.reseeding import reseeding_calls
@@ -105,15 +105,11 @@ class FolderSource(ImageSource):
     def needs_metadata(self) -> bool:
         return any(translation.needs_metadata for translation in self.translations)
 
-    def leave_as_bytes(self) -> None:
-        """Make the images uint8, because the device is to convert them to floats."""
-        self.transforms = [translation.steps(as_bytes=True) for translation in self.translations]
-
     def sample(self, index: Any) -> tuple[Any, Any]:
         """Return what `dataset[index]` returns."""
         with context.using(self.engine):
             image = self.open_image(index, self._files.read(index))
-            result = torchvision_value(self.transform_of(index)._apply(image))
+            result = final_value(self.transform_of(index)._apply(image))
         change, label = locate(self.dataset, index)[0].target_transform, self.label(index)
         return result, label if change is None else change(label)
 

@@ -42,6 +42,8 @@ _USED = (
     "_C._set_worker_signal_handlers",
     "_C._storage_Use_Count",
     "UntypedStorage._cdata",
+    "Tensor._make_wrapper_subclass",
+    "_C.DisableTorchFunctionSubclass",
     "autograd._profiler_enabled",
     "accelerator",  # it came with torch 2.6
 )
@@ -326,6 +328,15 @@ def collation() -> Any:
 
 def pin_memory(batch: Any) -> Any:
     return _find(f"{_UTILS}.pin_memory.pin_memory")(batch)
+
+
+def tensor_without_storage(kind: type, shape: Any, strides: Any, dtype: Any) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")
+
+
+def subclasses_ignored() -> AbstractContextManager[object]:
+    """Within this block, no call goes to a subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
 def has_tensors(storage: Any) -> bool:

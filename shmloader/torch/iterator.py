@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from ..errors import SampleError, warn
 from ..pipeline.pipeline import Pipeline
 from . import internals
 from .arguments import Arguments
-from .transfer import Arrival, PinTransfer, Transfer, join_transfers
+from .pinning import join_transfers
+from .transfer import Arrival, PinTransfer, Transfer
 
 
 class FileError(SampleError, OSError):
@@ -64,6 +66,7 @@ class TorchIterator(internals.PrivateNames, Iterator[Any]):
     def __next__(self) -> Any:
         profiled = internals.profiled(has_workers=self._loader.num_workers > 0)
         with self._epoch.prefetcher.lock(), profiled:
+            asked = time.perf_counter()
             try:
                 self._taken = self._taken or [self._take()]
                 batch = self._start(self._taken[0])()
@@ -72,6 +75,7 @@ class TorchIterator(internals.PrivateNames, Iterator[Any]):
                 self._on_yield(self._epoch.position)
                 raise
             self._started = None
+            self._transfer.note_wait(asked, self._epoch.prefetcher.pipeline)
             if self._transfer.works_ahead:
                 self._start_next()
             self._taken = []

@@ -38,6 +38,8 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         exact: True gives PyTorch's batches bit for bit. False seeds each batch by itself, so that
             the result does not depend on `num_workers`, and a worker that dies is replaced.
         device: A device, such as "cuda", to which each batch is moved before it is yielded.
+        render: With `device`, "gpu" decodes and resizes JPEGs there, and "auto" does so while the
+            loop waits for data. The batches are the same as with "cpu".
         n_readers, read_slots, batch_slots, on_error, max_errors, sample_timeout, cache, cache_dir,
         path_of:
             These mean the same as in `shmloader.DataLoader`.
@@ -77,6 +79,7 @@ class DataLoader(data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
         native: bool = True,
         exact: bool = False,
         device: Any = None,
+        render: str = "cpu",
         n_readers: int | None = None,
         read_slots: int | None = None,
         batch_slots: int | None = None,

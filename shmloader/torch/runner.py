@@ -23,7 +23,7 @@ from .folders import FolderSource
 from .internals import NeedsPyTorch
 from .iterator import TorchIterator
 from .state import EpochState, SamplerSetup
-from .transfer import transfer_for
+from .transfer import renderer_for, transfer_for
 
 
 class TorchRunner:
@@ -35,7 +35,7 @@ class TorchRunner:
         self.epochs.show(vars(extras.options) | {"engine": None})
         self._state = EpochState()
         self._is_loaded = False  # whether `_state` was loaded, and no batch has followed yet
-        self._floats_on_device: object = None
+        self._packed: object = None
         self._description: tuple[int, str] | None = None
         self._iterator: weakref.ref[TorchIterator] | None = None
         self._started_with: Arguments | None = None  # of persistent workers that take turns
@@ -118,12 +118,13 @@ class TorchRunner:
         else:
             state, self._is_loaded = self._next_epoch(given), False
         config, keys = epoch_config(given, analysis, setup, state)
-        if analysis.floats_on_device != self._floats_on_device:  # the workers' steps have changed
+        config.batch_format.span = renderer_for(given, self).span
+        if analysis.packed != self._packed:  # the workers' steps have changed
             self.epochs.persistent.close()
-            self._floats_on_device = analysis.floats_on_device
+            self._packed = analysis.packed
         epoch = self.epochs.start(config, vars(config.options) | {"engine": config.source.engine})
         self._state, state.batches = state, config.progress.position
-        transfer = transfer_for(given, self, analysis.floats_on_device, by_row=analysis.by_row)
+        transfer = transfer_for(given, self, epoch.counters, by_row=analysis.by_row)
         on_yield = functools.partial(self._note_position, state)
         iterator = TorchIterator(
             epoch, transfer, on_yield, given, keys=keys, seed=state.seed, by_row=analysis.by_row

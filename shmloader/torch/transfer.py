@@ -4,38 +4,75 @@ from __future__ import annotations
 
 import copy
 import functools
-import threading
+import numbers
+import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import interrupts
+from ..diagnostics.counters import EpochCounters
 from ..errors import warn
-from ..imaging.plan import Conversion, results_of
 from ..pipeline.pipeline import Pipeline
 from .arguments import Arguments
+from .batches.deferred import is_plain_container
+from .batches.packed import PackedImages
 from .internals import pin_memory
+from .pinning import PageLocks, TransferThread, join_transfers, pinned
+from .rendering import Renderer, Upload
+
+if TYPE_CHECKING:
+    from ..pipeline.inline import InlinePipeline
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
 
-_JOIN_TIMEOUT = 1.0  # seconds; a batch's own `pin_memory` method may never return
+
+@dataclass
+class _DeviceState:
+    """What a loader keeps from one epoch to the next."""
+
+    renderer: Renderer
+    # By device index. PyTorch's allocator keeps a pool of GPU memory for each stream.
+    streams: dict[int, Any] = field(default_factory=dict)
+    locks: weakref.WeakKeyDictionary[Pipeline, PageLocks] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    may_lock: bool = True
+
+
+# By the loader's TorchRunner. A stream cannot be pickled, so it must not be part of the loader.
+_states: weakref.WeakKeyDictionary[object, _DeviceState] = weakref.WeakKeyDictionary()
+
+
+def renderer_for(loader: Arguments, owner: object) -> Renderer:
+    """Return a loader's renderer, which lasts as long as `owner`."""
+    if owner not in _states:
+        _states[owner] = _DeviceState(Renderer(loader.extras.render))
+    return _states[owner].renderer
 
 
 def transfer_for(
-    loader: Arguments, owner: object, floats: Conversion | None, *, by_row: bool
+    loader: Arguments, owner: object, counters: EpochCounters, *, by_row: bool
 ) -> Transfer:
-    """Return the transfer for one epoch, to the current device. `owner` keeps its stream."""
+    """Return the transfer for one epoch. `owner` is as for `renderer_for`."""
     if (device := loader.extras.device) is None:
         return PinTransfer() if loader.pin_memory and _can_pin() else Transfer()
+    renderer = renderer_for(loader, owner)
     if device.type != "cuda":
-        return DeviceTransfer(device, floats)
-    state = _cuda_states.setdefault(owner, _CudaState())
-    return CudaTransfer(device, floats, state, by_row=by_row)
+        return DeviceTransfer(device, renderer, counters)
+    device = torch.device("cuda", _own_gpu() if device.index is None else device.index)
+    return CudaTransfer(device, _states[owner], counters, by_row=by_row)
+
+
+def _own_gpu() -> int:
+    """Return the current GPU. A rank whose script has not chosen one gets that of its number."""
+    current, rank = int(torch.cuda.current_device()), os.environ.get("LOCAL_RANK", "")
+    return current or (int(rank) % max(1, torch.cuda.device_count()) if rank.isdecimal() else 0)
 
 
 def _can_pin() -> bool:
@@ -50,7 +87,7 @@ def _can_pin() -> bool:
 
 def _each(function: Callable[[Any], Any], batch: Any) -> Any:
     """Return the batch with `function(tensor)` in place of each tensor that PyTorch would pin."""
-    if isinstance(batch, torch.Tensor):
+    if isinstance(batch, torch.Tensor | PackedImages):
         return function(batch)
     if hasattr(batch, "pin_memory"):  # only the object knows which of its tensors are meant
         with _InPlaceOfPinning(function):
@@ -93,47 +130,6 @@ class _InPlaceOfPinning(TorchFunctionMode):  # type: ignore[misc]
         return call(*args, **kwargs or {})
 
 
-class _TransferThread(threading.Thread):
-    """Makes one call with an accelerator as the current device, and ends. Nothing must stop it."""
-
-    def __init__(self, device_index: int, call: Callable[[], Any]) -> None:
-        super().__init__(name="shmloader-transfer", daemon=True)
-        self._device_index, self._call = device_index, call
-        self._done = threading.Event()
-        self._value: Any = None
-        self._errors: list[BaseException] = []
-        torch.get_num_threads()  # this fixes the caller's number, which `run` would change too
-        with interrupts.postponed():
-            self.start()
-
-    def run(self) -> None:
-        try:
-            torch.set_num_threads(1)  # as in PyTorch's pinning thread, or a copy takes every core
-            torch.accelerator.set_device_index(self._device_index)
-            self._value = self._call()
-        except BaseException as error:
-            self._errors.append(error)
-        finally:
-            del self._call  # it holds the batch's slot
-            self._done.set()
-
-    def result(self) -> Any:
-        """Wait for the call, and return its value or raise its exception."""
-        self._done.wait()  # before Python 3.13, Ctrl-C in `join` marks a running thread as ended
-        self.join()
-        if self._errors:
-            raise self._errors.pop()
-        return self._value
-
-
-def join_transfers() -> None:
-    """Wait for the copies that are under way."""
-    for thread in threading.enumerate():
-        is_other = thread is not threading.current_thread()  # the collector runs in any thread
-        if isinstance(thread, _TransferThread) and is_other and thread.is_alive():
-            thread.join(_JOIN_TIMEOUT)
-
-
 class Transfer:
     """Prepares batches for the training loop. This base class leaves them as they are."""
 
@@ -143,13 +139,16 @@ class Transfer:
         """Begin to prepare a batch. `pipeline` is the running pipeline that loaded it, if any."""
         return lambda: batch
 
+    def note_wait(self, asked: float, pipeline: Pipeline | InlinePipeline | None) -> None:
+        """Learn that the loop now gets the batch for which it asked at this `perf_counter` time."""
+
 
 def _in_background(device_index: int, call: Arrival, pipeline: Pipeline | None) -> Arrival:
     if pipeline is None:  # with no workers, or after the last batch, the loop would only wait
         return call
     if join_transfers not in pipeline.on_close:
         pipeline.on_close.append(join_transfers)
-    return _TransferThread(device_index, call).result
+    return TransferThread(device_index, call).result
 
 
 class PinTransfer(Transfer):
@@ -161,118 +160,119 @@ class PinTransfer(Transfer):
         self._device_index = torch.accelerator.current_device_index()
 
     def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
-        return _in_background(self._device_index, functools.partial(pin_memory, batch), pipeline)
+        def pin() -> Any:
+            with _InPlaceOfPinning(pinned):
+                return pin_memory(batch)
+
+        return _in_background(self._device_index, pin, pipeline)
 
 
 class DeviceTransfer(Transfer):
-    """Moves batches to any device, when they are yielded."""
+    """Moves batches to any device when they are yielded, and renders their packets there."""
 
-    def __init__(self, device: Any, floats: Conversion | None) -> None:
-        """With `floats`, a batch's first item is uint8 and is to be normalised on the device."""
-        self._device = device
-        self._table = self._starts = None
-        if floats:  # a table gives the CPU's values, whichever way the device rounds
-            self._table = torch.tensor(results_of(floats).reshape(-1), device=device)
-            self._starts = torch.tensor([[[0]], [[256]], [[512]]], dtype=torch.int32, device=device)
+    def __init__(self, device: Any, renderer: Renderer, counters: EpochCounters) -> None:
+        self._device, self._renderer, self._counters = device, renderer, counters
+        self._yielded_at: float | None = None
 
     def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
-        return lambda: self._finished(batch)
+        return lambda: self._arrived(*self._moved(batch, lambda tensor: tensor.to(self._device)))
 
-    def _finished(self, batch: Any) -> Any:
-        batch = _each(lambda left: left.to(self._device), batch)
-        if self._table is None:
-            return batch
-        entries = batch[0] + self._starts
-        return [self._table.index_select(0, entries.view(-1)).view(entries.shape), *batch[1:]]
+    def note_wait(self, asked: float, pipeline: Pipeline | InlinePipeline | None) -> None:
+        earlier, self._yielded_at = self._yielded_at, time.perf_counter()
+        if earlier is not None:  # the first batch waits for the workers to start
+            now = self._yielded_at
+            self._renderer.note_step(now - asked, now - earlier, self._device)
+        if pipeline:
+            pipeline.use_span(self._renderer.span)
 
+    def _moved(self, batch: Any, upload: Upload) -> tuple[Any, list[int]]:
+        """Return the batch, and how many images the GPU has decoded for each of its tensors."""
+        decoded: list[int] = []
 
-def _used_on(stream: Any, tensor: Any) -> Any:
-    if tensor.is_cuda and tensor.layout == torch.strided:
-        tensor.record_stream(stream)
-    return tensor
+        def move(value: Any) -> Any:
+            if not isinstance(value, PackedImages):
+                return upload(value)
+            tensor, count = self._renderer.render(value, upload)
+            decoded.append(count)
+            return tensor
 
+        return _each(move, batch), decoded
 
-@dataclass
-class _CudaState:
-    """What a loader keeps from one epoch to the next."""
-
-    # By device index. PyTorch's allocator keeps a pool of GPU memory for each stream.
-    streams: dict[int, Any] = field(default_factory=dict)
-    page_locked: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)
-    was_refused: bool = False  # whether CUDA has refused to page-lock a ring
-
-
-# By the loader's TorchRunner. A stream cannot be pickled, so it must not be part of the loader.
-_cuda_states: weakref.WeakKeyDictionary[object, _CudaState] = weakref.WeakKeyDictionary()
+    def _arrived(self, batch: Any, decoded: list[int]) -> Any:
+        self._renderer.warn_of_failure()
+        self._counters.gpu_images += sum(decoded) / max(1, len(decoded))
+        return batch
 
 
 class CudaTransfer(DeviceTransfer):
-    """Copies each batch to a GPU on a side stream, while the batch before it is in use."""
+    """Copies and renders each batch on a side stream, while the batch before it is in use."""
 
     works_ahead = True
 
     def __init__(
-        self, device: Any, floats: Conversion | None, state: _CudaState, *, by_row: bool
+        self, device: Any, state: _DeviceState, counters: EpochCounters, *, by_row: bool
     ) -> None:
-        """Only a ring of rows is page-locked. The other kind is a sparse file of several GiB."""
-        index = torch.cuda.current_device() if device.index is None else device.index
-        super().__init__(torch.device("cuda", index), floats)
-        if index not in state.streams:
-            state.streams[index] = torch.cuda.Stream(self._device)
-        self._stream, self._state, self._by_row = state.streams[index], state, by_row
+        super().__init__(device, state.renderer, counters)
+        if device.index not in state.streams:
+            state.streams[device.index] = torch.cuda.Stream(device)
+        self._stream, self._state, self._by_row = state.streams[device.index], state, by_row
 
     def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
-        state = self._state
-        if self._by_row and pipeline and not (state.was_refused or pipeline in state.page_locked):
-            self._lock_pages(pipeline)
-        copied = _in_background(self._device.index, functools.partial(self._copy, batch), pipeline)
+        locks = self._locks_for(batch, pipeline) if pipeline else None
+        copy_batch = functools.partial(self._copy, batch, locks)
+        copied = _in_background(self._device.index, copy_batch, pipeline)
 
         def arrive() -> Any:
-            moved, current = copied(), torch.cuda.current_stream(self._device)
-            # Or the allocator would give their memory to a later copy while the model reads it.
-            moved = _each(functools.partial(_used_on, current), moved)
-            return self._finished(moved)
+            (moved, decoded), current = copied(), torch.cuda.current_stream(self._device)
+            if locks and locks.refusal and self._state.may_lock:
+                self._state.may_lock = False
+                warn(locks.refusal)
+            return self._arrived(_each(functools.partial(self._used_on, current), moved), decoded)
 
         return arrive
 
-    def _copy(self, batch: Any) -> Any:
+    def _used_on(self, stream: Any, tensor: Any) -> Any:
+        if tensor.is_cuda and tensor.layout == torch.strided:
+            # Or the allocator would give its memory to a later copy while the model reads it.
+            tensor.record_stream(stream)
+        return tensor.to(self._device)
+
+    def _copy(self, batch: Any, locks: PageLocks | None) -> tuple[Any, list[int]]:
+        def upload(tensor: Any) -> Any:
+            if not tensor.is_cpu or tensor.layout != torch.strided:
+                return tensor  # for `_used_on`, on the stream that it belongs to
+            if locks and type(tensor) is torch.Tensor and not tensor.is_nested:
+                locks.cover(tensor)
+            source = tensor if tensor.is_pinned() or not tensor.numel() else pinned(tensor)
+            return source.to(self._device, non_blocking=True)
+
         try:
             with torch.cuda.stream(self._stream):
-                return _each(self._copy_tensor, batch)
+                return self._moved(batch, upload)
         finally:
             self._stream.synchronize()  # until then, holding the batch keeps its slot from reuse
 
-    def _copy_tensor(self, tensor: Any) -> Any:
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor  # for `_finished`, on the stream that it belongs to
-        source = tensor if tensor.is_pinned() or not tensor.numel() else tensor.pin_memory()
-        return source.to(self._device, non_blocking=True)
+    def _locks_for(self, batch: Any, pipeline: Pipeline) -> PageLocks | None:
+        """Return the locks of the pipeline's ring, unless it must not be locked."""
+        state = self._state
+        if not _leaves_the_slot(batch):  # the loop must never get a slot as pinned memory
+            state.may_lock = False
+            for locks in list(state.locks.values()):
+                locks.close()
+        if state.may_lock and pipeline.ring and pipeline not in state.locks:
+            while self._by_row and pipeline.add_slot():  # locking takes the memory of every slot
+                pass
+            locks = PageLocks(pipeline.ring, self._device, is_sparse=not self._by_row)
+            # A Finalizer, because another thread may have closed the pipeline meanwhile.
+            pipeline.on_close.append(interrupts.Finalizer(pipeline, locks.close, at_exit=False).run)
+            state.locks[pipeline] = locks
+        return state.locks.get(pipeline)
 
-    def _lock_pages(self, pipeline: Pipeline) -> None:
-        if not pipeline.ring:
-            return
-        while pipeline.add_slot():  # locking takes the memory of every slot
-            pass
-        memory = np.frombuffer(pipeline.ring.block.mapping, np.uint8)
-        runtime, device = torch.cuda.cudart(), self._device
 
-        def unlock() -> None:
-            join_transfers()
-            torch.cuda.synchronize(device)  # a copy may still be reading the ring
-            runtime.cudaHostUnregister(memory.ctypes.data)
-
-        # CUDA keeps a failed call's error for its thread, where the next kernel would raise it.
-        # PyTorch has no call that clears it, so this one gets a thread of its own.
-        register = functools.partial(runtime.cudaHostRegister, memory.ctypes.data, len(memory), 0)
-        with interrupts.postponed():
-            if not (code := int(_TransferThread(device.index, register).result())):
-                # A Finalizer, because another thread may have closed the pipeline meanwhile.
-                pipeline.on_close.append(interrupts.Finalizer(pipeline, unlock, at_exit=False).run)
-                self._state.page_locked.add(pipeline)
-                return
-        self._state.was_refused = True
-        warn(
-            f"CUDA refused to page-lock the batch ring of {len(memory):,} bytes (cudaHostRegister "
-            f"gave error {code}). Batches reach the GPU through PyTorch's pinned memory instead, "
-            "which takes one more copy."
-        )
+def _leaves_the_slot(value: Any) -> bool:
+    """Return whether a batch is sure to hold nothing of its slot once its tensors are moved."""
+    if is_plain_container(value):
+        return all(map(_leaves_the_slot, value.values() if type(value) is dict else value))
+    if type(value) is torch.Tensor:
+        return not (value.is_nested or vars(value))
+    return isinstance(value, PackedImages | str | bytes | numbers.Number | None)

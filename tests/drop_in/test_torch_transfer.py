@@ -9,10 +9,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+from cuda_mock import cuda as cuda
 from support import REPO, Computed, augment, count_warnings, run_script, workers
 from torch_support import Ours, assert_same, torch
 
@@ -22,74 +22,6 @@ from shmloader.batch.formats import RowFormat
 
 pytestmark = pytest.mark.slow
 REFUSED = 801  # cudaErrorNotSupported
-
-
-class MockCuda:
-    """Records the calls. As in CUDA, the current device and the last error belong to a thread."""
-
-    def __init__(self, monkeypatch):
-        self.thread = threading.local()
-        self.pinned, self.streams, self.registered, self.attempts = [], [], set(), 0
-        self.register_code, self.before_pin = 0, lambda tensor: None
-        real_to = torch.Tensor.to
-
-        def to(tensor, target, **options):
-            if not (isinstance(target, torch.device) and target.type == "cuda"):
-                return real_to(tensor, target, **options)
-            assert not getattr(self.thread, "last_error", 0)
-            return tensor.clone()
-
-        for owner, replacements in {
-            torch.accelerator: dict(
-                is_available=lambda: True,
-                current_accelerator=lambda *_, **__: torch.device("cuda"),
-                current_device_index=self.device,
-                set_device_index=self.set_device,
-            ),
-            torch.cuda: dict(
-                is_available=lambda: True,
-                current_device=self.device,
-                Stream=self.stream,
-                stream=lambda stream: nullcontext(),
-                current_stream=lambda device: None,
-                synchronize=lambda device: None,
-                cudart=lambda: self,
-            ),
-            torch.Tensor: dict(
-                pin_memory=lambda t, *_: self.pin(t), is_pinned=lambda t: False, to=to
-            ),
-        }.items():
-            for name, replacement in replacements.items():
-                monkeypatch.setattr(owner, name, replacement)
-
-    def device(self):
-        return getattr(self.thread, "device", 0)
-
-    def set_device(self, index):
-        self.thread.device = index
-
-    def pin(self, tensor):
-        self.before_pin(tensor)
-        self.pinned.append((tensor.tolist(), threading.current_thread(), self.device()))
-        return tensor.clone()
-
-    def stream(self, device):
-        self.streams.append(device.index)
-        return SimpleNamespace(synchronize=lambda: None, unpicklable=threading.Lock())
-
-    def cudaHostRegister(self, address, size, flags):
-        self.attempts, self.thread.last_error = self.attempts + 1, self.register_code
-        if not self.register_code:
-            self.registered.add(address)
-        return self.register_code
-
-    def cudaHostUnregister(self, address):
-        self.registered.remove(address)
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    return MockCuda(monkeypatch)
 
 
 copying = pytest.mark.parametrize(

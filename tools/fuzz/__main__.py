@@ -13,6 +13,7 @@ from pathlib import Path
 from shmloader import system
 
 REPO = Path(__file__).parent.parent.parent
+CASES_PER_GPU_BATCH = 4000
 SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 
@@ -54,6 +55,10 @@ def main() -> None:
             for shard in range(shards)
         ]
         statuses = [run.wait() for run in runs]
+    # The GPU's kernels run in Triton's interpreter, which is slow but shows every address.
+    count = str(max(1, arguments.cases // CASES_PER_GPU_BATCH))
+    command = [sys.executable, "-m", f"{__package__}.gpu_cases", str(arguments.first), count]
+    statuses.append(subprocess.call(command, cwd=REPO, env=os.environ | {"TRITON_INTERPRET": "1"}))
     if any(statuses):
         sys.exit("FAILED")
     print(f"{arguments.cases} cases, no finding.")

@@ -23,6 +23,7 @@ from .inflate_cases import check_inflate
 from .kernel_cases import check_blur, check_kernels, check_render_with_table
 from .lazy_cases import check_lazy, check_look_up
 from .mutations import damaged_jpeg, damaged_png
+from .packet_cases import check_packet
 from .run_cases import check_run
 
 
@@ -62,6 +63,7 @@ def run_case(number: int) -> str:
     # Damage below a JPEG's crop may pass unnoticed.
     assert ours == expected or (expected is None and data[0] == 0xFF), "a crop differs"
     check_run(data, steps, number)
+    check_packet(data, rng)
     postponed = check_lazy(data, rng)
     check_entry_points(data, rng)
     check_look_up(rng)

@@ -146,18 +146,6 @@ AVX2 static void write_row(const struct work *work, size_t y, uint8_t *out) {
     }
 }
 
-static bool is_suited(j_decompress_ptr info) {
-    const jpeg_component_info *components = info->comp_info;
-    if (info->num_components == 1) return true;
-    for (int n = 1; n < 3; n++)
-        if (components[n].h_samp_factor != 1 || components[n].v_samp_factor != 1 ||
-            info->cur_comp_info[n] != components + n)
-            return false;
-    /* libjpeg does not interpolate the chroma of a very narrow image. */
-    return info->jpeg_color_space == JCS_YCbCr && components->h_samp_factor <= 2 &&
-           components->v_samp_factor <= components->h_samp_factor && components[1].downsampled_width > 2;
-}
-
 static void make_planes(struct work *work) {
     j_decompress_ptr info = work->info;
     size_t blocks = work->range.end_column - work->range.first_column;
@@ -175,7 +163,7 @@ static void make_planes(struct work *work) {
 }
 
 int pixels_from_avx2(j_decompress_ptr info, struct bytes file, const struct jpeg_region *region) {
-    if (jpeg_has_multiple_scans(info) || !is_suited(info)) return NOT_SUITED;
+    if (jpeg_has_multiple_scans(info) || !has_usual_chroma(info)) return NOT_SUITED;
     struct work work = {.info = info, .across = info->max_h_samp_factor, .down = info->max_v_samp_factor};
     int first = region->left / work.across * work.across, margin = work.across - 1;
     int right = region->right < (int)info->image_width ? region->right + margin : region->right;

@@ -94,6 +94,20 @@ static bool cannot_fail(struct decoder *decoder, struct bytes file) {
     return false;
 }
 
+static bool use_scan(struct decoder *decoder, struct bytes file, bool (*use)(j_decompress_ptr, void *), void *context) {
+    if (setjmp(decoder->give_up)) return false;
+    if (!start(decoder, file) || jpeg_has_multiple_scans(&decoder->info)) return false;
+    jpeg_start_decompress(&decoder->info);
+    return use(&decoder->info, context);
+}
+
+bool with_single_scan(struct bytes file, bool (*use)(j_decompress_ptr info, void *context), void *context) {
+    struct decoder decoder = {0};
+    bool result = use_scan(&decoder, file, use, context);
+    jpeg_destroy_decompress(&decoder.info);
+    return result;
+}
+
 static bool has_common_chroma(j_decompress_ptr info) {
     const jpeg_component_info *components = info->comp_info;
     for (int n = 1; n < info->num_components; n++)

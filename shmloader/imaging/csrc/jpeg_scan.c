@@ -2,17 +2,9 @@
 
 #include "huffman.h"
 
-/* For each coefficient in the order of the file: 8 times its row, plus its column. */
-static const uint8_t ZIGZAG[64] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
-};
-
 enum {
     SMALLEST_SCAN = 1024,                      /* bytes; below that, the tables cost more */
     LEAST_SPACING = 2,                         /* of entry points, in MCUs */
-    PADDING = 64 * 4 + 32,                     /* the most that one block can read past the end */
 };
 
 /* What one block of an MCU is read with. */
@@ -47,10 +39,8 @@ struct scan {
     bool (*read)(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks);
 };
 
-/* Copies the scan without its stuffed zeros and restart markers. Returns the marker that ends it,
-   or NULL if the markers are not as they should be. It may stop once it has `enough` bytes. */
-static const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *out, size_t enough,
-                              const uint8_t **segments, size_t count) {
+const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *out, size_t enough,
+                       const uint8_t **segments, size_t count) {
     size_t found = 0;
     segments[0] = out;
     for (const uint8_t *mark; (mark = memchr(in, 0xFF, end - in)) && mark + 1 < end; in = mark + 2) {
@@ -61,7 +51,7 @@ static const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *ou
         do segments[++found] = out;
         while (has_enough && found < count);
         if (found == count) {
-            memset(out, 0, PADDING);
+            memset(out, 0, SCAN_PADDING);
             return has_enough || mark[1] == JPEG_EOI ? mark : NULL;
         }
         if (mark[1] != JPEG_RST0 + (found - 1) % 8) break;
@@ -219,7 +209,7 @@ struct scan *open_scan(j_decompress_ptr info, struct bytes file, const struct jp
     size_t count = (mcus + scan->interval - 1) / scan->interval;
     scan->segments = allocate(info, (count + 1) * sizeof *scan->segments);
     const uint8_t *start = source->next_input_byte, *end = start + source->bytes_in_buffer;
-    uint8_t *copy = allocate(info, source->bytes_in_buffer + PADDING);
+    uint8_t *copy = allocate(info, source->bytes_in_buffer + SCAN_PADDING);
     choose_entry_points(info, scan, region);
     const uint8_t *marker = unstuff(start, end, copy, bytes_of_rows(scan, end_row), scan->segments, count);
     if (!marker) return NULL;

@@ -74,6 +74,20 @@ static void load_sample(struct run *run, struct sample *sample, struct scratch *
         plan.x.size != run->width || plan.y.size != run->height)
         return;
 
+    uint8_t *out = sample->out;
+    bool vertical_first = is_vertical_first(&plan, run->pass_order);
+    struct packing packing = {plan.x, plan.y, plan.filter, vertical_first, run->span, out, sample->room};
+    if (run->span && pack_jpeg(sample->file, &packing)) {
+        sample->width = header.width, sample->height = header.height;
+        add_time(run, last, &run->decoding);
+        return;
+    }
+    if (run->writes_packets) {
+        int32_t bytes = sizeof(struct packet_header) + 3 * run->width * run->height;
+        *(struct packet_header *)out = (struct packet_header){false, bytes, run->width, run->height};
+        out += sizeof(struct packet_header);
+    }
+
     struct taker taker = {run, last};
     struct jpeg_region region = {.simd = run->job.simd, .take_band = take_band, .taker = &taker};
     region.entry_points = sample->entry_points, region.new_entry_points = sample->new_entry_points;
@@ -86,8 +100,8 @@ static void load_sample(struct run *run, struct sample *sample, struct scratch *
     job.left = region.left, job.width = region.right - region.left;
     job.top = region.top, job.height = region.bottom - region.top;
     job.x = plan.x, job.y = plan.y, job.filter = plan.filter;
-    job.vertical_first = is_vertical_first(&plan, run->pass_order);
-    job.out = sample->out;
+    job.vertical_first = vertical_first;
+    job.out = out;
     add_time(run, last, &run->decoding);
     bool is_ready = start_render(&taker.work, &job) == RENDERED;
     add_time(run, last, &run->rendering);

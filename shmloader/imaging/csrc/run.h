@@ -1,7 +1,7 @@
 /* Loads a run of JPEG samples: it plans, decodes and renders each one. */
 #pragma once
 
-#include "jpeg_decode.h"
+#include "packet.h"
 #include "render.h"
 #include "steps.h"
 
@@ -13,6 +13,7 @@ struct sample {
     uint64_t seed;
     int64_t task_id;
     void *out;
+    size_t room; /* the bytes of `out` */
     struct bytes entry_points; /* these two are as in jpeg_region */
     struct entry_points *new_entry_points;
     int width, height; /* a result: the file's size if the sample was loaded, or else 0 */
@@ -27,6 +28,8 @@ struct run {
     size_t step_count;
     struct job job; /* with the fields that all samples share */
     int width, height; /* of each output */
+    bool writes_packets;
+    int span; /* as in struct packing, or 0 if all packets are to hold pixels */
     enum pass_order pass_order;
     double most_pixels;
     bool exif_transpose, is_timed;

@@ -68,6 +68,7 @@ class DecoderPool:
         self._has_own_processes = not job.options.in_threads
         self._run_sizer = RunSizer(0.05)
         self._rings: list[messages.ReadRing | messages.BatchRing] = []
+        self._told: dict[type, messages.Message] = {}
         self._idle_deaths = self._restarts = 0
         self._external_kills: deque[float] = deque(maxlen=_MOST_EXTERNAL_KILLS)  # their times
         self.count = self._cpus = job.n_decoders  # only the first `count` decoders get work
@@ -116,11 +117,13 @@ class DecoderPool:
         return restarts
 
     def announce(self, ring: messages.ReadRing | messages.BatchRing) -> None:
-        """Send a ring to all present and future decoders. The pool will close its descriptor."""
+        """Send a ring to all decoders. The pool will close its descriptor."""
         self._rings.append(ring)
         self.tell_all(ring)
 
     def tell_all(self, message: messages.Message) -> None:
+        """Send a message to all present decoders. Future ones get the latest of each kind."""
+        self._told[type(message)] = message
         for decoder in self._decoders:
             self._poller.post(decoder.channel, message)
 
@@ -196,8 +199,8 @@ class DecoderPool:
         theirs.close()
         decoder = _Decoder(worker_id, ours)
         self._poller.watch(ours, functools.partial(self._receive_from_decoder, decoder))
-        for ring in self._rings:
-            self._poller.post(ours, ring)
+        for message in self._told.values():
+            self._poller.post(ours, message)
         return decoder
 
     def _receive_from_decoder(self, decoder: _Decoder) -> None:

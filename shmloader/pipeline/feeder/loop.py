@@ -129,6 +129,8 @@ class _Feeder:
             elif isinstance(message, messages.Pause):
                 self._is_paused = bool(message.is_paused)
                 self._decoders.tell_all(message)
+            elif isinstance(message, messages.Span):
+                self._decoders.tell_all(message)
             elif isinstance(message, messages.Release):
                 self._scheduler.release(message.slot)
             elif isinstance(message, messages.Cancel):

@@ -61,6 +61,12 @@ class Pause(NamedTuple):
     is_paused: int
 
 
+class Span(NamedTuple):
+    """Consumer to feeder, and on to the decoders: this is the batch format's `span` from now on."""
+
+    bits: int
+
+
 class OpenedFiles(NamedTuple):
     """A decoder through the feeder to the consumer: these samples have waited."""
 
@@ -227,6 +233,7 @@ Message = (
     Request
     | Paths
     | Pause
+    | Span
     | OpenedFiles
     | SlowReads
     | Release

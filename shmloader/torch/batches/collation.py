@@ -17,6 +17,7 @@ from ...hooks.patches import Function, Patch
 from ...hooks.tensors import empty
 from ...imaging import context
 from .. import internals
+from . import deferred
 
 _form_of = operator.attrgetter("shape", "dtype")
 _kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "is_nested", "is_quantized")
@@ -102,6 +103,9 @@ def _is_simple(sample: Any) -> bool:
 
 
 def _stack_later(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+    if (stack := deferred.stacked(tensors)) is not None:
+        return stack
+    tensors = deferred.all_computed(tensors)
     return Stack(tensors) if _are_alike(tensors) else _stack_privately(tensors)
 
 
@@ -114,7 +118,9 @@ def keep_out_of_dev_shm() -> None:
 
 def _stack_privately(tensors: Any, *, collate_fn_map: Any = None) -> Any:
     """As in PyTorch's workers, the first tensor decides the class and the dtype of the stack."""
-    first = tensors[0]
+    if (stack := deferred.stacked(tensors)) is not None:
+        return stack
+    first = (tensors := deferred.all_computed(tensors))[0]
     if first.is_nested or first.layout != torch.strided or first.is_quantized:
         return internals.collation().collate_tensor_fn(tensors)
     shape = len(tensors), *first.shape

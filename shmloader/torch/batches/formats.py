@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,21 @@ from ...batch.formats import BatchFormat, RowFormat, WrittenRows
 from ...batch.layout import Columns, Layout
 from ...batch.parts import read_parts, write_parts
 from ...batch.records import LoadedBatch
+from ...hooks.tensors import Table
+from ...imaging import context
 from ...memory.leases import Bytes
-from ...memory.ring import Ring
+from ...memory.ring import Ring, aligned
+from ...transforms.values import PlannedArray
 from .. import internals
 from ..arguments import Arguments
+from . import deferred
+from .packed import PackedImages, PacketRow
 from .placement import Placement
 from .pool import TensorPool
 from .tensor_parts import Kept, batch_of, parts_of
+
+# Deferring gains nothing if the dataset goes on to use the values, so it is then tried seldom.
+_SKIPPED_IF_COMPUTED = 31
 
 
 class TensorRowFormat(RowFormat):
@@ -28,6 +37,52 @@ class TensorRowFormat(RowFormat):
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
         batch = super().assemble(columns, rows, copy=copy)
         return batch._replace(data=batch.data and _as_tensors(batch.data))
+
+
+class PacketRowFormat(TensorRowFormat):
+    """The same, but an RGB image lies in its row as a packet of up to `room` bytes."""
+
+    def __init__(self, rows: int, size: tuple[int, int], table: Table, room: int) -> None:
+        super().__init__(rows)
+        self.packed_size: tuple[int, int] = size
+        self._table, self._room = table, aligned(room)
+
+    def stored(self, value: Any) -> Any:
+        image, label = value
+        is_rgb = isinstance(image, PlannedArray)  # a step may have made it grey
+        return (PacketRow(image.image, self._room, self.span), label) if is_rgb else value
+
+    def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
+        batch = super().assemble(columns, rows, copy=copy)
+        if batch.data and (images := batch.data[0]).ndim == 2:
+            starts = np.arange(len(images), dtype=np.int64) * self._room
+            data = images.numpy().reshape(-1)
+            batch.data[0] = PackedImages(data, starts, self.packed_size, self._table)
+        return batch
+
+
+class WholeBatchFormat(BatchFormat):
+    """A task is a collated batch. While there is a `span`, its images' tensors are deferred."""
+
+    _to_skip = 0  # batches in which nothing is deferred
+
+    @contextmanager
+    def filling(self, slot: int) -> Iterator[None]:
+        self._to_skip -= 1
+        defer = deferred.defer if self.span and self._to_skip < 0 else None
+        with context.changed(defer=defer), self._allocating(slot):
+            yield
+
+    @abstractmethod
+    def _allocating(self, slot: int) -> AbstractContextManager[None]: ...
+
+    def _unwrapped(self, batch: LoadedBatch) -> LoadedBatch:
+        """Take the data out of a `TorchSource`'s list, and pack its images."""
+        data, found = batch.data and batch.data.pop(), list[PackedImages]()
+        if context.current().defer and batch.samples:
+            data = deferred.packed(data, self.span, found)
+            self._to_skip = 0 if found else _SKIPPED_IF_COMPUTED
+        return batch._replace(data=data)
 
 
 def _as_tensors(data: Any) -> Any:
@@ -40,7 +95,7 @@ def _as_tensors(data: Any) -> Any:
     return list(map(_as_tensors, data)) if is_group else tuple(data)
 
 
-class CollatedFormat(BatchFormat):
+class CollatedFormat(WholeBatchFormat):
     """A whole batch that a `TorchSource` has collated in a worker. It may have any structure."""
 
     _placement: Placement  # in a worker
@@ -53,14 +108,14 @@ class CollatedFormat(BatchFormat):
     def attach(self, map_again: Callable[[], Ring]) -> None:
         self._placement = Placement(map_again())
 
-    def filling(self, slot: int) -> AbstractContextManager[None]:
+    def _allocating(self, slot: int) -> AbstractContextManager[None]:
         return self._placement.filling(slot)
 
     def columns(self, slot: Bytes) -> Columns:
         return [slot]
 
     def write(self, value: Any, columns: Columns, row: int) -> list[object]:
-        held = [_unwrapped(value)]
+        held = [self._unwrapped(value)]
         parts = parts_of(held, self._placement.start_of, self._kept)
         memory = write_parts(parts, columns[0], self._placement.used)
         return [] if memory is columns[0] else [memory]
@@ -72,7 +127,7 @@ class CollatedFormat(BatchFormat):
         return batch._replace(error=internals.unwrapped_error(batch.error))
 
 
-class UnsharedFormat(BatchFormat):
+class UnsharedFormat(WholeBatchFormat):
     """A collated batch that was loaded in the calling thread, and so needs no slot."""
 
     layout = Layout.of((), "")
@@ -80,19 +135,14 @@ class UnsharedFormat(BatchFormat):
     def __init__(self) -> None:
         self._pool = TensorPool()
 
-    def filling(self, slot: int) -> AbstractContextManager[None]:
+    def _allocating(self, slot: int) -> AbstractContextManager[None]:
         return self._pool.filling()
 
     def columns(self, slot: Bytes) -> Columns:
         return []
 
     def write(self, value: Any, columns: Columns, row: int) -> list[object]:
-        return [_unwrapped(value)]
+        return [self._unwrapped(value)]
 
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
         return rows[0].pop() if rows else LoadedBatch()
-
-
-def _unwrapped(batch: LoadedBatch) -> LoadedBatch:
-    """Take the data out of the list in which a `TorchSource` returns it."""
-    return batch._replace(data=batch.data and batch.data.pop())

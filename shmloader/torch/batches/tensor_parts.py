@@ -25,6 +25,7 @@ from ...memory.leases import Bytes
 from ...pipeline.backends.forking_pickler import CloudForkingPickler
 from .. import internals
 from .collation import Stack
+from .deferred import DeferredTensor, computed
 
 StartOf = Callable[[list[Any]], int | None]
 _Builder = Callable[[Bytes], Any]  # makes an array or a storage of its part
@@ -110,6 +111,8 @@ class _Contents:
 
     def take(self, value: Any) -> Any:
         """Return what to pickle in place of a value, or None."""
+        if isinstance(value, DeferredTensor) and (plain := computed(value)) is not value:
+            return plain
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             if _has_own_storage(value):
                 self.tensors.setdefault(id(value.untyped_storage()), []).append(value)

@@ -57,7 +57,7 @@ class InstalledIterator(MultiProcessingIterator):
 _OPTION_NAMES = added_options(DataLoader)
 
 # The options that may not fit a loader. Beside `cache_dir`, `cache` is a size on disk.
-_LIMITED: list[tuple[str, ...]] = [("cache", "cache_dir"), ("on_error",), ("device",)]
+_LIMITED: list[tuple[str, ...]] = [("cache", "cache_dir"), ("on_error",), ("device", "render")]
 
 _options: dict[str, Any] = {}  # empty unless installed
 _extras: Extras | None = None  # the same, once checked
@@ -129,7 +129,7 @@ def uninstall() -> None:
 
 def _for_json(options: dict[str, Any], extras: Extras) -> dict[str, Any]:
     """Return the options for other processes, which cannot be given a function."""
-    plain = vars(extras.options) | {"exact": extras.exact}
+    plain = vars(extras.options) | {"exact": extras.exact, "render": extras.render}
     plain["device"] = None if extras.device is None else str(extras.device)
     return {name: plain[name] for name in options if name in plain}
 

@@ -39,6 +39,8 @@ class Entry:
         batches, samples = sum(each.batches for each in epochs), sum(each.images for each in epochs)
         details = [f"ran on PyTorch's own workers: {self.why_pytorch}"] if self.why_pytorch else []
         details.append(self._native_share())
+        if on_gpu := sum(each.gpu_share * each.images for each in epochs):
+            details.append(f"decoded on the GPU: {on_gpu / samples:.0%} of the samples")
         if hits := sum(each.cache_hits for each in epochs):
             details.append(f"from the cache: {hits} samples")
         details += [*_full_decodes(epochs), *_slow_storage(epochs)]

@@ -1,0 +1,1 @@
+"""Decodes and resizes JPEGs in Triton, with Pillow's pixels."""
