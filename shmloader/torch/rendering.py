@@ -24,7 +24,7 @@ from .batches.packed import PackedImages
 
 Upload = Callable[[Any], Any]  # gives a CPU tensor's copy on the device
 
-_LONGEST_GAP = 256 << 10  # bytes; sending them costs less than another copy does
+_LONGEST_GAP = 512 << 10  # bytes; sending them costs less than another copy does
 _CONVERTED_AT_ONCE = 1 << 25  # values, each of which needs an index of four bytes
 
 _WINDOW = 0.5  # seconds

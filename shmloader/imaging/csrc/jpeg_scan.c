@@ -2,6 +2,10 @@
 
 #include "huffman.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 enum {
     SMALLEST_SCAN = 1024,                      /* bytes; below that, the tables cost more */
     LEAST_SPACING = 2,                         /* of entry points, in MCUs */
@@ -39,12 +43,27 @@ struct scan {
     bool (*read)(struct scan *scan, size_t mcu, size_t count, JBLOCK *blocks);
 };
 
+/* Copies up to the next 0xFF, and perhaps further. Returns that byte's place in the input, or NULL.
+   One loop for both mispredicts fewer branches than memchr and memcpy do. */
+INLINE const uint8_t *copy_to_mark(const uint8_t *in, const uint8_t *end, uint8_t *out) {
+#ifdef __SSE2__
+    for (; end - in >= 16; in += 16, out += 16) {
+        __m128i bytes = _mm_loadu_si128((const __m128i *)in);
+        _mm_storeu_si128((__m128i *)out, bytes);
+        int marks = _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8(-1)));
+        if (marks) return in + __builtin_ctz(marks);
+    }
+#endif
+    const uint8_t *mark = memchr(in, 0xFF, end - in);
+    if (mark) memcpy(out, in, mark + 1 - in);
+    return mark;
+}
+
 const uint8_t *unstuff(const uint8_t *in, const uint8_t *end, uint8_t *out, size_t enough,
                        const uint8_t **segments, size_t count) {
     size_t found = 0;
     segments[0] = out;
-    for (const uint8_t *mark; (mark = memchr(in, 0xFF, end - in)) && mark + 1 < end; in = mark + 2) {
-        memcpy(out, in, mark + 1 - in);
+    for (const uint8_t *mark; (mark = copy_to_mark(in, end, out)) && mark + 1 < end; in = mark + 2) {
         out += mark - in + (mark[1] == 0);
         bool has_enough = (size_t)(out - segments[0]) >= enough;
         if (mark[1] == 0 && !has_enough) continue;

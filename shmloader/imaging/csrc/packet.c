@@ -96,15 +96,15 @@ static bool add_scan(struct work *work, struct packet *packet, j_decompress_ptr 
 /* A row of each output pixel's first tap, counted from the region's edge, and a row for each tap. */
 static bool add_taps(struct work *work, const struct taps *taps, int32_t *most, int32_t *place) {
     size_t size = taps->size;
-    *most = 0;
-    for (size_t n = 0; n < size; n++) *most = taps->count[n] > *most ? taps->count[n] : *most;
-    int32_t *rows = append(work, (*most + 1) * size, place);
-    for (size_t n = 0; rows && n < size; n++) {
-        rows[n] = taps->first[n] - taps->low;
-        for (int tap = 0; tap < *most; tap++)
-            rows[(tap + 1) * size + n] = tap_weight(taps->weights + n * taps->pairs, tap);
-    }
-    return rows;
+    int count = 0;
+    for (size_t n = 0; n < size; n++) count = taps->count[n] > count ? taps->count[n] : count;
+    int32_t *restrict rows = append(work, (count + 1) * size, place);
+    if (!rows) return false;
+    for (size_t n = 0; n < size; n++) rows[n] = taps->first[n] - taps->low;
+    for (int tap = 0; tap < count; tap++)
+        for (size_t n = 0; n < size; n++) rows[(tap + 1) * size + n] = tap_weight(taps->weights + n * taps->pairs, tap);
+    *most = count;
+    return true;
 }
 
 /* The MCUs that hold the pixels from `low` to `high`, and their neighbours, whose chroma is blended in. */

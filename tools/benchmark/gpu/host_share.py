@@ -16,7 +16,7 @@ _CPU = "cpu_ms_per_image"
 
 
 def _leave_out_the_kernels() -> None:
-    """The device is "meta", so that no copy or conversion runs either."""
+    """The device is "meta", so that no copy runs either."""
     import torch
 
     from shmloader.torch import rendering
@@ -25,7 +25,7 @@ def _leave_out_the_kernels() -> None:
     vars(launch).update(
         SPAN=launch.GPU_SPAN, run=lambda data, plans, *_: torch.zeros(len(plans), dtype=torch.int32)
     )
-    vars(rendering).update(_differs=lambda *_: False)
+    vars(rendering).update(_differs=lambda *_: False, _converted=lambda levels, *_: levels)
 
 
 def _measure(dataset: Any, render: str, exact: bool, given: argparse.Namespace) -> dict[str, Any]:
