@@ -222,6 +222,11 @@ def disk_bytes() -> int:
         return 0
 
 
+def bytes_read() -> int:
+    """Return how many bytes this thread has read through system calls, or 0 if that is unknown."""
+    return int(words[1]) if (words := _words(Path("/proc/thread-self"), "io")) else 0
+
+
 def sleeps() -> int:
     """Return how often this thread has given up its CPU to wait for something."""
     try:

@@ -11,6 +11,7 @@ from leaks import become_owner, left_since, resources
 from support import awkward_folder, photo
 
 from shmloader import system
+from shmloader.prefetch import planner
 
 settings.register_profile(
     "seeded",
@@ -62,6 +63,12 @@ def nothing_is_left():
     if left_since(before):
         gc.collect()  # a caught exception's traceback may still hold a batch
         assert left_since(before) == {}
+
+
+@pytest.fixture(autouse=True)
+def time_to_learn_paths():
+    """No test may use up the next one's."""
+    planner._learning_time = planner._LearningTime()
 
 
 @pytest.fixture(scope="session")

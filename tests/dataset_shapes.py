@@ -164,7 +164,34 @@ def two_extensions(root, n):
     return Made(n, lambda d, i: f"{root}/{d.ids[i]}.{['jpg', 'png'][i // 2 % 2]}", ids=names(n))
 
 
+def rows_by_label(root, n):
+    rows = table({"id": names(n)}).sample(frac=1, random_state=0)
+    return Made(n, lambda d, i: f"{root}/{d.rows.loc[i, 'id']}.jpg", rows=rows)
+
+
+def names_in_the_index(root, n):
+    rows = table({"id": names(n), "label": 1}).set_index("id")
+    return Made(n, lambda d, i: f"{root}/{d.rows.index[i]}", rows=rows)
+
+
+def numbers_among_floats(root, n):
+    rows = np.array([(17 * i + 100, 0.5) for i in range(n)])
+    return Made(n, lambda d, i: f"{root}/{int(d.rows[i, 0])}.png", rows=rows)
+
+
+def two_lookups(root, n):
+    inner, odd = ids_into_a_dict(root, 2 * n), range(1, 2 * n, 2)
+    return Made(n, lambda d, i: d.inner.files(d.odd[i])[0], inner=inner, odd=odd)
+
+
+def masks_with_another_prefix(root, n):
+    items = [f"{root}/image_{name}.png" for name in names(n)]
+    return Made(n, lambda d, i: [d.items[i], d.items[i].replace("/image_", "/mask_")], items=items)
+
+
 SHAPES = [
+    *(rows_by_label, names_in_the_index, numbers_among_floats, two_lookups),
+    masks_with_another_prefix,
     *(a_list, pairs, named_tuples, objects_with_slots, dicts_in_a_list, a_dict_by_index, an_array),
     *(an_array_of_bytes, an_array_of_rows, a_structured_array, a_column, several_columns, a_series),
     *(folders_by_hash, the_index_alone, ids_into_a_dict, indices_into_a_list, repeated_files),

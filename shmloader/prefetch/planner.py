@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 _REMEMBERED, _ENOUGH = 16, 3  # samples to learn from
 _FREE_TRIES, _LEARNING_SHARE = 6, 0.03  # later tries take at most this share of the time
+_LONGEST_TRY = 0.1  # seconds of CPU time
+_SMALL_FILE = 1 << 20  # bytes; a larger one is prefetched only if samples read most of it
 # Whether prefetching still helps is checked after this many samples, and then after ever more.
 _FIRST_SPAN, _GROWTH = 1024, 4
 _PROBES, _COLD_FILES = 6, 2  # any one read may be late on a busy machine
@@ -38,6 +41,7 @@ _DISK_FILES, _DISK_BYTES = 1000, 150e6  # a second: at most at random, and when 
 # that it will take beyond one second.
 _PATIENCE = 0.2
 _LONGEST_TURN = 30.0  # seconds; then a batch is delivered, since other ranks may wait for this one
+_LONGEST_WAIT = 4  # times a sweep's estimate; the process that has the lock may be suspended
 _LOCK_CHECK = 0.02  # seconds
 _MEMORY_SHARE, _MEMORY_KEPT = 0.8, 256 << 20
 
@@ -49,6 +53,23 @@ class Subject(NamedTuple):
     known_paths: PathOf | None  # if nothing has to be learnt
     keys_used: Callable[[], Sequence[Any] | None]  # by the epoch, if they are known
     reserved: int = 0  # bytes of memory that the loader may yet take
+
+
+class _LearningTime:
+    """The CPU time for learning. All loaders and epochs share it, as a try may fail in each."""
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    @property
+    def is_left(self) -> bool:
+        return self._paid_until < time.monotonic() + _LONGEST_TRY / _LEARNING_SHARE
+
+    def spend(self, seconds: float) -> None:
+        self._paid_until = max(self._paid_until, time.monotonic()) + seconds / _LEARNING_SHARE
+
+
+_learning_time = _LearningTime()
 
 
 class Planner:
@@ -79,7 +100,7 @@ class Planner:
         is_right = all(set(each.paths) == set(self._paths(each.key)) for each in opened)
         if is_right and self.prefetches:
             return
-        if not (is_right or self._loader.known_paths):
+        if not (is_right or self._loader.known_paths) and _learning_time.is_left:
             self._learn()
         if not self.prefetches:
             self._renew(upcoming())
@@ -97,7 +118,9 @@ class Planner:
     def _learn(self) -> None:
         from .rules import learn
 
-        earlier, self._rule = self._rule, learn(self._loader.dataset, list(self._samples))
+        earlier, started = self._rule, time.thread_time()
+        self._rule = learn(self._loader.dataset, list(self._samples), _LONGEST_TRY)
+        _learning_time.spend(time.thread_time() - started)
         if earlier and len(self._rule.patterns) > len(earlier.patterns):
             self._sweep = None  # it would miss some files
         # A dataset that opens one large file again and again has no paths to learn.
@@ -113,9 +136,19 @@ class Planner:
         return []
 
     def _renew(self, unread: Sequence[Any]) -> None:
-        if self._helps(unread):
+        if self._reads_whole_files() and self._helps(unread):
             self._left, self._span = self._span, _GROWTH * self._span
             self._counters.paths_learnt = True if self._rule else None
+
+    def _reads_whole_files(self) -> bool:
+        """Return False if the samples take only a part of large files, as from a volume."""
+        needed = present = 0.0
+        for sample in list(self._samples)[-_ENOUGH:]:
+            with suppress(OSError, ValueError):
+                size = sum(map(os.path.getsize, sample.paths))
+                needed += min(size, sample.bytes_read + _SMALL_FILE * len(sample.paths) / 2)
+                present += size
+        return 2 * needed >= present
 
     def _helps(self, keys: Sequence[Any]) -> bool:
         """Return whether files are slower before they have been read than after.
@@ -143,29 +176,32 @@ class Planner:
 
         That happens within the block `pause()`. `check` is called often, and may raise.
         """
-        reads, self._reads, started = self._reads, None, time.monotonic()
+        reads, self._reads = self._reads, None
         assert reads
-        keys = self._loader.keys_used()
-        first = [
-            path for key in itertools.islice(keys or (), _REMEMBERED) for path in self._paths(key)
-        ]
-        if not keys or (device := _device_of(first)) is None:
+        keys = self._loader.keys_used() or ()
+        some = list(map(self._paths, itertools.islice(keys, _REMEMBERED)))
+        if not (lock := _lock_name([path for paths in some for path in paths])):
             return False
-        estimate = len(keys) * len(first) / min(len(keys), _REMEMBERED) * reads.bytes / reads.files
-        is_due = self._waited >= max(self._least_wait, _PATIENCE * (estimate / _DISK_BYTES - 1))
-
-        def must_stop() -> bool:
-            check()
-            return time.monotonic() > started + _LONGEST_TURN
-
-        with system.machine_lock(name := f"shmloader-sweep-{device}") as is_ours:
-            if is_ours and not (is_due and (self._sweep or estimate <= self._room())):
+        size = len(keys) * sum(map(len, some)) / len(some) * reads.bytes / reads.files
+        if not self._sweep and size > self._room():
+            return False
+        is_due = self._waited >= max(self._least_wait, _PATIENCE * (size / _DISK_BYTES - 1))
+        wait_left = _LONGEST_WAIT * (size / _DISK_BYTES + 1) - self._counters.sweep_seconds
+        with system.machine_lock(lock) as is_ours:
+            seconds = _LONGEST_TURN if is_ours else min(_LONGEST_TURN, wait_left)
+            if not (is_due if is_ours else wait_left > 0):
                 return False
+            deadline = time.monotonic() + seconds
+
+            def must_stop() -> bool:
+                check()
+                return time.monotonic() > deadline
+
             with pause(), self._counted():
                 if is_ours:
                     self._take_turn(keys, reads.files_per_second, must_stop)
                 else:
-                    _wait_for_lock(name, must_stop)
+                    _wait_for_lock(lock, must_stop)
         return True
 
     def _take_turn(self, keys: Iterable[Any], speed: float, must_stop: Callable[[], bool]) -> None:
@@ -214,8 +250,10 @@ def _seconds_to_start(path: str) -> float:
     return 0.0
 
 
-def _device_of(paths: list[str]) -> int | None:
+def _lock_name(paths: list[str]) -> str | None:
+    """Return a name for the disk and the job. Ranks share a port, and other programs the files."""
     for path in paths:
         with suppress(OSError, ValueError):
-            return os.stat(path).st_dev
+            job = os.environ.get("MASTER_PORT") or zlib.crc32(os.fsencode(path))
+            return f"shmloader-sweep-{os.stat(path).st_dev}-{job}"
     return None

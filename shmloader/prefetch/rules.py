@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +29,10 @@ def _without(separator: str, split: Callable[..., Any]) -> Callable[[str], str]:
         return f"{folder}{slash}{split(name, separator, 1)[0]}"
 
     return cut
+
+
+def _after_underscore(cut: Callable[[str], str], text: str) -> str:
+    return os.path.basename(cut(text)).partition("_")[2]
 
 
 def _ending(names: int, cut: Callable[[str], str], text: str) -> str:
@@ -50,6 +56,7 @@ _CUTS.append(os.path.dirname)
 _TEXT_FORMS: list[Callable[[Any], str]] = [
     functools.partial(_ending, names, cut) for names in (0, 1, 2, 3) for cut in _CUTS
 ]
+_TEXT_FORMS += [functools.partial(_after_underscore, cut) for cut in _CUTS[:2]]
 _TEXT_FORMS += [  # as in folders that are named by the start of a hash
     functools.partial(_characters, n * width, (n + 1) * width)
     for width in (1, 2, 3)
@@ -95,13 +102,15 @@ class Rule:
         return None if "\0" in (path := "".join(parts)) else path
 
 
-def learn(dataset: Any, samples: Sequence[Opened]) -> Rule:
-    """Return a rule that explains as many of these samples' paths as it can."""
+def learn(dataset: Any, samples: Sequence[Opened], seconds: float = math.inf) -> Rule:
+    """Return a rule that explains as many of these samples' paths as it can in so much CPU time."""
     values, patterns = Values(dataset), list[Pattern]()
     unexplained = {sample.key: list(sample.paths[:_MOST_PATHS]) for sample in samples}
     for with_lookups in (False, True):
         values_of = functools.cache(functools.partial(values.of, with_lookups=with_lookups))
-        while found := _best(values, values_of, samples, unexplained):
+        until = time.thread_time() + seconds / 2
+        candidates = functools.partial(_candidates, values_of, unexplained, until)
+        while found := _best(values, candidates(), samples, unexplained):
             patterns.append(found)
             for key, paths in unexplained.items():
                 made = Rule(values, [found])(key)
@@ -111,14 +120,13 @@ def learn(dataset: Any, samples: Sequence[Opened]) -> Rule:
 
 def _best(
     values: Values,
-    values_of: Callable[[Key], dict[Route, Key]],
+    candidates: Iterator[Pattern],
     samples: Sequence[Opened],
     unexplained: dict[Key, list[str]],
 ) -> Pattern | None:
     """Return the pattern that explains the most of the paths that are left, if any is sound."""
     best, most = None, _LEAST_RIGHT - 1
-    keys = [key for key, paths in unexplained.items() if paths]
-    for pattern in _candidates(values_of, keys if len(keys) > most else [], unexplained):
+    for pattern in candidates:
         rule = Rule(values, [pattern])
         made = [(sample, path) for sample in samples for path in rule(sample.key)]
         right = len({path for sample, path in made if path in unexplained[sample.key]})
@@ -127,16 +135,19 @@ def _best(
         # A path that does not exist costs little, as when files have one of two extensions.
         if sum(path not in sample.paths and os.path.exists(path) for sample, path in made) < right:
             best, most = pattern, right
-        if most == len(keys):
+        if most == sum(map(bool, unexplained.values())):
             break
     return best
 
 
 def _candidates(
-    values_of: Callable[[Key], dict[Route, Key]], keys: list[Key], paths: dict[Key, list[str]]
+    values_of: Callable[[Key], dict[Route, Key]], paths: dict[Key, list[str]], until: float
 ) -> Iterator[Pattern]:
+    keys = [key for key in paths if paths[key]]
     pairs = (pair for gap in (1, 2, 3) for pair in zip(keys, keys[gap:], strict=False))
-    for one, other in itertools.islice(pairs, _MOST_PAIRS):
+    for one, other in itertools.islice(pairs, _MOST_PAIRS * (len(keys) >= _LEAST_RIGHT)):
+        if time.thread_time() > until:
+            return
         fields = _fields(values_of(one), values_of(other))
         for both in zip(paths[one], paths[other], strict=False):
             if both[0] != both[1] and (pattern := _align(both, fields)):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
+import shutil
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -28,6 +30,15 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 _Bar.set_lock(threading.RLock())
+
+
+class _StandardError:
+    """The script may never write there itself, so a closed or full stream must not stop it."""
+
+    def write(self, text: str) -> None:
+        with suppress(Exception):
+            sys.stderr.write(text)
+            sys.stderr.flush()
 
 
 class Sweep:
@@ -61,6 +72,8 @@ class Sweep:
     def _bar(self) -> Any:
         return _Bar(
             desc="shmloader: reading the files in disk order",
+            file=_StandardError(),
+            ncols=shutil.get_terminal_size().columns - 1,
             initial=self.bytes_read,
             unit="B",
             unit_scale=True,

@@ -30,6 +30,8 @@ Route = tuple[Any, ...]  # a step is a Step, a Lookup, or the name or position o
 
 class Step(enum.Enum):
     ROW = enum.auto()  # the container's entry for the key
+    LABEL = enum.auto()  # the same by a pandas index, and not by position
+    INDEX = enum.auto()  # that index
     KEY = enum.auto()  # the key itself
 
 
@@ -40,7 +42,7 @@ class Lookup(NamedTuple):
 
 
 _LONGEST_ROUTE, _LONGEST_TEXT = 10, 4096
-_MOST_VISITS, _MOST_VISITS_FOR_A_KEY, _MOST_KEYS = 3000, 200, 4
+_MOST_VISITS, _MOST_VISITS_FOR_A_KEY, _MOST_KEYS = 3000, 200, 8
 _MOST_POSITIONS, _MOST_NAMES = 32, 256  # a container with more is no record
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)
 _CLASS_DATA = (MemberDescriptorType, str, list, tuple, dict, *_PATHS)
@@ -94,36 +96,57 @@ class Values:
                     queue.extend(((*route, step), value, key) for step in steps)
 
     def _steps(self, value: Any, key: Any, route: Route, with_lookups: bool) -> Iterator[Any]:
-        has_row = Step.ROW in route
+        has_row = _has_row(route)
         if not has_row:
             yield Step.ROW
+        is_series = type(value) is getattr(sys.modules.get("pandas"), "Series", None)
+        if not has_row and (is_series or _is_table(value)) and not _counts_rows(value.index):
+            yield Step.INDEX
+            yield from [Step.LABEL] * is_series
         yield from _names(value)
         if has_row or not _is_dataset(value):
             return
         yield Step.KEY
-        if with_lookups and Lookup not in map(type, route):
+        kinds = list(map(type, route))
+        if with_lookups and kinds.count(Lookup) < 2 and kinds[-1:] != [Lookup]:
             found = self._search(value, key, _MOST_VISITS_FOR_A_KEY, with_lookups=False)
-            lookups = (Lookup(route) for route, _ in found if Step.ROW in route)
+            lookups = (Lookup(route) for route, _ in found if _has_row(route))
             yield from itertools.islice(lookups, _MOST_KEYS)
 
     def _take(self, value: Any, key: Any, step: Any) -> tuple[Any, Any]:
         """Return where a step leads, and the key that holds there."""
         if step is Step.ROW:
             return _located(_row(value, key), key)
+        if step is Step.LABEL:
+            return value.at[key], key
+        if step is Step.INDEX:
+            return value.index, key
         if step is Step.KEY:
             return key, key
         if type(step) is Lookup:
             return value, self._follow(value, key, step.route)
-        if not _is(value, "pandas", "DataFrame"):
+        if not _is_table(value):
             return _located(_member(value, step), key)
         if (id(value), step) not in self._columns:
-            self._columns[id(value), step] = value, value[step].array
+            self._columns[id(value), step] = value, value[step]
         return self._columns[id(value), step][1], key
 
 
 def _is(value: Any, module: str, name: str) -> bool:
     """`isinstance` may call a property of the user's."""
     return getattr(sys.modules.get(module), name, None) in type(value).__mro__
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("pandas"), "DataFrame", None)
+
+
+def _counts_rows(index: Any) -> bool:
+    return _is(index, "pandas", "RangeIndex") and (index.start, index.step) == (0, 1)
+
+
+def _has_row(route: Route) -> bool:
+    return Step.ROW in route or Step.LABEL in route
 
 
 def _base(value: Any) -> Any:
@@ -156,8 +179,9 @@ def _plain(value: Any) -> Key | None:
         return str(os.fsdecode(value))
     is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
     if kind is int or issubclass(kind, np.integer) or (is_tensor and not value.ndim):
-        return operator.index(value)
-    return None
+        return number if abs(number := operator.index(value)) < 1 << 64 else None
+    is_whole = (kind is float or issubclass(kind, np.floating)) and float(value).is_integer()
+    return int(value) if is_whole and abs(value) < 1 << 53 else None
 
 
 def _row(value: Any, key: Any) -> Any:
@@ -191,7 +215,7 @@ def _names(value: Any) -> list[Any]:
     if kind in (np.ndarray, np.void, np.record, np.recarray):
         is_record = value.ndim == 1 and len(value) <= _MOST_POSITIONS
         return list(value.dtype.names or range(len(value) if is_record else 0))
-    if kind is getattr(sys.modules.get("pandas"), "DataFrame", None):
+    if _is_table(value):
         return list(value.columns[:_MOST_NAMES])
     if kind is getattr(sys.modules.get("pyarrow"), "Table", None):
         return list(value.column_names[:_MOST_NAMES])

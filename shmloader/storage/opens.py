@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import os
 import sys
@@ -31,6 +32,7 @@ class Opened(NamedTuple):
 
     key: Key
     paths: tuple[str, ...]
+    bytes_read: float = math.inf  # of all of them; it may read only a part of a large file
 
 
 def plain_key(key: Any) -> Key | None:
@@ -47,20 +49,22 @@ def plain_key(key: Any) -> Key | None:
 
 class _Current(threading.local):
     watch: OpenWatch | None = None
-    paths: dict[str, None] | None = None  # None unless they are being noted
+    # None unless they are being noted. Each says whether an image decoder has opened that file.
+    paths: dict[str, bool] | None = None
 
 
 _current = _Current()
 
 
-def note(path: object) -> None:
-    """Record a file that this thread opens. A hook calls it where no audit event would."""
+def note(path: object, *, is_image: bool = True) -> None:
+    """Record a file that this thread opens. A decoder's hook calls it, as C has no audit events."""
     paths = _current.paths
     if paths is not None and len(paths) < _MOST_FILES:
         with suppress(TypeError, OSError):  # it is a descriptor, or the current folder is gone
             if type(path) in (str, bytes) or type(path).__module__.startswith(("pathlib", "numpy")):
                 name = os.fsdecode(path)  # type: ignore[arg-type]
-                paths[name if os.path.isabs(name) else os.path.join(os.getcwd(), name)] = None
+                name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+                paths[name] = is_image or paths.get(name, False)
 
 
 def loaded(keys: Sequence[Any]) -> None:
@@ -71,7 +75,7 @@ def loaded(keys: Sequence[Any]) -> None:
 
 def _audit(event: str, arguments: Any) -> None:
     if event == "open" and len(arguments) == 3 and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-        note(arguments[0])
+        note(arguments[0], is_image=False)
 
 
 @functools.cache
@@ -86,7 +90,7 @@ class OpenWatch:
     def __init__(self, report: Callable[[list[Opened]], None]) -> None:
         self._report = report
         self._opened: list[Opened] = []
-        self._slow_windows = self._elapsed = self._waited = 0
+        self._slow_windows = self._elapsed = self._waited = self._bytes = 0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -100,9 +104,13 @@ class OpenWatch:
             _current.watch, _current.paths = outer
 
     def loaded(self, keys: Sequence[Any]) -> None:
-        if _current.paths:
-            self._keep(keys, [path for path in _current.paths if not path.endswith(_MODULES)])
-            _current.paths.clear()
+        if noted := _current.paths:
+            _current.paths = None  # or the count's own file would be noted
+            before, self._bytes = self._bytes, system.bytes_read()
+            # A decoder may map its file, which is not counted.
+            length = math.inf if any(noted.values()) or not self._bytes else self._bytes - before
+            self._keep(keys, [path for path in noted if not path.endswith(_MODULES)], length)
+            _current.paths = {}
         if (elapsed := time.monotonic_ns() - self._since) < _BETWEEN_CHECKS:
             return
         # A thread that only waits for a CPU has not slept.
@@ -117,18 +125,20 @@ class OpenWatch:
         self._since, self._cpu = time.monotonic_ns(), time.thread_time_ns()
         self._sleeps = system.sleeps()
         # One slow window proves nothing, since a first sample may import modules.
-        _current.paths = {} if self._slow_windows > 1 else None
-        if _current.paths is not None:
+        _current.paths = None
+        if self._slow_windows > 1:
             _add_audit_hook()
+            self._bytes, _current.paths = system.bytes_read(), {}
 
-    def _keep(self, keys: Sequence[Any], paths: list[str]) -> None:
+    def _keep(self, keys: Sequence[Any], paths: list[str], length: float) -> None:
         """Samples that were loaded together are taken to have opened equally many, in turn."""
         if not (paths and len(keys)) or len(paths) % len(keys):
             return
         each = len(paths) // len(keys)
         for start, given in zip(range(0, _MOST_SAMPLES * each, each), keys, strict=False):
             if (key := plain_key(given)) is not None:
-                self._opened.append(Opened(key, tuple(paths[start : start + each])))
+                own = tuple(paths[start : start + each])
+                self._opened.append(Opened(key, own, length / len(keys)))
 
     def _end_window(self) -> None:
         is_slow, opened = self._waited > _SLOW * self._elapsed, self._opened[-_MOST_SAMPLES:]

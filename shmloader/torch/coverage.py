@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch.utils import data
@@ -15,6 +15,8 @@ from ..ranks import local_ranks
 from .state import unwrapped
 
 _LEAST_SHARE = 0.5  # of the dataset, for all of it to count as used
+_STOCK: tuple[type, ...] = (data.RandomSampler, data.SequentialSampler, data.DistributedSampler)
+_STOCK += (data.SubsetRandomSampler, data.WeightedRandomSampler)
 _COUNTING = {"ceil", "floor", "int", "items", "len", "math", "max", "min", "sum", "values"}
 
 
@@ -35,18 +37,26 @@ def keys_used(sampler: Any, dataset: Any, batch_size: int) -> Sequence[Any] | No
         elif type(sampler) in (data.RandomSampler, data.SequentialSampler):
             keys = range(len(sampler.data_source))
         ranks = vars(sampler).get("num_replicas") or local_ranks()
-        if _only_counts(sampler) and len(sampler) * batch_size * ranks >= _LEAST_SHARE * len(keys):
+        if _length(sampler, dataset) * batch_size * ranks >= _LEAST_SHARE * len(keys):
             return keys
     return None
 
 
-def _only_counts(sampler: Any) -> bool:
-    """Return whether `len` is safe. Some samplers draw their next batches to count them."""
-    method = type(sampler).__len__
-    if method.__module__.startswith("torch."):
-        return True
-    attributes = {name for name, value in vars(sampler).items() if not callable(value)}
-    return set(_names_in(method.__code__)) <= _COUNTING | attributes
+def _length(sampler: Any, dataset: Any) -> int:
+    """Return `len(sampler)`, or raise if that is not safe. Some draw their batches to count them.
+
+    A user's `__len__` is run on a stand-in that has only data, and may only count.
+    """
+    if sampler is dataset or type(sampler) in _STOCK:
+        return len(sampler)
+    method, stand_in = type(sampler).__len__, SimpleNamespace()
+    for name in set(_names_in(method.__code__)) - _COUNTING:
+        value = vars(sampler)[name]
+        is_data = type(value).__module__ in ("builtins", "collections", "numpy", "torch")
+        if callable(value) or isinstance(value, Iterator):
+            raise TypeError(f"{name} may do anything")
+        setattr(stand_in, name, value if is_data else range(_length(value, dataset)))
+    return int(method(stand_in))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

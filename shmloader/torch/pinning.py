@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -88,20 +88,23 @@ class PageLocks:
     the used part of each slot is.
     """
 
-    def __init__(self, ring: Ring, device: Any, *, is_sparse: bool) -> None:
+    def __init__(self, ring: Ring, device: Any, stream: Any, *, is_sparse: bool) -> None:
+        """Only `stream` may copy from the ring."""
         self.refusal: str | None = None  # a warning, if CUDA has refused
         self._memory = np.frombuffer(ring.block.mapping, np.uint8)
         self._part_bytes = ring.slot_bytes if is_sparse else len(self._memory)
-        self._device, self._is_sparse = device, is_sparse
+        self._device, self._stream, self._is_sparse = device, stream, is_sparse
         self._locked: dict[int, int] = {}  # the bytes from each part's address
         self._lock = threading.RLock()
 
-    def cover(self, tensor: Any) -> None:
-        """Lock a CPU tensor's memory if that lies in the ring."""
-        storage = tensor.untyped_storage()
-        offset = storage.data_ptr() - self._memory.ctypes.data
-        address = storage.data_ptr() - offset % self._part_bytes
-        needed = offset % self._part_bytes + storage.nbytes()
+    def cover(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Lock those of a batch's addresses and lengths that lie in the ring, with one call."""
+        for start, length in sorted(spans, key=sum, reverse=True):
+            self._cover(start, length)
+
+    def _cover(self, start: int, length: int) -> None:
+        offset = start - self._memory.ctypes.data
+        address, needed = start - offset % self._part_bytes, offset % self._part_bytes + length
         with self._lock:
             if not 0 <= offset < len(self._memory) or needed <= self._locked.get(address, 0):
                 return
@@ -134,5 +137,5 @@ class PageLocks:
 
     def _unlock(self, address: int) -> None:
         if self._locked.pop(address, None):
-            torch.cuda.synchronize(self._device)  # a copy may still be reading it
+            self._stream.synchronize()  # a copy may still be reading it
             torch.cuda.cudart().cudaHostUnregister(address)

@@ -102,10 +102,8 @@ class Renderer:
         levels = data.new_empty((len(starts), height, width, 3))
         (jpegs,), (others,) = np.nonzero(each.is_jpeg), np.nonzero(each.is_jpeg == 0)
         if len(others):
-            places = (starts[others] + HEADER_BYTES) // aligned(1)
-            every_place = data.unfold(0, 3 * width * height, aligned(1))
-            rows, places = (upload(torch.from_numpy(array)) for array in (others, places))
-            levels.flatten(1)[rows] = every_place[places]
+            rows = upload(torch.from_numpy(others))
+            levels[rows] = _pixels_at(data, starts[others], levels, upload)
 
         def on_cpu(row: int) -> Any:
             packet = images.data[images.starts[row] :][: each.bytes[row]]
@@ -190,9 +188,17 @@ def _uploaded(images: PackedImages, lengths: NDArray[Any], upload: Upload) -> tu
     return torch.cat(pieces) if pieces[1:] else pieces[0], starts - (gaps * is_first).cumsum()
 
 
+def _pixels_at(data: Any, starts: NDArray[Any], levels: Any, upload: Upload) -> Any:
+    """Return the pixels of the packets that start there, in the shape of some rows of `levels`."""
+    line, length = aligned(1), levels.shape[1:].numel()
+    firsts = upload(torch.from_numpy((starts + HEADER_BYTES) // line))
+    lines = firsts[:, None] + upload(torch.arange(aligned(length) // line, device="cpu"))
+    return data.view(-1, line)[lines].flatten(1)[:, :length].unflatten(1, levels.shape[1:])
+
+
 def _converted(levels: Any, table: Table, upload: Upload) -> Any:
     """Look each level up. A table gives the CPU's values, whichever way the device rounds."""
-    firsts = torch.tensor([0, 256, 512], dtype=torch.int32)
+    firsts = torch.tensor([0, 256, 512], dtype=torch.int32, device="cpu")
     if table.planes:
         levels, firsts = levels.permute(0, 3, 1, 2), firsts[:, None, None]
     if table.entries == Table.of(INTERLEAVED).entries:

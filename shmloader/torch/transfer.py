@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ..pipeline.inline import InlinePipeline
 
 Arrival = Callable[[], Any]  # gives the batch, safe to use on the current stream
+_Span = tuple[int, int]  # an address and a length
 
 
 @dataclass
@@ -218,8 +219,12 @@ class CudaTransfer(DeviceTransfer):
         self._stream, self._state, self._by_row = state.streams[device.index], state, by_row
 
     def start(self, batch: Any, pipeline: Pipeline | None) -> Arrival:
-        locks = self._locks_for(batch, pipeline) if pipeline else None
-        copy_batch = functools.partial(self._copy, batch, locks)
+        if (spans := _spans_of(batch)) is None:  # the loop must never get a slot as pinned memory
+            self._state.may_lock = False
+            for earlier in list(self._state.locks.values()):
+                earlier.close()
+        locks = self._locks_of(pipeline) if pipeline else None
+        copy_batch = functools.partial(self._copy, batch, locks, spans)
         copied = _in_background(self._device.index, copy_batch, pipeline)
 
         def arrive() -> Any:
@@ -237,42 +242,44 @@ class CudaTransfer(DeviceTransfer):
             tensor.record_stream(stream)
         return tensor.to(self._device)
 
-    def _copy(self, batch: Any, locks: PageLocks | None) -> tuple[Any, list[int]]:
+    def _copy(
+        self, batch: Any, locks: PageLocks | None, spans: list[_Span] | None
+    ) -> tuple[Any, list[int]]:
         def upload(tensor: Any) -> Any:
             if not tensor.is_cpu or tensor.layout != torch.strided:
                 return tensor  # for `_used_on`, on the stream that it belongs to
-            if locks and type(tensor) is torch.Tensor and not tensor.is_nested:
-                locks.cover(tensor)
             source = tensor if tensor.is_pinned() or not tensor.numel() else pinned(tensor)
             return source.to(self._device, non_blocking=True)
 
+        if locks and spans:
+            locks.cover(spans)
         try:
             with torch.cuda.stream(self._stream):
                 return self._moved(batch, upload)
         finally:
             self._stream.synchronize()  # until then, holding the batch keeps its slot from reuse
 
-    def _locks_for(self, batch: Any, pipeline: Pipeline) -> PageLocks | None:
+    def _locks_of(self, pipeline: Pipeline) -> PageLocks | None:
         """Return the locks of the pipeline's ring, unless it must not be locked."""
         state = self._state
-        if not _leaves_the_slot(batch):  # the loop must never get a slot as pinned memory
-            state.may_lock = False
-            for locks in list(state.locks.values()):
-                locks.close()
         if state.may_lock and pipeline.ring and pipeline not in state.locks:
             while self._by_row and pipeline.add_slot():  # locking takes the memory of every slot
                 pass
-            locks = PageLocks(pipeline.ring, self._device, is_sparse=not self._by_row)
+            locks = PageLocks(pipeline.ring, self._device, self._stream, is_sparse=not self._by_row)
             # A Finalizer, because another thread may have closed the pipeline meanwhile.
             pipeline.on_close.append(interrupts.Finalizer(pipeline, locks.close, at_exit=False).run)
             state.locks[pipeline] = locks
         return state.locks.get(pipeline)
 
 
-def _leaves_the_slot(value: Any) -> bool:
-    """Return whether a batch is sure to hold nothing of its slot once its tensors are moved."""
+def _spans_of(value: Any) -> list[_Span] | None:
+    """Return the memory that a batch's copy reads, or None if the loop may keep a part of it."""
     if is_plain_container(value):
-        return all(map(_leaves_the_slot, value.values() if type(value) is dict else value))
-    if type(value) is torch.Tensor:
-        return not (value.is_nested or vars(value))
-    return isinstance(value, PackedImages | str | bytes | numbers.Number | None)
+        parts = list(map(_spans_of, value.values() if type(value) is dict else value))
+        return None if None in parts else [span for part in parts for span in part or ()]
+    if isinstance(value, PackedImages):
+        return [(value.data.ctypes.data, value.data.nbytes)]
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
+        storage = value.untyped_storage()
+        return None if vars(value) else [(storage.data_ptr(), storage.nbytes())]
+    return [] if isinstance(value, str | bytes | numbers.Number | None) else None

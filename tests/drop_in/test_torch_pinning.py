@@ -36,6 +36,13 @@ def test_no_slot_is_locked_once_the_loop_may_get_a_view_of_one(cuda, wrap):
     for number, _ in enumerate(loader):
         assert not cuda.registered or number < 4
     assert cuda.attempts
+    cuda.pinned.clear()  # its threads hold their batches
+
+
+def test_a_slot_with_several_tensors_is_locked_once_and_the_device_never_waits(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", None)  # it would end a graph's capture
+    list(Ours(Computed(8, lambda i: [growing(0)] * 3), num_workers=1, device="cuda"))
+    assert 0 < cuda.attempts <= 4
 
 
 def test_floats_are_made_on_the_device(cuda, folder):

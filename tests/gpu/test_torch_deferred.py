@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from shmloader.hooks.registry import Hooks
-from shmloader.imaging import context
 from shmloader.torch.batches import deferred
 
 FILE = encode(photo(24, 20), "JPEG")
@@ -56,6 +56,12 @@ def with_a_weak_reference(x):
     return reference() + x
 
 
+def given_as_data(x):
+    other = torch.zeros(1)
+    other.data = x
+    return other + 0, other.data
+
+
 class Rows(list):
     pass
 
@@ -63,6 +69,7 @@ class Rows(list):
 USES = [
     *(saved, changed_through_a_view, changed_through_numpy, changed_after_stacking),
     *(with_an_attribute, with_a_weak_reference, copy.copy, copy.deepcopy, repr, np.asarray, list),
+    given_as_data,
     lambda x: pickle.loads(pickle.dumps(x)),
     lambda x: (x.shape, x.size(1), x.stride(), len(x), x.dtype, x.device, x.is_contiguous()),
     lambda x: (isinstance(x, torch.Tensor), isinstance(x, tv_tensors.Image)),
@@ -95,19 +102,19 @@ def result(steps, use, defer):
         return use(tensor)
 
     torch.manual_seed(0)
-    with context.changed(defer=defer), (hooks := Hooks()).installed():
+    with deferred.deferring() if defer else nullcontext(), (hooks := Hooks()).installed():
         return hooks.call(sample)
 
 
 @pytest.mark.parametrize("steps", STEPS)
 @pytest.mark.parametrize("use", USES)
 def test_any_use_gives_the_ordinary_result(steps, use):
-    assert_same(result(STEPS[steps], use, deferred.defer), result(STEPS[steps], use, None))
+    assert_same(result(STEPS[steps], use, True), result(STEPS[steps], use, False))
 
 
 def test_a_bad_argument_raises_as_usual():
     with pytest.raises(ValueError, match="std"):
-        result(STEPS["v1"], lambda x: transforms.functional.normalize(x, [0], [0]), deferred.defer)
+        result(STEPS["v1"], lambda x: transforms.functional.normalize(x, [0], [0]), True)
 
 
 def test_later_changes_of_the_image_do_not_reach_its_tensor():
@@ -117,6 +124,6 @@ def test_later_changes_of_the_image_do_not_reach_its_tensor():
         return tensor + 0
 
     expected = STEPS["v1"](image := photo(400, 400))
-    with context.changed(defer=deferred.defer), (hooks := Hooks()).installed():
+    with deferred.deferring(), (hooks := Hooks()).installed():
         STEPS["v1"](image)
         assert_same(hooks.call(sample), expected)

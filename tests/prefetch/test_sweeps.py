@@ -109,6 +109,18 @@ def test_a_second_rank_waits_for_the_first_and_reads_nothing(paths, pulled, monk
     assert not pulled and plan._counters.sweep_seconds > 0
 
 
+@pytest.mark.skipif(not system.LINUX, reason="only Linux has the lock")
+def test_a_sweep_that_never_ends_is_not_awaited_for_long(paths, pulled, monkeypatch):
+    monkeypatch.setattr(planner, "_LONGEST_WAIT", 0.05)
+    with system.machine_lock(""):
+        assert sweeps(plan := planner_of(paths)) and not sweeps(plan)
+
+
+def test_a_broken_standard_error_does_not_stop_a_sweep(paths, pulled, monkeypatch):
+    monkeypatch.setattr("sys.stderr", None)
+    assert sweeps(planner_of(paths)) and len(pulled) == 100
+
+
 @pytest.mark.parametrize(
     ("speeds", "waiting", "is_reported"),
     [([100] * 4, 1, True), ([100, 400, 1600, 6400], 1, False), ([100] * 4, 0.5, False)],

@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,24 @@ def test_paths_that_cannot_be_learnt_get_advice(tmp_path_factory):
     assert stats.bottleneck == "storage" and "path_of=lambda i:" in stats.advice
 
 
+def test_large_files_of_which_samples_read_a_part_are_not_prefetched(tmp_path, monkeypatch):
+    class Headers(Made):
+        def __getitem__(self, i):
+            time.sleep(0.006)
+            with open(self.items[i], "rb") as file:
+                return len(file.read(self.wanted))
+
+    def bytes_prefetched(wanted):
+        dataset = Headers(30, None, items=items, wanted=wanted)
+        list(loader := shmloader.torch.DataLoader(dataset, 2, num_workers=1))
+        return loader.stats().bytes_read
+
+    monkeypatch.setattr(Planner, "_helps", lambda self, keys: True)
+    for path in (items := [tmp_path / f"volume{number}" for number in range(30)]):
+        path.touch(), os.truncate(path, 3 << 20)
+    assert not bytes_prefetched(100) and bytes_prefetched(-1)
+
+
 def test_warm_files_are_not_watched_or_prefetched(folder):
     loader = shmloader.torch.DataLoader(Opening(folder, "open"), 4, num_workers=1, exact=True)
     list(loader)
@@ -227,6 +246,22 @@ class Redrawing(Buckets):
         return random.randrange(9, 11)
 
 
+class Counting:
+    def __iter__(self):
+        return iter([random.random()] * 10)
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
+class Wrapping:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __len__(self):
+        return len(self.sampler)
+
+
 def test_a_sweep_covers_the_keys_that_the_sampler_uses():
     def used(sampler, batch_size=10):
         keys = keys_used(sampler, range(100), batch_size)
@@ -244,4 +279,7 @@ def test_a_sweep_covers_the_keys_that_the_sampler_uses():
     assert used(Buckets([range(40), range(60)])) == everything
     state = random.getstate()
     assert used(Buckets([range(20)])) is used(Redrawing([])) is used(iter([])) is None
+    assert used(Counting()) is used(Wrapping(Redrawing([]))) is None
+    assert used(type("Own", (data.BatchSampler,), {})(Redrawing([]), 1, False)) is None
+    assert used(Wrapping(Buckets([range(100)]))) == everything
     assert random.getstate() == state

@@ -7,13 +7,14 @@ and be stacked. Any other use computes it, and it then becomes an ordinary tenso
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from ...hooks import tensors
+from ...hooks.patches import Patch
 from ...hooks.tensors import Table
 from ...imaging import context, packets
 from ...imaging.jpeg import SoundJpeg
@@ -73,6 +74,21 @@ class DeferredTensor(torch.Tensor):  # type: ignore[misc]
         if not work or work.is_stack or not (table := work.table.followed_by(step)):
             return None
         return _deferred(work._replace(table=table))
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Within this block, the hooks give this thread deferred tensors."""
+    with context.changed(defer=defer), _DATA_PATCH:
+        yield
+
+
+def _data_property(original: Any) -> property:
+    """`other.data = deferred` asks no subclass, and would leave `other` with no storage."""
+    return property(original.__get__, lambda self, value: original.__set__(self, computed(value)))
+
+
+_DATA_PATCH = Patch(torch.Tensor, "data", torch.Tensor.data, _data_property(torch.Tensor.data))
 
 
 def defer(image: PlannedImage | Pixels, table: Table) -> Any:

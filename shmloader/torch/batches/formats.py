@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,8 @@ class WholeBatchFormat(BatchFormat):
     @contextmanager
     def filling(self, slot: int) -> Iterator[None]:
         self._to_skip -= 1
-        defer = deferred.defer if self.span and self._to_skip < 0 else None
-        with context.changed(defer=defer), self._allocating(slot):
+        defers = self.span and self._to_skip < 0
+        with deferred.deferring() if defers else nullcontext(), self._allocating(slot):
             yield
 
     @abstractmethod
