@@ -200,11 +200,11 @@ def mapped_files() -> list[tuple[int, int, int, str]]:
     return found
 
 
-def will_read(fd: int) -> None:
-    """Have the kernel start to bring this file into the page cache."""
+def will_read(fd: int, start: int = 0, length: int = 0) -> None:
+    """Have the kernel start to read this part of a file, or as much of it as it reads ahead."""
     with suppress(OSError):
         if LINUX:
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
 
 
 def wake_gently() -> None:

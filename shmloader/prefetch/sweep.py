@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from ..storage import files
 
-_THREADS, _FILES_AT_ONCE = 4, 64  # a few reads are queued, so that the disk does not idle
+_THREADS = 3  # a few reads are queued, so that the disk does not idle
+_FILES_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
 _GAIN = 2  # it goes on only while it is this many times as fast as reading in the sampler's order
 _GRACE = 1.0  # seconds by which it may fall behind that, as while other reads are still under way
 _PREPARING = 0.25  # what listing a file, or asking for its size, counts for beside reading it
@@ -105,8 +106,9 @@ class Sweep:
                 return
             yield _PREPARING
         self._total = total
-        for start in range(0, len(found), _FILES_AT_ONCE):
-            some = [path for _, _, path in found[start : start + _FILES_AT_ONCE]]
+        count = max(_THREADS, min(_FILES_AT_ONCE, _BYTES_AT_ONCE * len(found) // max(1, total)))
+        for start in range(0, len(found), count):
+            some = [path for _, _, path in found[start : start + count]]
             self.bytes_read += files.pull_all(some, _THREADS)
             yield len(some)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 import sys
@@ -26,6 +27,8 @@ else:
 EncodedPaths = tuple[memoryview, memoryview]
 
 MOST_PULLED = 64 << 20  # for each file, as a dataset may need only part of a long video
+_READ_AHEAD = 128 << 10  # bytes; by default, the kernel takes no more from one request
+_LONGEST_REQUEST = 0.5  # seconds; a mount may hang
 _discarded = bytearray(1 << 18)  # nothing reads it, so threads can share it
 
 
@@ -113,11 +116,30 @@ def pull(path: str | bytes, most: int = MOST_PULLED) -> int:
     length, buffers = 0, [memoryview(_discarded)[:most]]
     fd = os.open(path, os.O_RDONLY)
     try:
-        while length < min(status.st_size, most) and (count := os.readv(fd, buffers)):
+        if (wanted := min(status.st_size, most)) > 2 * _READ_AHEAD:
+            _request_whole(fd, wanted)
+        while length < wanted and (count := os.readv(fd, buffers)):
             length += count
     finally:
         os.close(fd)
     return length
+
+
+@functools.cache
+def _request_lock(pid: int) -> threading.Lock:
+    """Each process has its own, because a fork may inherit a held one."""
+    return threading.Lock()
+
+
+def _request_whole(fd: int, length: int) -> None:
+    """Queue a large file's reads together. Among those of other files, each would cost a seek."""
+    lock = _request_lock(os.getpid())
+    if lock.acquire(timeout=_LONGEST_REQUEST):
+        try:
+            for start in range(0, length, _READ_AHEAD):
+                system.will_read(fd, start, _READ_AHEAD)
+        finally:
+            lock.release()
 
 
 def pull_all(paths: Sequence[str], threads: int) -> int:

@@ -57,6 +57,19 @@ def test_each_file_is_read_once_in_the_order_of_the_inodes(paths, pulled, tmp_pa
     assert plan._counters.swept_bytes == 100 * SIZE
 
 
+def test_the_reads_of_large_files_are_queued_file_by_file(paths, monkeypatch):
+    def will_read(fd, start, length):
+        requested.append(fd)
+        time.sleep(0.001)
+
+    requested = []
+    monkeypatch.setattr(system, "will_read", will_read)
+    for path in paths[:3]:
+        os.truncate(path, 1 << 20)
+    assert files.pull_all(paths[:4], 4) == (3 << 20) + SIZE
+    assert len(requested) == 24 and all(len(set(requested[n : n + 8])) == 1 for n in (0, 8, 16))
+
+
 def test_a_subset_reads_only_its_own_files(paths, pulled):
     assert sweeps(planner_of(paths, [5, 50, 7]))
     assert sorted(pulled) == [paths[5], paths[7], paths[50]]
