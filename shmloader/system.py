@@ -229,10 +229,11 @@ def bytes_read() -> int:
 
 def sleeps() -> int:
     """Return how often this thread has given up its CPU to wait for something."""
-    try:
-        return resource.getrusage(resource.RUSAGE_THREAD if LINUX else 0).ru_nvcsw
-    except (OSError, ValueError):
-        return 0
+    with suppress(OSError, ValueError):
+        if LINUX:
+            return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    return 0
 
 
 @contextmanager

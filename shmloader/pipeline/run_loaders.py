@@ -165,11 +165,9 @@ class NativeLoader(RunLoader):
     def _load_images(self, tasks: list[Task], images: NDArray[Any]) -> list[tuple[Task, Data]]:
         """Return the tasks whose images are now in their rows, each with its label's bytes."""
         program = self._program()
-        batch_format = self._worker.batch_format
-        span = batch_format.span if images.ndim == 2 and batch_format.packed_size else None
-        size = program and (
-            runs.size_of(program, images) if span is None else batch_format.packed_size
-        )
+        size, span = program and runs.size_of(program, images), None
+        if images.ndim == 2:  # each row is a packet
+            size, span = self._worker.batch_format.packed_size, self._worker.batch_format.span
         if not (program and size):
             return []
         fetcher, samples, tried = self.fetcher, [], []

@@ -234,10 +234,10 @@ def _source_and_format(
     if not analysis.packed:
         return by_row, TensorRowFormat(rows)
     size, table = analysis.packed
-    file_bytes = 0 if loader.extras.render == "cpu" else _large_file_bytes(by_row)
-    room = max(
-        packets.room_for(size, 0), min(packets.room_for(size, file_bytes), _MOST_SLOT // rows)
-    )
+    room = packets.room_for(size, 0)
+    if loader.extras.render != "cpu":
+        for_jpegs = packets.room_for(size, _large_file_bytes(by_row))
+        room = max(room, min(for_jpegs, _MOST_SLOT // rows))
     return by_row, PacketRowFormat(rows, size, table, room)
 
 

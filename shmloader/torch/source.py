@@ -96,8 +96,10 @@ class TorchSource(BatchSource):
         return BatchSource(None, self.traits, path_of=self._path_of)
 
     def keys_of(self, request: BatchRequest) -> Sequence[Any]:
-        keys, _ = pickle.loads(request.keys) if self._num_workers else request.keys
-        return members(keys, batched=self._batched)
+        with suppress(Exception):  # the worker raises it in the batch's turn
+            keys, _ = pickle.loads(request.keys) if self._num_workers else request.keys
+            return members(keys, batched=self._batched)
+        return ()
 
     def path(self, index: int) -> str | None:
         return self._native.path(index) if self._native else super().path(index)

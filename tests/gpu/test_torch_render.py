@@ -100,6 +100,7 @@ def test_one_batch_mixes_jpegs_and_pixels(mixed):
         transforms.Compose([classic(), transforms.RandomErasing(1)]),
         T.Compose([T.Resize((5, 5)), T.Grayscale(), T.ToTensor()]),
         T.MultiCrop([classic(T)] * 2),
+        T.MultiCrop([classic(T)]),
     ],
 )
 def test_other_steps_still_run_on_the_cpu(jpegs, steps):

@@ -54,7 +54,7 @@ class PacketRowFormat(TensorRowFormat):
 
     def assemble(self, columns: Columns, rows: WrittenRows, *, copy: bool) -> LoadedBatch:
         batch = super().assemble(columns, rows, copy=copy)
-        if batch.data and (images := batch.data[0]).ndim == 2:
+        if batch.data and getattr(images := batch.data[0], "ndim", 0) == 2:  # it may be a list
             starts = np.arange(len(images), dtype=np.int64) * self._room
             data = images.numpy().reshape(-1)
             batch.data[0] = PackedImages(data, starts, self.packed_size, self._table)
