@@ -44,7 +44,7 @@ AUGMENT = ["augment_module", "colour", "filters", "affine"]
 
 JPEG = ["jpeg_decode", "jpeg_libjpeg", "jpeg_avx2", "jpeg_scan", "jpeg_entries", "huffman"]
 
-RUN = ["run_module", "run", "packet", "steps", "twister", "exif", *RENDER]
+RUN = ["run_module", "run", "packet", "tap_rows", "steps", "twister", "exif", *RENDER]
 
 setup(
     ext_modules=[

@@ -47,6 +47,14 @@ def test_any_baseline_jpeg_and_plan_give_the_cpus_pixels(seed):
     assert decoded_on_gpu([planned(random_jpeg(rng), size, rng) for _ in range(60)]) == 60
 
 
+def test_weights_that_are_kept_serve_only_the_same_resize():
+    data = encode(photo(14, 12), "JPEG", quality=5)
+    crops = (PlannedImage(Jpeg.recognise(data, False)).crop(n % 5, n % 3, 9, 9) for n in range(18))
+    images = [image.resize(6, 6, Image.Resampling(1 + n // 6)) for n, image in enumerate(crops)]
+    images = [image.flip(vertical=False) if n % 2 else image for n, image in enumerate(images)]
+    assert decoded_on_gpu(images) == 18
+
+
 @needs_shared
 def test_real_files_give_pillows_pixels():
     paths = sorted(SHARED.rglob("*.JPEG"), key=lambda path: path.stat().st_size)

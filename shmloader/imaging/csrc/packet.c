@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "jpeg_scan.h"
+#include "tap_rows.h"
 
 /* These keep the kernels' 32-bit offsets from overflowing, and bound their memory. */
 enum { MOST_SCAN_BYTES = 1 << 25, MOST_PIXELS = 1 << 24, MOST_PACKET_BYTES = 1 << 27 };
@@ -25,7 +26,7 @@ _Static_assert(sizeof(struct packet_header) == 192 && sizeof(struct packet) == 2
 struct work {
     struct bytes file;
     const struct packing *packing;
-    struct taps x, y;
+    struct tap_rows *x, *y;
     size_t used, room;
 };
 
@@ -93,18 +94,11 @@ static bool add_scan(struct work *work, struct packet *packet, j_decompress_ptr 
     return add_lanes(work, packet, segments, count);
 }
 
-/* A row of each output pixel's first tap, counted from the region's edge, and a row for each tap. */
-static bool add_taps(struct work *work, const struct taps *taps, int32_t *most, int32_t *place) {
-    size_t size = taps->size;
-    int count = 0;
-    for (size_t n = 0; n < size; n++) count = taps->count[n] > count ? taps->count[n] : count;
-    int32_t *restrict rows = append(work, (count + 1) * size, place);
-    if (!rows) return false;
-    for (size_t n = 0; n < size; n++) rows[n] = taps->first[n] - taps->low;
-    for (int tap = 0; tap < count; tap++)
-        for (size_t n = 0; n < size; n++) rows[(tap + 1) * size + n] = tap_weight(taps->weights + n * taps->pairs, tap);
-    *most = count;
-    return true;
+static bool add_taps(struct work *work, const struct tap_rows *taps, int32_t *count, int32_t *place) {
+    int32_t *words = append(work, words_in(taps), place);
+    if (words) memcpy(words, taps->words, words_in(taps) * sizeof *words);
+    *count = taps->count;
+    return words;
 }
 
 /* The MCUs that hold the pixels from `low` to `high`, and their neighbours, whose chroma is blended in. */
@@ -114,14 +108,15 @@ static void cover(int low, int high, int length, int mcu, int32_t *first, int32_
 }
 
 static bool add_region(struct work *work, struct packet_header *h) {
-    const struct taps *x = &work->x, *y = &work->y;
-    if (x->high > h->width || y->high > h->height) return false;
-    h->left = x->low, h->region_width = x->high - x->low, h->top = y->low, h->region_height = y->high - y->low;
-    cover(x->low, x->high, h->width, DCTSIZE * h->across, &h->first_column, &h->columns);
-    cover(y->low, y->high, h->height, DCTSIZE * h->down, &h->first_row, &h->rows);
+    const struct tap_rows *x = work->x = get_tap_rows(h->x, h->filter), *y = work->y = get_tap_rows(h->y, h->filter);
+    if (!x || !y || h->x.start + x->high > h->width || h->y.start + y->high > h->height) return false;
+    h->left = h->x.start + x->low, h->region_width = x->high - x->low;
+    h->top = h->y.start + y->low, h->region_height = y->high - y->low;
+    cover(h->left, h->left + h->region_width, h->width, DCTSIZE * h->across, &h->first_column, &h->columns);
+    cover(h->top, h->top + h->region_height, h->height, DCTSIZE * h->down, &h->first_row, &h->rows);
     int64_t decoded = (int64_t)h->columns * h->rows * h->across * h->down * DCTSIZE2;
-    int64_t between = h->vertical_first ? (int64_t)h->region_width * y->size : (int64_t)h->region_height * x->size;
-    return decoded <= MOST_PIXELS && between <= MOST_PIXELS && (int64_t)x->size * y->size <= MOST_PIXELS &&
+    int64_t between = h->vertical_first ? (int64_t)h->region_width * h->y.size : (int64_t)h->region_height * h->x.size;
+    return decoded <= MOST_PIXELS && between <= MOST_PIXELS && (int64_t)h->x.size * h->y.size <= MOST_PIXELS &&
            add_taps(work, x, &h->x_taps, &h->x_taps_at) && add_taps(work, y, &h->y_taps, &h->y_taps_at);
 }
 
@@ -140,9 +135,7 @@ static bool fill(j_decompress_ptr info, void *context) {
         .vertical_first = p->vertical_first, .filter = p->filter, .x = p->x, .y = p->y,
     };
     size_t head_bytes = info->src->next_input_byte - work->file.start;
-    if (!copy_tables(packet, info) || !add_scan(work, packet, info) || !make_taps(&work->x, &p->x, p->filter) ||
-        !make_taps(&work->y, &p->y, p->filter) || !add_region(work, h))
-        return false;
+    if (!copy_tables(packet, info) || !add_scan(work, packet, info) || !add_region(work, h)) return false;
     int32_t *head = append(work, (head_bytes + 3) / 4, &h->head_at);
     if (head) memcpy(head, work->file.start, head_bytes);
     h->head_bytes = head_bytes, h->bytes = work->used;
@@ -153,7 +146,7 @@ size_t pack_jpeg(struct bytes file, const struct packing *packing) {
     size_t room = packing->room < MOST_PACKET_BYTES ? packing->room : MOST_PACKET_BYTES;
     struct work work = {file, packing, .used = sizeof(struct packet), .room = room};
     bool is_done = room >= work.used && with_single_scan(file, fill, &work);
-    free_taps(&work.x);
-    free_taps(&work.y);
+    release_tap_rows(work.x);
+    release_tap_rows(work.y);
     return is_done ? work.used : 0;
 }
