@@ -102,7 +102,8 @@ def pixels_of(packet: Bytes) -> Pixels:
     values, fields = words[:HEADER].tolist(), len(Header._fields)
     header = Header._make(values[:fields])
     x, y = (Axis._make(values[fields + 7 * n :][:7]) for n in (0, 1))
-    kind = TorchFilter if header.filter > max(Resampling) else Resampling
+    # Pillow 13 has filters with the numbers of torch's, but no plan holds them.
+    kind = TorchFilter if header.filter >= min(TorchFilter) else Resampling
     file = SoundJpeg(_file_of(header, words), header.width, header.height, orientation=1)
     return PlannedImage(file, Plan(x, y, kind(header.filter))).pixels()
 

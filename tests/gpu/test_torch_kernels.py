@@ -12,6 +12,7 @@ from PIL import Image
 from support import SHARED, encode, needs_shared, noise, photo
 
 from shmloader.hooks.tensors import Table
+from shmloader.imaging import packets
 from shmloader.imaging.jpeg import Jpeg
 from shmloader.imaging.plan import INTERLEAVED
 from shmloader.imaging.planned import PlannedImage
@@ -19,7 +20,7 @@ from shmloader.torch.batches.packed import PackedImages
 from shmloader.torch.gpu import huffman, launch
 from shmloader.torch.rendering import Renderer
 from tools.fuzz import gpu_cases
-from tools.fuzz.packet_cases import planned
+from tools.fuzz.packet_cases import FILTERS, planned
 
 SEEDS = range(1 if IS_INTERPRETED else 50)
 
@@ -45,6 +46,16 @@ def test_any_baseline_jpeg_and_plan_give_the_cpus_pixels(seed):
     rng = random.Random(seed)
     size = rng.randint(2, 24), rng.randint(2, 24)
     assert decoded_on_gpu([planned(random_jpeg(rng), size, rng) for _ in range(60)]) == 60
+
+
+@pytest.mark.parametrize("kind", FILTERS, ids=repr)
+def test_the_cpu_renders_a_packet_with_the_filter_of_its_plan(kind):
+    data = encode(photo(64, 48), "JPEG")
+    image = PlannedImage(Jpeg.recognise(data, False)).resize(23, 17, kind)
+    out = np.empty(packets.room_for((23, 17), len(data)), np.uint8)
+    length = packets.write(image, out, 256)
+    assert out[0]
+    np.testing.assert_array_equal(packets.pixels_of(out[:length]), image.pixels())
 
 
 def test_weights_that_are_kept_serve_only_the_same_resize():
