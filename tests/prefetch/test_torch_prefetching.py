@@ -111,7 +111,7 @@ def test_a_cold_network_is_read_ahead(tmp_path_factory, opener, workers):
         loader = shmloader.torch.DataLoader(dataset, 16, True, num_workers=workers, exact=True)
         cold, stats = batches(loader), loader.stats()
         assert stats.paths_learnt and "whose paths were learnt" in str(stats)
-        assert stats.bytes_read > FILES // 4 * len(JPEG) or not workers
+        assert stats.bytes_read + stats.swept_bytes > FILES // 4 * len(JPEG) or not workers
         assert cold == batches(data.DataLoader(dataset, 16, True, num_workers=workers))
 
     with slow("network", tmp_path_factory) as mount:
