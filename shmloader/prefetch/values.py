@@ -99,7 +99,7 @@ class Values:
         has_row = _has_row(route)
         if not has_row:
             yield Step.ROW
-        is_series = type(value) is getattr(sys.modules.get("pandas"), "Series", None)
+        is_series = _is_exactly(value, "pandas", "Series")
         if not has_row and (is_series or _is_table(value)) and not _counts_rows(value.index):
             yield Step.INDEX
             yield from [Step.LABEL] * is_series
@@ -137,8 +137,13 @@ def _is(value: Any, module: str, name: str) -> bool:
     return getattr(sys.modules.get(module), name, None) in type(value).__mro__
 
 
+def _is_exactly(value: Any, module: str, name: str) -> bool:
+    """A subclass may have methods of the user's."""
+    return type(value) is getattr(sys.modules.get(module), name, None)
+
+
 def _is_table(value: Any) -> bool:
-    return type(value) is getattr(sys.modules.get("pandas"), "DataFrame", None)
+    return _is_exactly(value, "pandas", "DataFrame")
 
 
 def _counts_rows(index: Any) -> bool:
@@ -177,7 +182,7 @@ def _plain(value: Any) -> Key | None:
     kind = type(value)
     if (kind in (str, np.str_, bytes, np.bytes_) and len(value) <= _LONGEST_TEXT) or kind in _PATHS:
         return str(os.fsdecode(value))
-    is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
+    is_tensor = _is_exactly(value, "torch", "Tensor")
     if kind is int or issubclass(kind, np.integer) or (is_tensor and not value.ndim):
         return number if abs(number := operator.index(value)) < 1 << 64 else None
     is_whole = (kind is float or issubclass(kind, np.floating)) and float(value).is_integer()
@@ -193,13 +198,13 @@ def _row(value: Any, key: Any) -> Any:
         return base.__getitem__(value, key % base.__len__(value))
     if issubclass(kind, np.ndarray):
         return np.asarray(value)[key % np.ndarray.__len__(value)]
-    if kind is getattr(sys.modules.get("pandas"), "Series", None):
+    if _is_exactly(value, "pandas", "Series"):
         return value.array[key % len(value)]
     library = kind.__module__.partition(".")[0]
     if library == "pyarrow" and _is(value, "pyarrow", "ChunkedArray"):
         return value[key].as_py()
     is_pandas = library == "pandas" and getattr(value, "ndim", 0) == 1
-    is_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu
+    is_tensor = _is_exactly(value, "torch", "Tensor") and value.is_cpu
     if is_pandas or is_tensor or kind in (range, PathTable, SelectedPaths):
         return value[key % len(value)]
     return None
@@ -217,7 +222,7 @@ def _names(value: Any) -> list[Any]:
         return list(value.dtype.names or range(len(value) if is_record else 0))
     if _is_table(value):
         return list(value.columns[:_MOST_NAMES])
-    if kind is getattr(sys.modules.get("pyarrow"), "Table", None):
+    if _is_exactly(value, "pyarrow", "Table"):
         return list(value.column_names[:_MOST_NAMES])
     return list(itertools.islice(_namespace(value), _MOST_NAMES))
 
