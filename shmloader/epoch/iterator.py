@@ -77,8 +77,8 @@ class EpochIterator(Iterator[Any]):
         self._loaded: deque[tuple[LoadedBatch, int]] = deque()  # each with the position after it
         self._aborted = self._finished = self._timed_out = False
         reserved = 0 if config.options.cache_dir else int(config.options.cache or 0)
-        keys_used = functools.partial(config.sampler.keys_used, config.source.dataset)
-        subject = Subject(config.source.dataset, config.source.local_paths, keys_used, reserved)
+        source = config.source
+        subject = Subject(source.dataset, source.local_paths, config.sampler.keys_used, reserved)
         self._planner = Planner(subject, counters)
         self._last_error: Exception | None = None  # to be raised after the last batch
         # Stateful workers start before the sampler is read, which might change the dataset.

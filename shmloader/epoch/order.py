@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,7 +131,7 @@ class OrderSampler(BatchSampler):
             for later in itertools.count(epoch + 1) if self.batches_left(0) else ():
                 yield from self.requests(later)
 
-    def keys_used(self, dataset: Any) -> Sequence[int] | None:
+    def keys_used(self) -> Sequence[int] | None:
         keys = self.weights.likely(self.size) if self.weights else range(self.size)
         return None if self.block else keys  # blocks are read in order anyway
 

@@ -43,7 +43,7 @@ class BatchSampler(ABC):
         """Yield the batches of later epochs, if they are known, for persistent workers."""
         return iter(())
 
-    def keys_used(self, dataset: Any) -> Sequence[Any] | None:
+    def keys_used(self) -> Sequence[Any] | None:
         """Return keys of which all ranks together load most in an epoch, if any are known."""
         return None
 

@@ -140,7 +140,7 @@ class TorchSampler(BatchSampler):
             return max(1, self._samples_read)
         return max(1, self._samples_read, self._setup.estimate_samples(self._largest_batch))
 
-    def keys_used(self, dataset: Any) -> Sequence[Any] | None:
+    def keys_used(self) -> Sequence[Any] | None:
         return self._keys_used
 
     @functools.cached_property
